@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The releases that the tests' expected findings belong to. The package itself allows a wide range.
+PINS := torch==2.13.0 jax==0.10.2
+
+.PHONY: sweep test test-slow lint bench clean
+
+sweep: .venv/.sweep
+	$(BIN)/rankproof sweep --backend mpi -n 2 $(ARGS)
+
+test: .venv/.test
+	$(BIN)/pytest $(ARGS)
+
+test-slow: .venv/.test
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.test
+	$(BIN)/python benchmarks/sweep_speed.py
+
+clean:
+	rm -rf .venv
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.sweep: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[mpich]'
+	touch $@
+
+.venv/.test: pyproject.toml Makefile | $(BIN)/python
+	$(BIN)/pip install --quiet $(PINS) --editable '.[mpich,torch,mlx,jax,orbax,dev]'
+	touch $@

@@ -1,0 +1,36 @@
+"""Checks that every contribution in a distributed job is counted exactly once, in its declared place."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rankproof.errors import RankproofError, UsageError
+from rankproof.findings import Counts, Finding, Report
+from rankproof.version import __version__
+
+if TYPE_CHECKING:
+    from rankproof.collectives.api import sweep
+
+__all__ = [
+    "Counts",
+    "Finding",
+    "RankproofError",
+    "Report",
+    "UsageError",
+    "__version__",
+    "sweep",
+]
+
+# Loaded on first use, so that each command pays only for its own area.
+_HOMES = {
+    "sweep": "rankproof.collectives.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rankproof' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

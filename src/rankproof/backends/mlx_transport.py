@@ -1,0 +1,68 @@
+"""Which transport MLX will use, worked out as MLX does, because it falls back from one to another without a word."""
+
+import json
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
+
+from rankproof.errors import UsageError
+
+# MLX reads either spelling, the first before the second.
+_RING = ("JACCL_RING", "MLX_JACCL_RING")
+_DEVICES = ("JACCL_IBV_DEVICES", "MLX_IBV_DEVICES")
+
+Cabling = list[list[str | list[str] | None]]
+"""For each pair of ranks, the RDMA device or devices that join them."""
+
+
+def launched_transport(environ: Mapping[str, str]) -> str:
+    """The back end that MLX itself would pick in this environment."""
+    if not any(name in environ for name in _DEVICES):
+        return "mlx-ring"
+    cabling = _read_cabling(environ)
+    # Any value selects the ring, even 0.
+    prefers_ring = any(name in environ for name in _RING)
+    return "mlx-jaccl-ring" if is_ring(cabling) and (prefers_ring or not is_mesh(cabling)) else "mlx-jaccl"
+
+
+def select_transport(name: str, environ: MutableMapping[str, str]) -> str:
+    """Steer MLX to the named back end, or refuse. Returns the name that `mx.distributed.init` takes."""
+    if "jaccl" not in name:
+        return name.removeprefix("mlx-")
+    cabling = _read_cabling(environ)
+    if name == "mlx-jaccl-ring":
+        if not is_ring(cabling):
+            raise UsageError("the cabling is no ring, so MLX would not use mlx-jaccl-ring: check the host file")
+        environ["MLX_JACCL_RING"] = "1"
+    else:
+        if not is_mesh(cabling):
+            raise UsageError("the cabling is no full mesh, so MLX would fall back to its ring: use mlx-jaccl-ring")
+        for variable in _RING:
+            environ.pop(variable, None)
+    return "jaccl"
+
+
+def is_mesh(cabling: Cabling) -> bool:
+    return all(bool(link) != (i == j) for i, row in enumerate(cabling) for j, link in enumerate(row))
+
+
+def is_ring(cabling: Cabling) -> bool:
+    size = len(cabling)
+    links = [cabling[i][(i + side) % size] for i in range(size) for side in (-1, 1)]
+    wires = {1 if isinstance(link, str) else len(link or ()) for link in links}
+    return len(wires) == 1 and wires != {0}
+
+
+def _read_cabling(environ: Mapping[str, str]) -> Cabling:
+    path = next((environ[name] for name in _DEVICES if name in environ), None)
+    if path is None:
+        raise UsageError(
+            "JACCL needs Macs joined by Thunderbolt, and MLX_IBV_DEVICES is not set: "
+            "start rankproof with `mlx.launch --backend jaccl --hostfile FILE`"
+        )
+    try:
+        cabling = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read MLX's list of RDMA devices, {path}: {error}") from error
+    if not (isinstance(cabling, list) and all(isinstance(row, list) and len(row) == len(cabling) for row in cabling)):
+        raise UsageError(f"{path} must hold one list a rank, each with one entry a rank")
+    return cabling

@@ -1,0 +1,132 @@
+"""What a back end must offer."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+
+from rankproof.cases import Array, Case, DType
+
+
+@dataclass(slots=True)
+class View:
+    """Where one buffer's elements lie in an arena. The logical order is row-major over `shape`."""
+
+    arena: Any
+    """A flat array of bytes: numpy on the host, or the framework's own on a device."""
+    at: int
+    """The first element's offset in bytes."""
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+
+    @property
+    def count(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        if not self.count:
+            return 0
+        return (1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))) * self.dtype.size
+
+    def numpy(self) -> Array:
+        strides = tuple(step * self.dtype.size for step in self.strides)
+        return np.ndarray(self.shape, self.dtype.numpy, self.arena, self.at, strides)
+
+
+@dataclass(slots=True)
+class Request:
+    """One rank's side of one call. A buffer is None where the op gives this rank none."""
+
+    case: Case
+    source: View | None
+    target: View | None
+    send_counts: Sequence[int]
+    """For ops that cut their input into one piece a rank, the elements of each piece."""
+    receive_counts: Sequence[int]
+    """For ops that join one piece a rank into their output, the elements of each piece."""
+
+
+@dataclass(frozen=True)
+class Library:
+    """The software under test, as the report and the table of known bugs name it."""
+
+    name: str
+    version: str
+
+
+class Mailbox(Protocol):
+    """Small messages between ranks by a way other than the calls under test. Any thread may use it."""
+
+    def put(self, to: int, topic: str, message: bytes) -> None:
+        """Leave a message without waiting for its reader."""
+
+    def take(self, topic: str) -> bytes | None:
+        """A message left for this rank, or None if there is none yet."""
+
+
+class Offer(Protocol):
+    """What a planner may ask of a back end."""
+
+    @property
+    def size(self) -> int: ...
+
+    def apis(self, op: str) -> tuple[str, ...]:
+        """The values of `Case.api` for this op, "plain" first."""
+
+    def modes(self, op: str) -> tuple[str, ...]:
+        """The values of `Case.mode` for this op, "blocking" first."""
+
+    def lacks(self, case: Case) -> str | None:
+        """Why the library cannot make this call, or None if it should be tried. The same on every rank."""
+
+
+class Backend(Offer, Protocol):
+    """One rank's membership of a process group."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def device(self) -> str:
+        """Where the buffers must lie: "cpu" for numpy's, else a torch device."""
+
+    @property
+    def libraries(self) -> tuple[Library, ...]:
+        """The one that carries the data comes first."""
+
+    def works_in_place(self, case: Case) -> bool:
+        """Whether this call's input and output are one buffer."""
+
+    def enter_group(self, group: tuple[int, ...]) -> None:
+        """Make a subgroup ready. Every rank calls this, members or not, in the same order."""
+
+    def bind(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], None]]:
+        """A function that makes the library's call for each request and returns when the results are in place."""
+
+    def is_refusal(self, case: Case, error: Exception) -> bool:
+        """Whether this error is the library declining a kind of call, which leaves the group usable."""
+
+    def mailbox(self) -> Mailbox | None:
+        """A side channel between the ranks, if the library has one."""
+
+    def close(self) -> None: ...
+
+    def abort(self, status: int) -> NoReturn:
+        """End this process now, from any thread, although a call may be stuck."""
+
+
+def neighbours(case: Case, place: int, size: int) -> tuple[int, int]:
+    """In send_recv, the places that this one sends to and receives from."""
+    return (place + case.root + 1) % size, (place - case.root - 1) % size
+
+
+def sends_first(place: int, to: int) -> bool:
+    """Blocking sends round a ring deadlock unless the rank at which the ring wraps receives first."""
+    return place < to

@@ -1,0 +1,49 @@
+"""What every command does with its report: show progress, write `--json`, print, and exit with the verdict."""
+
+from pathlib import Path
+from typing import Annotated, NoReturn, Self
+
+import typer
+
+from rankproof.findings import Report
+from rankproof.report.progress import TerminalProgress
+from rankproof.report.saving import check_writable, save_report
+from rankproof.report.terminal import print_report
+
+JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the report as JSON.")]
+
+
+class Output(TerminalProgress):
+    """`with Output(json) as output: output.deliver(work(progress=output))`."""
+
+    def __init__(self, json: Path | None, *, check_path: bool = True) -> None:
+        super().__init__()
+        self._json = json
+        if json is not None and check_path:
+            check_writable(json)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def finish(self, report: Report) -> None:
+        self._show(report, self._json)
+
+    def finish_alone(self, report: Report, rank: int) -> None:
+        beside = self._json is not None and self._json.parent.is_dir() and not self._json.is_char_device()
+        self._show(report, self._json.with_suffix(f".rank{rank}.json") if self._json and beside else None)
+
+    def deliver(self, report: Report) -> NoReturn:
+        self.finish(report)
+        raise typer.Exit(report.exit_status)
+
+    def _show(self, report: Report, json: Path | None) -> None:
+        self.close()
+        # Each is tried even if the other fails: a closed pipe must not cost the file, nor a full disk the verdict.
+        try:
+            if json is not None:
+                save_report(json, report)
+        finally:
+            print_report(report)

@@ -1,0 +1,67 @@
+"""`rankproof sweep`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rankproof.cli.output import JsonOption, Output
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+BackendOption = Annotated[
+    str | None,
+    _option("NAME", "auto, mpi, gloo, nccl, mlx-ring, mlx-mpi, mlx-jaccl, mlx-jaccl-ring, jax or sim.", "--backend"),
+]
+RanksOption = Annotated[
+    int | None, _option("RANKS", "Ranks to launch on this machine (2 by default).", "-n", "--ranks")
+]
+TimeoutOption = Annotated[str | None, _option("SECONDS", "How long a call may take (30 by default).", "--timeout")]
+
+
+def open_output(json: Path | None) -> Output:
+    from rankproof.launch.launchers import find_launcher
+
+    # Only rank 0 writes, and the other hosts need not have the folder.
+    launcher = find_launcher()
+    return Output(json, check_path=launcher is None or launcher.rank == 0)
+
+
+def sweep(
+    backend: BackendOption = None,
+    ranks: RanksOption = None,
+    profile: Annotated[str, _option("NAME", "quick, standard (the default) or deep.", "--profile")] = "standard",
+    ops: Annotated[str | None, _option("LIST", "Only these ops, such as all_reduce,all_gather.", "--ops")] = None,
+    dtypes: Annotated[str | None, _option("LIST", "Only these dtypes, such as int32,bfloat16.", "--dtypes")] = None,
+    reduce: Annotated[str | None, _option("LIST", "Only these reductions, such as sum,max.", "--reduce")] = None,
+    sizes: Annotated[str | None, _option("LIST", "Exactly these sizes, such as 4,32KiB,32MiB.", "--sizes")] = None,
+    max_size: Annotated[str | None, _option("SIZE", "The largest size, such as 8MiB.", "--max-size")] = None,
+    repeat: Annotated[int | None, _option("K", "Calls of each case, each with fresh data.", "--repeat")] = None,
+    timeout: TimeoutOption = None,
+    duration: Annotated[str | None, _option("TIME", "Cycle through the cases this long: 10m.", "--duration")] = None,
+    seed: Annotated[int, _option("S", "Chooses the data (0 by default).", "--seed")] = 0,
+    json: JsonOption = None,
+) -> None:
+    """Check that this cluster's collectives return the right bytes."""
+    from rankproof.collectives.api import sweep as run_sweep
+
+    with open_output(json) as output:
+        report = run_sweep(
+            backend="auto" if backend is None else backend,
+            ranks=ranks,
+            profile=profile,
+            ops=ops,
+            dtypes=dtypes,
+            reduce=reduce,
+            sizes=sizes,
+            max_size=max_size,
+            repeat=repeat,
+            timeout=timeout,
+            duration=duration,
+            seed=seed,
+            progress=output,
+        )
+    raise typer.Exit(report.exit_status)

@@ -1,0 +1,92 @@
+"""`rankproof.sweep`: checks the options, and runs the ranks in the way that this process was started."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from rankproof.backends.catalog import installed_backends, require
+from rankproof.collectives import options as checks
+from rankproof.collectives.job.joined import join
+from rankproof.collectives.job.supervisor import supervise
+from rankproof.collectives.options import MAX_REPEAT, PROFILES, Names, Options, Size
+from rankproof.collectives.plan.footprint import check_fits
+from rankproof.collectives.results import SweepReport
+from rankproof.collectives.verdict.conclude import conclude, lone_rank
+from rankproof.errors import UsageError, choose
+from rankproof.launch.commands import find_mpiexec
+from rankproof.launch.launchers import find_launcher
+from rankproof.launch.local import MAX_LOCAL_RANKS
+from rankproof.launch.memory import available_memory
+from rankproof.progress import Progress
+from rankproof.units import parse_duration, parse_size, plural
+
+
+def sweep(
+    *,
+    backend: str = "auto",
+    ranks: int | None = None,
+    profile: str = "standard",
+    ops: Names = None,
+    dtypes: Names = None,
+    reduce: Names = None,
+    sizes: Size | Iterable[Size] | None = None,
+    max_size: Size | None = None,
+    repeat: int | None = None,
+    timeout: str | float | None = None,
+    duration: str | float | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> SweepReport:
+    """Check that collectives return the right bytes. The arguments are the flags of `rankproof sweep`.
+
+    Alone, it launches `ranks` processes on loopback. Under a launcher it joins the job, and every rank must call it.
+    Raises `UsageError` for a bad argument; whatever the sweep finds is in the report.
+    """
+    options = Options(
+        backend=checks.check_backend(backend),
+        ranks=ranks,
+        profile=choose("profile", profile, PROFILES),
+        ops=checks.check_ops(ops),
+        dtypes=checks.check_dtypes(dtypes),
+        reductions=checks.check_reductions(reduce),
+        sizes=checks.check_sizes(sizes),
+        max_size=None if max_size is None else parse_size(max_size),
+        repeat=None if repeat is None else checks.check_number("--repeat", repeat, 1, MAX_REPEAT),
+        timeout=checks.check_timeout(timeout),
+        duration=None if duration is None else parse_duration(duration),
+        seed=checks.check_number("--seed", seed, 0, 2**64 - 1),
+    )
+    return execute(checks.check_together(options), progress or Progress())
+
+
+def execute(options: Options, progress: Progress) -> SweepReport:
+    launcher = find_launcher()
+    # A shell from `srun --pty` is a job of one task, in which -n still means "launch them here".
+    if launcher is not None and not (launcher.size == 1 and (options.ranks or 1) > 1):
+        if options.backend == "auto":
+            options = replace(options, backend=launcher.backend)
+        if launcher.rank == 0:
+            progress.say(f"joining the job that {launcher.name} started, with the {options.backend} back end")
+        return join(launcher, options, progress)
+    ranks = checks.check_number("-n", 2 if options.ranks is None else options.ranks, 1, MAX_LOCAL_RANKS)
+    options = replace(options, ranks=ranks, backend=_local_backend(options.backend))
+    if ranks == 1:
+        report = lone_rank(options)
+    else:
+        check_fits(options, ranks, ranks, available_memory())
+        progress.say(f"launching {plural(ranks, 'rank')} on this machine with the {options.backend} back end")
+        report = conclude(supervise(options, progress), options, ranks)
+    progress.finish(report)
+    return report
+
+
+def _local_backend(name: str) -> str:
+    if name != "auto":
+        require(name)
+        return name
+    first, *others = installed_backends()
+    if first == "mpi" and others:
+        try:
+            find_mpiexec(first)
+        except UsageError:
+            return others[0]  # mpi4py is there, but no MPI beneath it.
+    return first

@@ -1,0 +1,1 @@
+"""Why a buffer is wrong, and which failures share a cause."""

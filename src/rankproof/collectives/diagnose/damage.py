@@ -1,0 +1,97 @@
+"""Which bytes of a buffer are wrong, found a chunk at a time so that no second copy of it is ever held."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rankproof.cases import Array, DType
+from rankproof.collectives.evidence import Example
+from rankproof.collectives.payload.stream import Segment, read_joined
+from rankproof.units import KIB, Spans, merge_spans
+
+CHUNK = 256 * KIB
+_RANGES_KEPT = 8
+_EXAMPLES = 3
+
+
+def by_element(mask: Array, itemsize: int) -> Array:
+    """From one flag a byte to one an element."""
+    if itemsize > 8:
+        return mask.reshape(-1, itemsize).any(axis=1)  # type: ignore[return-value]
+    flags: Array = mask.view(f"u{itemsize}") != 0
+    return flags
+
+
+def spell(value: Array) -> str:
+    """One element, with every digit that tells it from its neighbours."""
+    if value.dtype.kind == "b":
+        byte = int(value.view(np.uint8)[0])
+        return str(bool(byte)) if byte < 2 else hex(byte)
+    if value.dtype.kind in "iuc":
+        return str(value[0])
+    with np.errstate(all="ignore"):
+        return str(value[0] if value.dtype.itemsize == 8 else value.astype(np.float32)[0]).removesuffix(".0")
+
+
+class Damage:
+    """A buffer beside the bytes that it should hold."""
+
+    def __init__(self, observed: Array, segments: list[Segment], dtype: DType) -> None:
+        self.observed, self.segments, self.dtype = observed, segments, dtype
+        self.length = len(observed)
+        self.wrong_bytes = self.wrong_elements = 0
+        self.ranges: Spans = ()
+        """The first runs of wrong elements."""
+        self.first = self.last = 0
+        """The wrong bytes lie in `first` to `last`, half-open."""
+        self._wrong_chunks: list[int] = []
+        for start in range(0, self.length, CHUNK):
+            stop = min(start + CHUNK, self.length)
+            self._survey(start, observed[start:stop] != self.expected(start, stop))
+
+    def _survey(self, start: int, wrong: Array) -> None:
+        if not (count := int(np.count_nonzero(wrong))):
+            return
+        self.first = self.first if self.wrong_bytes else start + int(wrong.argmax())
+        self.last = start + len(wrong) - int(wrong[::-1].argmax())
+        self.wrong_bytes += count
+        self._wrong_chunks.append(start)
+        elements = by_element(wrong, self.dtype.size)
+        self.wrong_elements += int(np.count_nonzero(elements))
+        if len(self.ranges) <= _RANGES_KEPT:
+            edges = np.flatnonzero(np.diff(elements, prepend=False, append=False)) + start // self.dtype.size
+            runs = edges[: 2 * _RANGES_KEPT + 4].reshape(-1, 2).tolist()
+            self.ranges = merge_spans([*self.ranges, *((low, high) for low, high in runs)])
+
+    def expected(self, start: int, stop: int) -> Array:
+        return read_joined(self.segments, start, stop)
+
+    def wrong_spans(self, start: int) -> Iterator[tuple[int, int]]:
+        """Spans that cover the wrong bytes from the element at `start`. Short at first, for a quick no."""
+        width = 64
+        for chunk in self._wrong_chunks:
+            low, end = max(start, chunk), min(chunk + CHUNK, self.length)
+            while low < min(end, self.last):
+                yield low, min(low + width, end)
+                low, width = low + width, min(8 * width, CHUNK)
+
+    def next_wrong(self, start: int) -> int | None:
+        """The first wrong byte from `start` on."""
+        for low, high in self.wrong_spans(start - start % self.dtype.size):
+            wrong = self.observed[low:high] != self.expected(low, high)
+            wrong[: max(0, start - low)] = False
+            if wrong.any():
+                return low + int(wrong.argmax())
+        return None
+
+    def examples(self) -> tuple[Example, ...]:
+        size, dtype = self.dtype.size, self.dtype.numpy
+        indices = [index for start, stop in self.ranges for index in range(start, min(stop, start + _EXAMPLES))]
+        spans = [(index, index * size, (index + 1) * size) for index in indices[:_EXAMPLES]]
+        return tuple(
+            Example(index, spell(self.expected(low, high).view(dtype)), spell(self.observed[low:high].view(dtype)))
+            for index, low, high in spans
+        )
+
+    def first_ranges(self) -> Spans:
+        return self.ranges[:_RANGES_KEPT]

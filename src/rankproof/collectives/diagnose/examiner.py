@@ -1,0 +1,106 @@
+"""One rank's diagnoses: which wrong calls get one within the time allowed, and the earlier calls that they may need."""
+
+import time
+from collections import Counter, deque
+
+from rankproof.cases import DTYPES
+from rankproof.collectives.diagnose.damage import Damage
+from rankproof.collectives.diagnose.scene import Scene, Stray
+from rankproof.collectives.evidence import Piece, Reading, Sighting, Trial
+from rankproof.units import plural
+
+_HISTORY = 2048
+# The rest of the time allowed is the shrinker's.
+_SHARE_OF_BUDGET = 0.35
+_CERTAIN = 1000.0
+
+
+class Examiner:
+    def __init__(self, world: int, budget: float) -> None:
+        self.seconds = 0.0
+        self._world = world
+        self._budget = budget * _SHARE_OF_BUDGET
+        self._history: deque[Trial] = deque(maxlen=_HISTORY)
+        self._examined: Counter[object] = Counter()
+        self._spent: dict[object, float] = {}
+
+    def remember(self, trial: Trial) -> None:
+        self._history.append(trial)
+
+    def wants(self, trial: Trial, already: int) -> bool:
+        """Whether to examine a wrong call, after `already` of this trial's. Spreads the time over ops and sizes."""
+        if trial.explain is not None:
+            return trial.explain and already < 3
+        case = trial.case
+        form = (case.input_layout, case.output_layout, case.api, case.mode, case.in_place, case.uneven, case.values)
+        kind = (case.op, case.dtype, case.reduce, form, case.size.bit_length() // 2)
+        # A case of a few bytes tells little, so each op's first larger one is examined whatever the time.
+        novelty = (case.op, case.size >= 64)
+        affordable = (
+            self.seconds < self._budget
+            and self._spent.get(case.op, 0) < self._budget / 2
+            and self._spent.get((case.op, case.dtype, case.reduce), 0) < self._budget / 12
+        )
+        if already or (self._examined[novelty] and not (affordable and self._examined[kind] < 2)):
+            return False
+        self._examined.update((kind, novelty))
+        return True
+
+    def examine(self, scene: Scene) -> Sighting:
+        started, case = time.monotonic(), scene.payload.case
+        sighting = self._look(scene)
+        spent = time.monotonic() - started
+        self.seconds += spent
+        for account in (case.op, (case.op, case.dtype, case.reduce)):
+            self._spent[account] = self._spent.get(account, 0) + spent
+        return sighting
+
+    def _look(self, scene: Scene) -> Sighting:
+        """A write outside the output comes first: where there is one, a wrong output is usually its consequence."""
+        payload = scene.payload
+        who = (payload.case.world_rank(scene.rank), payload.seed, scene.serial)
+        dtype = DTYPES[payload.case.dtype]
+        output = None if scene.output is None else Damage(scene.output, payload.output(scene.serial, scene.rank), dtype)
+        also = f"; {plural(output.wrong_elements, 'element')} of the output came out wrong too" if output else ""
+        if scene.strays:
+            reading = _overrun(scene.strays[-1], also)
+            if output is None:
+                return Sighting(*who, "fence", wrong_bits=8 * scene.strays[-1].changed, readings=(reading,))
+            return _sighting(who, "output", output, (reading,))
+        if scene.input is not None:
+            damage = Damage(scene.input, [payload.input(scene.serial, scene.rank)], dtype)
+            return _sighting(who, "input", damage, (_input_changed(damage, also),))
+        if output is None:
+            # The first check failed and the second did not, so the library was still writing.
+            text = "the output was still being written after the call had returned"
+            return Sighting(*who, readings=(Reading("unwritten", _CERTAIN, text, "late"),))
+        return _sighting(who, "output", output, ())
+
+
+def _sighting(who: tuple[int, int, int], buffer: str, damage: Damage, readings: tuple[Reading, ...]) -> Sighting:
+    total, bits = damage.length // damage.dtype.size, 8 * damage.wrong_bytes
+    return Sighting(
+        *who, buffer, total, damage.wrong_elements, bits, damage.first_ranges(), damage.examples(), readings
+    )
+
+
+def _overrun(stray: Stray, also: str) -> Reading:
+    if stray.start >= stray.span:
+        place = f"bytes {stray.start - stray.span}..{stray.stop - stray.span - 1} past the end of"
+    elif stray.stop <= 0:
+        place = f"bytes {-stray.start}..{1 - stray.stop} before the start of"
+    else:
+        place = f"bytes {stray.start}..{stray.stop - 1}, between or beside the elements of"
+    text = f"{plural(stray.changed, 'byte')} that the call does not own changed: {place} the {stray.buffer}{also}"
+    particulars: dict[str, int | float | str | list[int]] = {"buffer": stray.buffer, "bytes": [stray.start, stray.stop]}
+    return Reading("overrun", _CERTAIN, text, particulars=particulars)
+
+
+def _input_changed(damage: Damage, also: str) -> Reading:
+    size = damage.dtype.size
+    first, last = damage.first // size, (damage.last - 1) // size
+    where = f"element {first}" if first == last else f"{damage.wrong_elements:,} of elements {first}..{last}"
+    pieces = tuple(
+        Piece(start * size, stop * size, "input-changed", "changed") for start, stop in damage.first_ranges()
+    )
+    return Reading("input-changed", _CERTAIN, f"the call changed {where} of its own input{also}", pieces=pieces)

@@ -1,0 +1,164 @@
+"""What the ranks are asked to run, what they saw, and how one rank's account merges with another's."""
+
+from dataclasses import dataclass, field, replace
+
+from rankproof.cases import Case
+from rankproof.units import Spans, merge_spans
+
+_SIGHTINGS_KEPT = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """Calls of one case. Call k carries the data of `seed` and `serial + k`, and no other call does."""
+
+    case: Case
+    calls: int
+    seed: int = 0
+    serial: int = 0
+    explain: bool | None = None
+    """Whether to diagnose a wrong call; None leaves it to the time budget."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Bytes `start` to `stop` of a buffer, and what they hold."""
+
+    start: int
+    stop: int
+    kind: str
+    """A kind of finding, or "right"."""
+    text: str = ""
+    source_rank: int | None = None
+    source_start: int | None = None
+    """The byte of the source's input, or of the reduced result, that lies at `start`."""
+    calls_ago: int | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One explanation that reproduces every wrong byte of a buffer."""
+
+    kind: str
+    score: float
+    """Bits of wrong data that it predicts, less the bits that it takes to state. Chance alone scores about 0."""
+    text: str
+    signature: str = ""
+    """The same for sightings of one fault, whatever their size and dtype."""
+    pieces: tuple[Piece, ...] = ()
+    particulars: dict[str, int | float | str | list[int]] = field(default_factory=dict)
+    earlier: Trial | None = None
+    """For stale data, the call that it came from."""
+
+
+@dataclass(frozen=True)
+class Example:
+    index: int
+    expected: str
+    actual: str
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One wrong call, as one rank saw it. With no readings, it is unexplained."""
+
+    rank: int
+    seed: int
+    serial: int
+    buffer: str = "output"
+    """"output", "input", or "fence" for memory outside both."""
+    total: int = 0
+    wrong: int = 0
+    wrong_bits: int = 0
+    """How much evidence there is: the size of the wrong bytes."""
+    ranges: Spans = ()
+    """The first few runs of wrong elements."""
+    examples: tuple[Example, ...] = ()
+    readings: tuple[Reading, ...] = ()
+    """The best first."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The wrong calls of one case, on all ranks."""
+
+    case: Case
+    seed: int
+    serial: int
+    """The first wrong call's."""
+    calls: int
+    wrong_calls: int
+    """On the rank that saw the most."""
+    ranks: Spans
+    sightings: tuple[Sighting, ...] = ()
+
+    def across_ranks(self, other: "Failure") -> "Failure":
+        first = min(self, other, key=lambda failure: failure.serial)
+        return replace(
+            first,
+            wrong_calls=max(self.wrong_calls, other.wrong_calls),
+            ranks=merge_spans(self.ranks + other.ranks),
+            sightings=_keep_varied(self.sightings + other.sightings),
+        )
+
+    def then(self, later: "Failure") -> "Failure":
+        merged = self.across_ranks(later)
+        return replace(merged, calls=self.calls + later.calls, wrong_calls=self.wrong_calls + later.wrong_calls)
+
+
+def _keep_varied(sightings: tuple[Sighting, ...]) -> tuple[Sighting, ...]:
+    """A bounded few, in which every kind that was seen is present."""
+    ordered = sorted(sightings, key=lambda sighting: (sighting.serial, sighting.rank))
+    firsts = {each.readings[0].kind if each.readings else "": each for each in reversed(ordered)}
+    ordered.sort(key=lambda sighting: all(sighting is not first for first in firsts.values()))
+    return tuple(ordered[:_SIGHTINGS_KEPT])
+
+
+@dataclass
+class Outcome:
+    """What came of a batch of trials, by their place in it. A passing batch is a few numbers at any scale."""
+
+    done: int
+    """How many were run: an error ends the batch early."""
+    failures: dict[int, Failure] = field(default_factory=dict)
+    refusals: dict[int, str] = field(default_factory=dict)
+    errors: dict[int, Spans] = field(default_factory=dict)
+    """The ranks on which a call raised."""
+    checked: int = 0
+    """Bytes of output that were compared."""
+    seconds: float = 0.0
+    explain_seconds: float = 0.0
+    stop: bool = False
+    """Whether any rank was interrupted."""
+
+    def merge(self, other: "Outcome") -> "Outcome":
+        failures, errors = dict(self.failures), dict(self.errors)
+        for index, failure in other.failures.items():
+            failures[index] = failures[index].across_ranks(failure) if index in failures else failure
+        for index, ranks in other.errors.items():
+            errors[index] = merge_spans(errors.get(index, ()) + ranks)
+        return Outcome(
+            min(self.done, other.done),
+            failures,
+            other.refusals | self.refusals,
+            errors,
+            self.checked + other.checked,
+            max(self.seconds, other.seconds),
+            max(self.explain_seconds, other.explain_seconds),
+            self.stop or other.stop,
+        )
+
+
+@dataclass(frozen=True)
+class Halt:
+    """Why a job could not go on."""
+
+    kind: str
+    """"hang", "crash", "error" or "disagreement"; or "silence" and "interrupt", which decide nothing."""
+    text: str
+    ranks: Spans = ()
+    missing: Spans = ()
+    """The ranks that never arrived."""
+    trial: Trial | None = None
+    serial: int = 0
+    details: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""The processes of a sweep: launched here and supervised, or joined under another launcher."""

@@ -1,0 +1,64 @@
+"""What every real rank does, whoever launched it."""
+
+from collections.abc import Callable
+
+from rankproof.backends.protocol import Backend
+from rankproof.collectives.diagnose.examiner import Examiner
+from rankproof.collectives.evidence import Failure, Halt
+from rankproof.collectives.ledger import Ledger
+from rankproof.collectives.options import Options
+from rankproof.collectives.roster import Roster, introduce
+from rankproof.collectives.run.crew import HaltError
+from rankproof.collectives.run.pulse import Phase, Pulse
+from rankproof.collectives.run.rank import RankCrew
+from rankproof.collectives.run.session import run_session
+from rankproof.errors import UsageError
+from rankproof.launch.exchange import Exchange
+from rankproof.units import plural, spans_of
+
+
+def library_timeout(options: Options) -> float:
+    """Long enough that our watchdog, which names the case, always fires before the library's own."""
+    return 4 * options.timeout + 600
+
+
+def check_world(backend: Backend, name: str, expected: int | None) -> None:
+    if expected is not None and backend.size != expected:
+        raise UsageError(
+            f"{plural(expected, 'rank')} were started, but {name} sees a world of {backend.size}: the launcher "
+            f"does not belong to this library ({backend.libraries[0].name})"
+        )
+
+
+def take_part(
+    backend: Backend,
+    exchange: Exchange,
+    pulse: Pulse,
+    options: Options,
+    ledger: Ledger,
+    *,
+    publish: Callable[[], None],
+    interrupted: Callable[[], bool],
+    keep_pending: Callable[[list[Failure]], None],
+) -> None:
+    """Returns with the ranks in step and the same ledger on each."""
+    rank = backend.rank
+    mine = introduce(((rank, rank + 1),), backend.size, backend.device, backend.libraries, options)
+    pulse.mark(0, Phase.EXCHANGING)
+    ledger.roster = roster = exchange.combine(mine, Roster.merge)
+    pulse.mark(0, Phase.CHECKING)
+    publish()
+    if differences := roster.differing("plan:"):
+        first, *others = (roster.describe(fact) for fact in differences)
+        odd = spans_of(rank for fact in differences for rank in roster.odd_ranks(fact))
+        advice = "no case was run: start every rank with the same flags and the same release of rankproof"
+        ledger.add_halt(
+            Halt("disagreement", f"the ranks were started differently: {first}", odd, details=(*others, advice))
+        )
+        return
+    examiner = Examiner(backend.size, options.explain_time)
+    crew = RankCrew(backend, exchange, pulse, examiner, interrupted=interrupted, keep_pending=keep_pending)
+    try:
+        run_session(crew, options, ledger, publish)
+    except HaltError as halted:
+        ledger.add_halt(halted.halt)

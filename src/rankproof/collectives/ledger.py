@@ -1,0 +1,116 @@
+"""A sweep's running account. Every rank holds the same one, and a report can be drawn from it at any moment."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rankproof.cases import OPEN_VALUES, Case
+from rankproof.collectives.diagnose.causes import Cause
+from rankproof.collectives.evidence import Failure, Halt, Trial
+from rankproof.collectives.roster import Roster
+from rankproof.units import plural
+
+
+@dataclass
+class Tally:
+    passed: int = 0
+    failed: int = 0
+    unsupported: int = 0
+
+
+@dataclass
+class OpAccount:
+    by_size: dict[int, Tally] = field(default_factory=dict)
+    """By the bit length of the size."""
+    dtypes: set[str] = field(default_factory=set)
+    reductions: set[str] = field(default_factory=set)
+    sizes: set[int] = field(default_factory=set)
+    calls: int = 0
+
+
+@dataclass
+class Ledger:
+    roster: Roster | None = None
+    planned: int = 0
+    """Cases in the plan, those that the back end lacks included."""
+    position: int = 0
+    """Trials that are behind us; a soak runs on past the end of the plan."""
+    fraction: float = 0.0
+    activity: str = "starting"
+    serial: int = 0
+    seconds: float = 0.0
+    explain_seconds: float = 0.0
+    checked: int = 0
+    ops: dict[str, OpAccount] = field(default_factory=dict)
+    reasons: Counter[str] = field(default_factory=Counter)
+    """Why cases were unsupported."""
+    failures: dict[Case, Failure] = field(default_factory=dict)
+    open_results: dict[tuple[str, str | None], Failure] = field(default_factory=dict)
+    """By values and reduction, one case in which the library chose otherwise than we would, as it may."""
+    halts: list[Halt] = field(default_factory=list)
+    causes: list[Cause] | None = None
+    """Set once the failures have been shrunk."""
+    complete: bool = False
+    """Whether the plan, or the duration, was run to its end."""
+
+    @property
+    def calls(self) -> int:
+        return sum(account.calls for account in self.ops.values())
+
+    @property
+    def status(self) -> str:
+        return self.activity + (f", {plural(len(self.failures), 'case')} failed" if self.failures else "")
+
+    def tally(self, case: Case) -> Tally:
+        if case.op not in self.ops:
+            self.ops[case.op] = OpAccount()
+        return self.ops[case.op].by_size.setdefault(case.size.bit_length(), Tally())
+
+    def add_unsupported(self, case: Case, reason: str) -> None:
+        self.tally(case).unsupported += 1
+        self.reasons[reason] += 1
+
+    def add_run(self, trial: Trial, failure: Failure | None, *, again: bool) -> None:
+        """`again` says that the case has been counted before."""
+        case = trial.case
+        tally, account = self.tally(case), self.ops[case.op]
+        account.calls += trial.calls * case.depth
+        account.dtypes.add(case.dtype)
+        account.sizes.add(case.size)
+        account.reductions.update([case.reduce] if case.reduce else [])
+        if not again and case not in self.failures:
+            tally.passed += 1
+        if failure is not None:
+            self.add_failure(failure, was_passed=True)
+        elif again and case in self.failures:
+            self.add_failure(Failure(case, trial.seed, trial.serial, trial.calls, 0, ()), was_passed=False)
+
+    def add_failure(self, failure: Failure, *, was_passed: bool) -> None:
+        case = failure.case
+        if case.values in OPEN_VALUES and all(each.total and each.buffer == "output" for each in failure.sightings):
+            if failure.sightings:
+                self.open_results.setdefault((case.values, case.reduce), failure)
+        elif case in self.failures:
+            self.failures[case] = self.failures[case].then(failure)
+        else:
+            self.failures[case] = failure
+            tally = self.tally(case)
+            tally.failed += 1
+            tally.passed -= was_passed and tally.passed > 0
+
+    def add_pending(self, failures: Iterable[Failure]) -> None:
+        """Failures that single ranks saw, in a batch that a halt kept them from merging."""
+        merged: dict[Case, Failure] = {}
+        for failure in failures:
+            if failure.case not in self.failures:
+                merged[failure.case] = merged[failure.case].across_ranks(failure) if failure.case in merged else failure
+        for failure in merged.values():
+            self.add_failure(failure, was_passed=self.position >= self.planned)
+
+    def add_halt(self, halt: Halt) -> None:
+        self.halts.append(halt)
+        # Once the plan is complete, the calls are the shrinker's own and count as no case.
+        if halt.trial is not None and halt.trial.case not in self.failures and not self.complete:
+            tally = self.tally(halt.trial.case)
+            tally.failed += 1
+            tally.passed -= self.position >= self.planned and tally.passed > 0

@@ -1,0 +1,1 @@
+"""What each rank sends, and what must come back."""

@@ -1,0 +1,101 @@
+"""The payload of a case: each rank's input and right output for each call, computed without the other ranks."""
+
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import numpy as np
+
+from rankproof.cases import DTYPES, Case
+from rankproof.collectives.meaning import Flow, buffer_counts, flows, input_count
+from rankproof.collectives.payload.mixing import mix
+from rankproof.collectives.payload.stream import Segment, Windows
+from rankproof.collectives.payload.values import Recipe, moved_bytes
+from rankproof.units import KIB
+
+_TABLE, _BLOCK = 512 * KIB, 64 * KIB
+# A reduction's table takes one pass for each active rank. The long one is worth that only for sums of a few ranks,
+# which the diagnosis takes apart.
+_MANY_ACTIVE, _SHORT_TABLE, _SHORT_BLOCK = 64, 64 * KIB, 32 * KIB
+_MOST_REDUCED_ELEMENTS = 1 << 17
+_PART = 12_288
+
+
+@dataclass(frozen=True)
+class Tables:
+    """The tables behind every case with one seed, dtype, reduction and group size."""
+
+    seed: int
+    dtype: str | None
+    recipe: Recipe | None
+    span: int
+    block: int
+
+    def of(self, rank: int | None) -> bytes:
+        """A rank's own table, or with None the reduction's. Ranks that only move data share one."""
+        return _build(self, rank if self.recipe else None)
+
+
+@lru_cache(maxsize=48)
+def _build(tables: Tables, rank: int | None) -> bytes:
+    length, recipe = tables.span + tables.block, tables.recipe
+    if recipe is None:
+        return moved_bytes(tables.seed, tables.dtype, length)
+    # In parts that fit the cache, which is twice as fast as whole.
+    count = length // DTYPES[recipe.dtype].size
+    parts = (np.arange(start, min(start + _PART, count)) for start in range(0, count, _PART))
+    return b"".join((recipe.result(at) if rank is None else recipe.contribution(rank, at)).tobytes() for at in parts)
+
+
+@lru_cache(maxsize=512)
+def tables_for(seed: int, dtype: str, reduction: str | None, values: str, size: int) -> Tables:
+    if reduction is None:
+        return Tables(seed, dtype if dtype == "bool" or values != "whole" else None, None, _TABLE, _BLOCK)
+    recipe = Recipe(seed, dtype, reduction, values, size)
+    if recipe.active > _MANY_ACTIVE or reduction != "sum":
+        return Tables(seed, dtype, recipe, _SHORT_TABLE, _SHORT_BLOCK)
+    return Tables(seed, dtype, recipe, min(_TABLE, _MOST_REDUCED_ELEMENTS * DTYPES[dtype].size), _BLOCK)
+
+
+@cache
+def _prime_below(number: int) -> int:
+    return next(n for n in range(number, 1, -1) if all(n % d for d in range(2, int(n**0.5) + 1)))
+
+
+class Payload:
+    """A case's data under one seed. Calls are told apart by their serial number; ranks are places in the group."""
+
+    def __init__(self, case: Case, seed: int, world: int) -> None:
+        self.case = case
+        self.seed = seed
+        self.size = case.group_size(world)
+        self.tables = tables_for(seed, case.dtype, case.reduce, case.values, self.size)
+        self._item = case.itemsize
+        # A prime period keeps any two blocks of a call from showing the same window.
+        self._period = _prime_below(self.tables.span // self._item)
+        self._longest = buffer_counts(case, self.size)[0]
+
+    def windows(self, serial: int, rank: int | None = None) -> Windows:
+        item, period, size = self._item, self._period, self.size
+        block = self.tables.block // item
+        drawn = mix(self.seed, serial)
+        # A step a little over the block keeps neighbouring blocks apart in the table.
+        step = block + 1 + (drawn >> 40) % (block // 2)
+        step += step % period == 0
+        if self.tables.recipe is not None:
+            # Call after call walks on through the lead's rotation, so that a few small calls see every rank.
+            first = drawn % max(1, period // size) * size + serial * self.case.count % size
+        else:
+            lane = self._longest + 19 if self._longest < block else (self._longest // block + 1) * step
+            first = drawn % period + (rank or 0) * (lane + (lane % period == 0))
+        return Windows(first % period * item, step * item, block * item, period * item)
+
+    def input(self, serial: int, rank: int) -> Segment:
+        length = input_count(self.case, self.size, rank) * self._item
+        return Segment(self.tables.of(rank), self.windows(serial, rank), 0, length)
+
+    def output(self, serial: int, rank: int) -> list[Segment]:
+        return self.deliver(serial, flows(self.case, self.size, rank))
+
+    def deliver(self, serial: int, incoming: list[Flow]) -> list[Segment]:
+        table, item = self.tables.of(None), self._item
+        return [Segment(table, self.windows(serial, f.source), f.start * item, f.count * item) for f in incoming]

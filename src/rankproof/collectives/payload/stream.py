@@ -1,0 +1,78 @@
+"""Long runs of bytes, made of windows into a small table.
+
+The table stays in the cache, so writing a stream costs about one memset and checking it one memcmp, for any dtype. An
+elementwise function of streams with the same windows is the stream of that function of their tables: this is what makes
+a reduction's answer as cheap as its input, however many ranks there are.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankproof.cases import Array
+
+
+@dataclass(slots=True)
+class Windows:
+    """Block k of a stream shows `block` bytes of the table from `(first + k * step) % period`."""
+
+    first: int
+    step: int
+    block: int
+    period: int
+
+    def cut(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
+        """For the stream's bytes from `start`: each window's offset in them and in the table, and its length."""
+        number, skip = divmod(start, self.block)
+        origin, done = self.first + number * self.step, 0
+        while done < length:
+            taken = min(self.block - skip, length - done)
+            yield done, origin % self.period + skip, taken
+            origin, done, skip = origin + self.step, done + taken, 0
+
+    def locate(self, offsets: Array) -> Array:
+        """Where in the table each of the stream's bytes lies."""
+        located: Array = (self.first + offsets // self.block * self.step) % self.period + offsets % self.block
+        return located
+
+
+@dataclass(slots=True)
+class Segment:
+    """`length` bytes of a stream, from `start`."""
+
+    table: bytes
+    windows: Windows
+    start: int
+    length: int
+
+    def write(self, memory: memoryview, at: int) -> None:
+        table = memoryview(self.table)
+        for done, origin, taken in self.windows.cut(self.start, self.length):
+            memory[at + done : at + done + taken] = table[origin : origin + taken]
+
+    def is_at(self, memory: memoryview, at: int) -> bool:
+        # bytes.startswith is a memcmp that copies nothing.
+        starts_with = self.table.startswith
+        for done, origin, taken in self.windows.cut(self.start, self.length):
+            if not starts_with(memory[at + done : at + done + taken], origin):
+                return False
+        return True
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        """A copy of its bytes from `start` to `stop`."""
+        data = np.empty((self.length if stop is None else stop) - start, np.uint8)
+        Segment(self.table, self.windows, self.start + start, len(data)).write(data.data, 0)
+        return data
+
+
+def read_joined(segments: list[Segment], start: int = 0, stop: int | None = None) -> Array:
+    """A copy of bytes `start` to `stop` of the segments laid end to end."""
+    stop = sum(segment.length for segment in segments) if stop is None else stop
+    data, at = np.empty(stop - start, np.uint8), 0
+    for segment in segments:
+        low, high = max(start, at), min(stop, at + segment.length)
+        if low < high:
+            Segment(segment.table, segment.windows, segment.start + low - at, high - low).write(data.data, low - start)
+        at += segment.length
+    return data

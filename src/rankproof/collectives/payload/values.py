@@ -1,0 +1,211 @@
+"""The random values that payloads are cut from, chosen so that a reduction's result is exact in any order.
+
+At each position one rank leads and may use the type's whole width, the next few contribute smaller values, and the rest
+hold the reduction's identity. The lead moves on with the position, so every rank is seen however narrow the type.
+"""
+
+import zlib
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from math import gcd
+
+import numpy as np
+
+from rankproof.cases import DTYPES, Array, DType
+from rankproof.collectives.meaning import fold
+from rankproof.collectives.payload.mixing import mix, mix_each
+
+POISON = 0xA5
+"""The byte that fills an output before a call."""
+
+# Any run of these bytes reads as finite, normal floats of every width. Zero and poison are left out too, so that a
+# single byte that was cleared or never written always shows.
+_PLAIN_BYTES = np.array([byte for byte in range(256) if 0x08 <= byte & 0x7F < 0x7C and byte != POISON], np.uint8)
+_MOST_ACTIVE = {"prod": 3, "max": 16, "min": 16, "band": 2, "bor": 2, "bxor": 64, "land": 2, "lor": 2, "lxor": 64}
+_AS_LOGIC = {"sum": "lor", "max": "lor", "prod": "land", "min": "land", "band": "land", "bor": "lor", "bxor": "lxor"}
+_U = np.uint64
+
+
+def value_sets(dtype: str, reduction: str | None) -> tuple[str, ...]:
+    """The values of `Case.values` that mean something for this pair, "whole" first."""
+    family = DTYPES[dtype].family
+    if family == "bool" or reduction in ("band", "bor", "bxor", "land", "lor", "lxor"):
+        return ("whole",)
+    if reduction is None or family in ("unsigned", "complex"):
+        return ("whole", "full")
+    if family == "signed":
+        return ("whole", "full", *(["overflow"] * (reduction in ("sum", "prod"))))
+    return ("whole", "full", "subnormal", "infinite", *(["nan"] * (reduction in ("max", "min"))))
+
+
+def why_inexact(dtype: str, reduction: str | None, size: int) -> str | None:
+    """Why no payload makes this reduction exact, if none does."""
+    if reduction != "avg":
+        return None
+    digits = DTYPES[dtype].digits
+    # Libraries may multiply by a rounded 1 / size, in the type's own precision or in float32's.
+    errors = [_reciprocal_error(size, bits) * 2 ** (digits + 1) for bits in {digits, max(digits, 24)}]
+    exact = 2**digits >= 8 * size and max(errors) <= 1
+    return None if exact else f"an average of {size} ranks cannot be checked exactly"
+
+
+def _reciprocal_error(size: int, digits: int) -> Fraction:
+    scale = 2 ** (digits - 1 + (size - 1).bit_length())
+    return abs(Fraction(round(Fraction(scale, size)) * size, scale) - 1)
+
+
+def moved_bytes(seed: int, dtype: str | None, length: int) -> bytes:
+    """Values for ops that only move them. With no dtype they suit every type; with one they cover its whole range."""
+    raw = mix_each(mix(seed, zlib.crc32(str(dtype).encode())), np.arange(length // 4 + 4))
+    if dtype is None:
+        return _PLAIN_BYTES[raw.view(np.uint16)[:length] % len(_PLAIN_BYTES)].tobytes()
+    data = raw.view(np.uint8)[:length]
+    kind = DTYPES[dtype]
+    if kind.family == "bool":
+        data &= 1
+    elif not kind.is_integer:
+        parts = data.view(_real(kind).numpy)
+        limits = _real(kind).limits
+        special = np.array([0.0, -0.0, np.inf, -np.inf, limits.max, limits.smallest_subnormal]).astype(parts.dtype)
+        parts[::7] = np.resize(special, len(parts[::7]))
+        with np.errstate(invalid="ignore"):
+            parts[np.isnan(parts)] = limits.max  # A copy need not keep a NaN's bits.
+    return data.tobytes()
+
+
+def _real(kind: DType) -> DType:
+    return DTYPES[f"float{4 * kind.size}"] if kind.family == "complex" else kind
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Every rank's values for one reduction, as a function of position."""
+
+    seed: int
+    dtype: str
+    reduction: str
+    values: str
+    size: int
+
+    @cached_property
+    def active(self) -> int:
+        """How many ranks contribute at each position."""
+        if (self.dtype, self.reduction) == ("bool", "sum"):
+            return 1  # Whether True + True is stored as 1 or 2 is unspecified, and gloo stores 2.
+        return min(self.size, _MOST_ACTIVE.get(self._rule) or max(2, self._limit // 16))
+
+    @cached_property
+    def stride(self) -> int:
+        """How far the lead moves a position. Sharing no factor with the size, it reaches every rank."""
+        if self._rule in ("max", "min") or self.active == self.size:
+            return 1
+        return next(step for step in range(self.active, 0, -1) if gcd(step, self.size) == 1)
+
+    @property
+    def positions_to_see_all(self) -> int:
+        if self._rule in ("max", "min"):
+            return self.size
+        return 1 if self.active == self.size else -(-self.size // self.stride)
+
+    def contribution(self, rank: int, positions: Array) -> Array:
+        return self._make((rank - positions * self.stride) % self.size, positions, self._draw_shared(positions))
+
+    def result(self, positions: Array) -> Array:
+        shared = self._draw_shared(positions)
+        # Ranks past the active ones hold the identity, so leaving them out changes nothing.
+        inputs = (self._make(np.array([turn]), positions, shared) for turn in range(self.active))
+        return fold(self.reduction, inputs, self.size)
+
+    @cached_property
+    def _kind(self) -> DType:
+        return _real(DTYPES[self.dtype])
+
+    @cached_property
+    def _rule(self) -> str:
+        return _AS_LOGIC.get(self.reduction, self.reduction) if self.dtype == "bool" else self.reduction
+
+    @cached_property
+    def _limit(self) -> int:
+        limit: int = 2**self._kind.digits - 1
+        return limit // self.size if self.reduction == "avg" else limit
+
+    @cached_property
+    def _key(self) -> int:
+        return mix(self.seed, zlib.crc32(f"{self.dtype} {self.reduction} {self.values}".encode()))
+
+    def _draw_shared(self, positions: Array) -> Array:
+        return mix_each(mix(self._key, 0), positions)
+
+    def _make(self, turns: Array, positions: Array, shared: Array) -> Array:
+        """The values of the ranks that stand `turns` places after the lead."""
+        counters = positions + (turns << 32)
+        real = self._make_real(turns, mix_each(mix(self._key, 1), counters), shared)
+        if DTYPES[self.dtype].family != "complex":
+            return real
+        imaginary = self._make_real(turns, mix_each(mix(self._key, 2), counters), shared)
+        if self._rule == "prod":
+            # The others are real or imaginary, so that the product's parts never cancel or outgrow the mantissa.
+            turned = (turns > 0) & (turns < self.active) & (imaginary < 0)
+            real, imaginary = np.where(turned, 0, real), np.where(turns == 0, imaginary, np.where(turned, real, 0))
+        pairs: Array = np.stack([real, imaginary], axis=1).astype(self._kind.numpy)
+        return pairs.view(DTYPES[self.dtype].numpy).ravel()
+
+    def _make_real(self, turns: Array, drawn: Array, shared: Array) -> Array:
+        kind, rule, active = self._kind, self._rule, turns < self.active
+        if rule in ("land", "lor", "lxor"):
+            truth = np.where(active, drawn >> _U(63), _U(rule == "land"))
+            any_nonzero: Array = truth * (drawn % _U(min(self._limit, 127)) + _U(1))
+            return any_nonzero.astype(kind.numpy)
+        wraps = self.values == "overflow" or (self.values == "full" and kind.family == "unsigned")
+        if rule in ("band", "bor", "bxor") or (wraps and rule in ("sum", "prod")):
+            identity = {"band": 2**64 - 1, "prod": 1}.get(rule, 0)
+            return np.where(active, drawn | _U(rule == "prod"), _U(identity)).astype(kind.numpy)
+        whole = self._whole_numbers(turns, drawn, shared)
+        return whole.astype(kind.numpy) if kind.is_integer else self._scaled(whole, turns, shared)
+
+    def _whole_numbers(self, turns: Array, drawn: Array, shared: Array) -> Array:
+        rule, limit, lead, active = self._rule, self._limit, turns == 0, turns < self.active
+        unsigned = self._kind.family == "unsigned"
+        if rule in ("max", "min"):
+            return self._contenders(lead, active, drawn)
+        if rule == "prod":
+            top = limit // 3 ** (self.active - 1)
+            magnitude = np.where(lead, drawn % _U(top) + _U(1), np.where(active, _U(2) + (drawn & _U(1)), _U(1)))
+        else:
+            # Most positions stay far below the limit, so that a sum with a rank counted twice is exact too.
+            small = max(1, limit // (4 * self.active))
+            wide = lead & (shared >> _U(62) == 0)
+            bound = np.where(wide, _U(limit - (self.active - 1) * small), _U(small))
+            magnitude = (drawn % bound + _U(1)) * active * _U(self.size if rule == "avg" else 1)
+        if unsigned:
+            return magnitude
+        signed = magnitude.astype(np.int64)
+        return np.where(active & ((drawn * _U(0x9E3779B97F4A7C15)) >> _U(63) == 1), -signed, signed)
+
+    def _contenders(self, lead: Array, active: Array, drawn: Array) -> Array:
+        """For max and min: the lead tends to win, and ranks that sit out hold the worst value."""
+        unsigned = self._kind.family == "unsigned"
+        # Some MPI builds compare unsigned values as signed; only the "full" values look for that.
+        top = self._limit // 2 if unsigned and self.values == "whole" else self._limit
+        span = top if unsigned else 2 * top
+        merit = np.where(lead, _U(span) - drawn % _U(span - span // 4), drawn % _U(span - span // 8) * active)
+        height = merit if self._rule == "max" else _U(span) - merit
+        return height if unsigned else (height - _U(top)).view(np.int64)
+
+    def _scaled(self, whole: Array, turns: Array, shared: Array) -> Array:
+        """Floats: the whole numbers, times a power of two that all ranks share at a position."""
+        limits = self._kind.limits
+        numbers = whole.astype(np.float64)
+        if self.values in ("full", "subnormal"):
+            lowest, highest = int(limits.minexp), int(limits.maxexp) - self._kind.digits
+            anywhere = lowest + ((shared >> _U(8)) % _U(highest - lowest + 1)).astype(np.int64)
+            near_top = highest - ((shared >> _U(8)) % _U(3)).astype(np.int64)
+            exponent = np.where(shared & _U(1), near_top, anywhere)
+            if self.values == "subnormal":
+                exponent = np.full(len(shared), lowest - int(limits.nmant))
+            numbers = np.ldexp(numbers, np.where(turns == 0, exponent, 0) if self._rule == "prod" else exponent)
+        elif self.values in ("infinite", "nan"):
+            special = np.copysign(np.inf, numbers) if self.values == "infinite" else np.nan
+            numbers = np.where((turns == 0) & (shared & _U(3) == 0), special, numbers)
+        return numbers.astype(self._kind.numpy)

@@ -1,0 +1,1 @@
+"""Which cases a sweep runs."""

@@ -1,0 +1,78 @@
+"""A sweep's report, as `rankproof.sweep` returns it and `--json` stores it."""
+
+from dataclasses import dataclass, field
+
+from rankproof.backends.protocol import Library
+from rankproof.cases import Case
+from rankproof.collectives.evidence import Example, Piece
+from rankproof.findings import Finding, Report
+from rankproof.units import Spans
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One rank's buffer in a finding's call, by where its bytes came from. The pieces cover it, in order."""
+
+    rank: int
+    buffer: str
+    length: int
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepFinding(Finding):
+    """One cause. `op`, `dtype` and `count` are those of the case that shows it best; None if none was running."""
+
+    op: str | None = None
+    dtype: str | None = None
+    count: int | None = None
+    ranks: tuple[int, ...] = ()
+    """The sorted world ranks that saw it, in any case."""
+    replay: str | None = None
+    case: Case | None = None
+    cases: int = 0
+    """How many cases it broke."""
+    ops: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    missing: tuple[int, ...] = ()
+    """In a hang, the ranks that never arrived."""
+    ranges: Spans = ()
+    """The first runs of wrong elements, half-open, on the rank that the summary names."""
+    examples: tuple[Example, ...] = ()
+    particulars: dict[str, int | float | str | list[int]] = field(default_factory=dict)
+    pictures: tuple[Picture, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The cases of one op whose size is at least `size` and less than twice that."""
+
+    op: str
+    size: int
+    passed: int
+    failed: int
+    unsupported: int
+    switches: tuple[str, ...] = ()
+    """The library's documented switches in this range."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepReport(Report):
+    command: str = "sweep"
+    findings: tuple[SweepFinding, ...] = ()
+    backend: str
+    ranks: int
+    profile: str
+    seed: int
+    simulated: bool = False
+    only_rank: int | None = None
+    """Set when this is one rank's own account, because it could not reach the others."""
+    libraries: tuple[Library, ...] = ()
+    roster: dict[str, dict[str, Spans]] = field(default_factory=dict)
+    """Hosts, devices, versions and the variables that steer the transport: for each value, the ranks that have it."""
+    skipped: int = 0
+    """Planned cases that were never run."""
+    calls: int = 0
+    bytes_checked: int = 0
+    seconds: float = 0.0
+    grid: tuple[Cell, ...] = ()

@@ -1,0 +1,77 @@
+"""Who the ranks are, and whether they all mean to run the same sweep."""
+
+import os
+import platform
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from rankproof.backends.protocol import Library
+from rankproof.collectives.options import Options
+from rankproof.units import Spans, members, merge_spans, name_ranks
+from rankproof.version import __version__
+
+_STEERING = re.compile(
+    r"(NCCL|TORCH_NCCL|GLOO|MPIR_CVAR|MPICH|I_MPI|UCX|UCC|FI|JACCL|MLX_JACCL|MLX_METAL)_\w+|XLA_FLAGS"
+    r"|OMPI_MCA_(coll|btl|pml|mtl|op|mpi_yield)(_\w+)?"
+)
+_PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CRED|COOKIE|_RANK$|COORDINATOR|HOSTNAME|_DEVICES$", re.IGNORECASE)
+_PER_RANK_OPTIONS = ("ranks", "timeout")
+
+
+@dataclass(frozen=True)
+class Roster:
+    """For each fact, which ranks hold which value. It grows with the distinct values, not with the ranks."""
+
+    size: int
+    libraries: tuple[Library, ...]
+    facts: dict[str, dict[str, Spans]]
+
+    def merge(self, other: "Roster") -> "Roster":
+        facts = {name: dict(values) for name, values in self.facts.items()}
+        for name, values in other.facts.items():
+            for value, ranks in values.items():
+                facts.setdefault(name, {})[value] = merge_spans(facts.get(name, {}).get(value, ()) + ranks)
+        return Roster(self.size, self.libraries, facts)
+
+    def holders(self, fact: str) -> dict[str, tuple[int, ...]]:
+        """The ranks of each value, the commonest first. Ranks without the fact hold "unset"."""
+        held = {value: members(ranks) for value, ranks in self.facts.get(fact, {}).items()}
+        if rest := sorted(set(range(self.size)).difference(*held.values())):
+            held["unset"] = tuple(rest)
+        return dict(sorted(held.items(), key=lambda item: (-len(item[1]), item[1])))
+
+    def differing(self, prefix: str) -> list[str]:
+        return [fact for fact in self.facts if fact.startswith(prefix) and len(self.holders(fact)) > 1]
+
+    def odd_ranks(self, fact: str) -> tuple[int, ...]:
+        return tuple(sorted(rank for ranks in list(self.holders(fact).values())[1:] for rank in ranks))
+
+    def describe(self, fact: str) -> str:
+        sides = [f"{value} on {self.name(ranks)}" for value, ranks in list(self.holders(fact).items())[:4]]
+        return f"{fact.partition(':')[2]} is {', but '.join(sides)}"
+
+    def name(self, ranks: Sequence[int]) -> str:
+        """The ranks with their hosts."""
+        wanted = set(ranks)
+        hosts = [host for host, held in self.holders("host").items() if wanted.intersection(held)]
+        return f"{name_ranks(ranks)} ({', '.join(hosts[:3])}{', ...' if len(hosts) > 3 else ''})"
+
+
+def introduce(ranks: Spans, size: int, device: str, libraries: Sequence[Library], options: Options) -> Roster:
+    """These ranks' own entry. Facts under "plan:" must agree; those under "software:" and "variable:" should."""
+    facts = {"host": socket.gethostname(), "device": device, "plan:rankproof's version": __version__}
+    facts |= {f"software:{library.name}": library.version for library in libraries}
+    facts["software:Python"] = platform.python_version()
+    for option in fields(options):
+        if option.name not in _PER_RANK_OPTIONS:
+            facts[f"plan:--{option.name.replace('_', '-')}"] = _spell(getattr(options, option.name))
+    for name, value in os.environ.items():
+        if _STEERING.fullmatch(name) and not _PRIVATE.search(name):
+            facts[f"variable:{name}"] = value[:200].encode(errors="replace").decode()
+    return Roster(size, tuple(libraries), {name: {value: ranks} for name, value in facts.items()})
+
+
+def _spell(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else "unset" if value is None else str(value)

@@ -1,0 +1,1 @@
+"""Makes the calls and checks them. With `job`, the only part of the sweep that touches a back end."""

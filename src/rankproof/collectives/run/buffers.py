@@ -1,0 +1,176 @@
+"""One rank's buffers for one call: filled, poisoned and fenced before it, and checked byte for byte after it."""
+
+import numpy as np
+
+from rankproof.backends.protocol import Request, View
+from rankproof.cases import DTYPES, Case
+from rankproof.collectives import meaning
+from rankproof.collectives.diagnose.scene import Scene, Stray
+from rankproof.collectives.payload.messages import Payload
+from rankproof.collectives.payload.stream import Segment
+from rankproof.collectives.payload.values import POISON
+from rankproof.collectives.run.layout import place
+from rankproof.collectives.run.memory import ALIGNMENT, Memory
+
+FENCE = ALIGNMENT
+
+
+class Buffer:
+    """A view between two fences. Its elements, in logical order, are written and checked at `home`."""
+
+    def __init__(self, name: str, memory: Memory, start: int, case: Case, layout: str, count: int, canary: int) -> None:
+        dtype = DTYPES[case.dtype]
+        placement = place(layout, count, case.count, dtype.size)
+        self.name = name
+        self.view = View(None, start + FENCE + placement.offset * dtype.size, dtype, placement.shape, placement.strides)
+        self.length = count * dtype.size
+        self._memory, self._canary, self._is_dense = memory, canary, placement.is_dense
+        end = self.view.at + (self.length if placement.is_dense else self.view.span)
+        fenced = -(-end // ALIGNMENT) * ALIGNMENT + FENCE
+        if placement.is_dense:
+            self.home, self.stop = self.view.at, fenced
+            self._fences = [(start, self.view.at - start), (end, fenced - end)]
+        else:
+            self.home, self.stop = fenced, fenced + -(-self.length // ALIGNMENT) * ALIGNMENT + ALIGNMENT
+            self._fences = [(start, fenced - start)]
+
+    def part(self, start: int, count: int) -> View:
+        """The view of some whole pieces."""
+        view = self.view
+        view.arena = self._memory.arena
+        if count * view.dtype.size == self.length:
+            return view
+        row = view.count // view.shape[0]
+        at = view.at + start // row * view.strides[0] * view.dtype.size
+        return View(view.arena, at, view.dtype, (count // row, *view.shape[1:]), view.strides)
+
+    def raise_fences(self) -> None:
+        for at, length in self._fences:
+            self._memory.paint(at, length, self._canary)
+
+    def spread(self) -> None:
+        if not self._is_dense:
+            self._memory.copy(self._packed(), self.view)
+
+    def collect(self) -> bool:
+        """Bring the elements home, and say whether everything around and between them is untouched."""
+        memory = self._memory
+        if not self._is_dense:
+            memory.copy(self.view, self._packed())
+            # With the elements themselves painted over, one comparison covers every gap.
+            view = self.view
+            memory.copy(View(view.arena, self._fences[0][0], view.dtype, view.shape, (0,) * len(view.shape)), view)
+        return all(memory.is_painted(at, length, self._canary) for at, length in self._fences)
+
+    def strays(self) -> list[Stray]:
+        found = []
+        for at, length in self._fences:
+            changed = np.flatnonzero(self._memory.read(at, length) != self._canary) + (at - self.view.at)
+            if len(changed):
+                found.append(Stray(self.name, int(changed[0]), int(changed[-1]) + 1, len(changed), self.view.span))
+        return found
+
+    def _packed(self) -> View:
+        view = self.view
+        strides = tuple(int(np.prod(view.shape[axis + 1 :])) for axis in range(len(view.shape)))
+        return View(view.arena, self.home, view.dtype, view.shape, strides)
+
+
+class Slot:
+    """The input and output of one call in flight. `rank` is the place in the group."""
+
+    def __init__(self, memory: Memory, start: int, payload: Payload, rank: int, *, in_place: bool) -> None:
+        case, size = payload.case, payload.size
+        self._memory, self._payload, self._rank = memory, payload, rank
+        self._flows = meaning.flows(case, size, rank)
+        self._sent = meaning.input_count(case, size, rank)
+        self._received = self._flows[-1].at + self._flows[-1].count if self._flows else 0
+        self._source = self._target = None
+        self._input_start = self._output_start = 0
+        # The canaries differ by buffer and rank, so that copying or reducing one into another shows.
+        canary = 0xC1 + rank % 7
+        self._shared = in_place and meaning.has_input(case, rank) and meaning.has_output(case, rank)
+        if self._shared:
+            longest = max(self._sent, self._received)
+            self._source = self._target = Buffer("buffer", memory, start, case, case.input_layout, longest, canary)
+            self._input_start = self._flows[rank].at if case.op in ("all_gather", "gather") else 0
+            self._output_start = self._flows[0].start if case.op == "scatter" else 0
+        else:
+            if meaning.has_input(case, rank):
+                self._source = Buffer("input", memory, start, case, case.input_layout, self._sent, canary)
+                start = self._source.stop
+            if meaning.has_output(case, rank):
+                self._target = Buffer("output", memory, start, case, case.output_layout, self._received, canary - 0x80)
+        # What an in-place reduce leaves in a non-root's buffer is unspecified.
+        self._keeps_input = self._source is not None and not self._shared and not (in_place and case.op == "reduce")
+        self._buffers = list(dict.fromkeys(buffer for buffer in (self._source, self._target) if buffer is not None))
+        self.stop = self._buffers[-1].stop
+        self.output_bytes = self._received * case.itemsize
+        self._serial = 0
+        self._input: Segment | None = None
+
+    def open(self) -> Request:
+        """Call once the memory is reserved."""
+        case, size, rank = self._payload.case, self._payload.size, self._rank
+        self.raise_fences()
+        return Request(
+            case,
+            self._source.part(self._input_start, self._sent) if self._source else None,
+            self._target.part(self._output_start, self._received) if self._target else None,
+            meaning.send_counts(case, size, rank),
+            meaning.receive_counts(case, size, rank),
+        )
+
+    def raise_fences(self) -> None:
+        for buffer in self._buffers:
+            buffer.raise_fences()
+
+    def fill(self, serial: int) -> None:
+        self._serial = serial
+        source, target = self._source, self._target
+        if target is not None and not (self._shared and self._sent >= self._received):
+            self._memory.paint(target.home, target.length, POISON)
+        if source is not None:
+            self._input = self._payload.input(serial, self._rank)
+            self._memory.write(source.home + self._input_start * source.view.dtype.size, self._input)
+        for buffer in self._buffers:
+            buffer.spread()
+
+    def is_right(self) -> bool:
+        fenced = True
+        for buffer in self._buffers:
+            fenced &= buffer.collect()
+        return fenced and self._output_is_right() and self._input_is_kept()
+
+    def scene(self) -> Scene:
+        """The evidence of a call that `is_right` has turned down. The buffers that are right stay where they are."""
+        memory, source, target = self._memory, self._source, self._target
+        return Scene(
+            self._payload,
+            self._serial,
+            self._rank,
+            output=memory.read(self._output_at, self.output_bytes) if target and not self._output_is_right() else None,
+            input=memory.read(source.home, source.length) if source and not self._input_is_kept() else None,
+            strays=tuple(stray for buffer in self._buffers for stray in buffer.strays()),
+            in_place=self._shared,
+        )
+
+    @property
+    def _output_at(self) -> int:
+        assert self._target is not None
+        return self._target.home + self._output_start * self._target.view.dtype.size
+
+    def _output_is_right(self) -> bool:
+        if self._target is None:
+            return True
+        at = self._output_at
+        for segment in self._payload.deliver(self._serial, self._flows):
+            if not self._memory.holds(at, segment):
+                return False
+            at += segment.length
+        return True
+
+    def _input_is_kept(self) -> bool:
+        if not self._keeps_input or self._source is None or self._input is None:
+            return True
+        return self._memory.holds(self._source.home, self._input)

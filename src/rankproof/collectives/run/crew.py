@@ -1,0 +1,27 @@
+"""All the ranks, seen as one. The code above this line is the same for real processes and for the simulator."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from rankproof.backends.protocol import Library, Offer
+from rankproof.collectives.evidence import Halt, Outcome, Trial
+from rankproof.errors import RankproofError
+
+
+class HaltError(RankproofError):
+    """The ranks are out of step, and no further call can be trusted."""
+
+    def __init__(self, halt: Halt) -> None:
+        super().__init__(halt.text)
+        self.halt = halt
+
+
+class Crew(Protocol):
+    @property
+    def offer(self) -> Offer: ...
+
+    @property
+    def library(self) -> Library: ...
+
+    def run(self, trials: Sequence[Trial]) -> Outcome:
+        """Run the trials on every rank. Each gets the same outcome, so all take the same decisions from it."""

@@ -1,0 +1,78 @@
+"""The arena that a rank's buffers lie in."""
+
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from rankproof.backends.protocol import View
+from rankproof.cases import Array
+from rankproof.collectives.payload.stream import Segment
+from rankproof.units import KIB, MIB
+
+ALIGNMENT = 4096
+_STRIPE = 64 * KIB
+
+
+class Memory(Protocol):
+    """Offsets and lengths are in bytes. Only `read` brings data to the host."""
+
+    @property
+    def arena(self) -> Any: ...
+
+    def reserve(self, length: int) -> None:
+        """Make the arena at least this long. What it held may be lost."""
+
+    def write(self, at: int, segment: Segment) -> None: ...
+
+    def holds(self, at: int, segment: Segment) -> bool: ...
+
+    def paint(self, at: int, length: int, byte: int) -> None: ...
+
+    def is_painted(self, at: int, length: int, byte: int) -> bool: ...
+
+    def copy(self, source: View, target: View) -> None:
+        """Between two views of one shape, bit for bit."""
+
+    def read(self, at: int, length: int) -> Array: ...
+
+
+class HostMemory:
+    def __init__(self) -> None:
+        self.arena: Array = np.empty(0, np.uint8)
+        self._bytes = self.arena.data
+
+    def reserve(self, length: int) -> None:
+        if length + MIB > len(self.arena):
+            # Untouched pages cost nothing. The spare ones save growing again, and give an overrun somewhere to land.
+            whole = np.empty((length + length // 2 + 8 * MIB) // ALIGNMENT * ALIGNMENT, np.uint8)
+            start = -whole.ctypes.data % ALIGNMENT
+            self.arena = whole[start : start + len(whole) - ALIGNMENT]
+            self._bytes = self.arena.data
+
+    def write(self, at: int, segment: Segment) -> None:
+        segment.write(self._bytes, at)
+
+    def holds(self, at: int, segment: Segment) -> bool:
+        return segment.is_at(self._bytes, at)
+
+    def paint(self, at: int, length: int, byte: int) -> None:
+        self.arena[at : at + length].fill(byte)
+
+    def is_painted(self, at: int, length: int, byte: int) -> bool:
+        starts_with, stop = _stripe(byte).startswith, at + length
+        if length <= _STRIPE:
+            return starts_with(self._bytes[at:stop])
+        return all(starts_with(self._bytes[start : min(start + _STRIPE, stop)]) for start in range(at, stop, _STRIPE))
+
+    def copy(self, source: View, target: View) -> None:
+        raw = f"V{source.dtype.size}" if source.dtype.size > 8 else f"u{source.dtype.size}"
+        target.numpy().view(raw)[...] = source.numpy().view(raw)
+
+    def read(self, at: int, length: int) -> Array:
+        return self.arena[at : at + length]
+
+
+@cache
+def _stripe(byte: int) -> bytes:
+    return bytes([byte]) * _STRIPE

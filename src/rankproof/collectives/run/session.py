@@ -1,0 +1,13 @@
+"""A whole sweep on a crew: run the plan, then find the causes of what failed."""
+
+from collections.abc import Callable
+
+from rankproof.collectives.ledger import Ledger
+from rankproof.collectives.options import Options
+from rankproof.collectives.run.crew import Crew
+from rankproof.collectives.run.drive import drive
+
+
+def run_session(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
+    """`publish` is called whenever the ledger is consistent and has news."""
+    drive(crew, options, ledger, publish)

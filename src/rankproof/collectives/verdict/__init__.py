@@ -1,0 +1,1 @@
+"""Turns what a sweep recorded into findings and a report."""

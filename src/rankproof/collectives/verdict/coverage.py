@@ -1,0 +1,43 @@
+"""What a sweep covered, as a table for people and a grid for the HTML report."""
+
+from rankproof.cases import OPS
+from rankproof.collectives.ledger import Ledger, OpAccount
+from rankproof.collectives.plan.switches import switches
+from rankproof.collectives.results import Cell
+from rankproof.findings import Counts, Table
+from rankproof.units import exact_size
+
+
+def count_cases(accounts: list[OpAccount]) -> Counts:
+    tallies = [tally for account in accounts for tally in account.by_size.values()]
+    return Counts(*(sum(getattr(tally, name) for tally in tallies) for name in ("passed", "failed", "unsupported")))
+
+
+def coverage_table(ledger: Ledger) -> Table:
+    rows = []
+    for op in (op for op in OPS if op in ledger.ops):
+        account = ledger.ops[op]
+        counts, sizes = count_cases([account]), sorted(account.sizes)
+        span = f"{len(sizes)}, up to {exact_size(sizes[-1])}" if len(sizes) > 1 else "".join(map(exact_size, sizes))
+        numbers = (f"{number:,}" for number in (counts.passed, counts.failed, counts.unsupported))
+        rows.append((op, *numbers, _list_or_count(account.dtypes), _list_or_count(account.reductions), span or "-"))
+    return Table("", ("op", "passed", "failed", "unsupported", "dtypes", "reductions", "sizes"), tuple(rows))
+
+
+def _list_or_count(names: set[str]) -> str:
+    return str(len(names)) if len(names) > 1 else "".join(names) or "-"
+
+
+def coverage_grid(ledger: Ledger, library: str, ranks: int) -> tuple[Cell, ...]:
+    cells = []
+    for op in (op for op in OPS if op in ledger.ops):
+        known = [each for each in switches() if each.belongs_to(library, op) and each.unit == "bytes"]
+        for bits, tally in sorted(ledger.ops[op].by_size.items()):
+            names = tuple(
+                f"{exact_size(size)}: {each.name}"
+                for each in known
+                for size in sorted(each.counts(ranks, 1))
+                if size.bit_length() == bits
+            )
+            cells.append(Cell(op, (1 << bits) >> 1, tally.passed, tally.failed, tally.unsupported, names))
+    return tuple(cells)

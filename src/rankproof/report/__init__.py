@@ -1,0 +1,1 @@
+"""Views of a report: terminal, JSON, JUnit and HTML."""
