@@ -22,6 +22,11 @@ __all__ = [
 
 # Loaded on first use, so that each command pays only for its own area.
 _HOMES = {
+    "assemble_shards": "rankproof.aggregate",
+    "audit": "rankproof.checkpoints.api",
+    "preflight": "rankproof.collectives.preflight",
+    "reduce_slots": "rankproof.aggregate",
+    "replica_mean": "rankproof.aggregate",
     "sweep": "rankproof.collectives.api",
 }
 

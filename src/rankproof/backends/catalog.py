@@ -19,6 +19,8 @@ _MLX = Entry("mlx", "mlx", 'pip install "mlx[cpu]" (on a Mac: pip install mlx)')
 CATALOG = {
     "mpi": Entry("mpi", "mpi4py", "pip install mpi4py mpich (leave out mpich to test the MPI that you have)"),
     "gloo": Entry("torch", "torch", "pip install torch"),
+    "nccl": Entry("torch", "torch", "pip install torch (a CUDA build)"),
+    "jax": Entry("jax", "jax", "pip install jax"),
     "mlx-ring": _MLX,
     "mlx-mpi": _MLX,
     "mlx-jaccl": _MLX,
@@ -46,7 +48,7 @@ def installed_backends() -> list[str]:
     return names
 
 
-def open_backend(name: str, timeout: float) -> Backend:
+def open_backend(name: str, timeout: float, device: str | None = None) -> Backend:
     """Join the job that the environment describes. `timeout` bounds the library's own waits, where it has any."""
     require(name)
     try:
@@ -54,5 +56,5 @@ def open_backend(name: str, timeout: float) -> Backend:
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(f"the {name} back end does not load ({reason}). Try: {CATALOG[name].install}") from error
-    backend: Backend = module.connect(name, timeout)
+    backend: Backend = module.connect(name, timeout, device)
     return backend

@@ -22,7 +22,7 @@ def _dtype(name: str) -> Any:
 
 
 class MlxBackend:
-    device = "cpu"
+    device = "host"
 
     def __init__(self, name: str, group: Any) -> None:
         self._name = name
@@ -112,7 +112,7 @@ def _from_mlx(array: Any, view: View) -> None:
     view.numpy().view(bits.dtype)[...] = bits.reshape(view.shape)
 
 
-def connect(name: str, timeout: float) -> MlxBackend:
+def connect(name: str, timeout: float, device: str | None) -> MlxBackend:
     transport = select_transport(name, os.environ)
     # These transports run on the CPU, and Metal has no float64.
     mx.set_default_device(mx.cpu)

@@ -39,7 +39,7 @@ def _datatype(dtype: str) -> Any:
 
 
 class MpiBackend:
-    device = "cpu"
+    device = "host"
 
     def __init__(self, world: Any) -> None:
         self._groups: dict[tuple[int, ...] | None, Any] = {None: world}
@@ -153,5 +153,5 @@ class _MpiMailbox:
             self._comm.Free()
 
 
-def connect(name: str, timeout: float) -> MpiBackend:
+def connect(name: str, timeout: float, device: str | None) -> MpiBackend:
     return MpiBackend(MPI.COMM_WORLD)

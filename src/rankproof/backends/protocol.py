@@ -95,7 +95,7 @@ class Backend(Offer, Protocol):
 
     @property
     def device(self) -> str:
-        """Where the buffers must lie: "cpu" for numpy's, else a torch device."""
+        """Where the buffers must lie: "host" for numpy's, else a torch device."""
 
     @property
     def libraries(self) -> tuple[Library, ...]:

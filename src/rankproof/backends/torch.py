@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from rankproof.backends.protocol import Library, Mailbox, Request, View, neighbours, sends_first
+from rankproof.backends.torch_device import choose_device
 from rankproof.cases import Case
 from rankproof.errors import UsageError
 
@@ -20,9 +21,8 @@ _REFUSAL = re.compile(r"invalid scalar type|not support|unsupported|cannot use r
 
 
 class TorchBackend:
-    device = "cpu"
-
-    def __init__(self, name: str, *, owns_group: bool) -> None:
+    def __init__(self, name: str, device: str, *, owns_group: bool) -> None:
+        self.device = device
         self._owns_group = owns_group
         self.rank: int = dist.get_rank()
         self.size: int = dist.get_world_size()
@@ -119,9 +119,11 @@ class _StoreMailbox:
         return message
 
 
-def connect(name: str, timeout: float) -> TorchBackend:
+def connect(name: str, timeout: float, device: str | None) -> TorchBackend:
     if dist.is_initialized():
-        return TorchBackend(dist.get_backend(), owns_group=False)
+        name = "nccl" if "nccl" in dist.get_backend() else "gloo"
+        return TorchBackend(name, choose_device(name, device, set_current=False), owns_group=False)
+    place = choose_device(name, device, set_current=True)
     store = os.environ.get("RANKPROOF_TORCH_STORE")
     if store is None and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise UsageError(f"the {name} back end needs MASTER_ADDR and MASTER_PORT: set them, or start it with torchrun")
@@ -132,4 +134,4 @@ def connect(name: str, timeout: float) -> TorchBackend:
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=timedelta(seconds=timeout),
     )
-    return TorchBackend(name, owns_group=True)
+    return TorchBackend(name, place, owns_group=True)

@@ -2,11 +2,12 @@
 
 import io
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
-from rankproof.cli import sweep
 from rankproof.errors import UsageError
 from rankproof.findings import EXIT_STATUS, EXIT_USAGE
 from rankproof.report.terminal import printable
@@ -21,7 +22,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(sweep.sweep)
+for _name in ("sweep", "replay", "report", "contract", "audit", "merge", "seal", "grad"):
+    if find_spec(f"rankproof.cli.{_name}"):
+        _module = import_module(f"rankproof.cli.{_name}")
+        app.command(context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(getattr(_module, _name))
 
 
 def _print_version(asked: bool) -> None:

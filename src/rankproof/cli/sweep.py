@@ -20,6 +20,10 @@ RanksOption = Annotated[
     int | None, _option("RANKS", "Ranks to launch on this machine (2 by default).", "-n", "--ranks")
 ]
 TimeoutOption = Annotated[str | None, _option("SECONDS", "How long a call may take (30 by default).", "--timeout")]
+DeviceOption = Annotated[str | None, _option("KIND", "With gloo, keep the buffers on cuda or cpu tensors.", "--device")]
+ScriptsOption = Annotated[
+    Path | None, _option("FOLDER", "Write each finding's stand-alone script into this folder.", "--scripts")
+]
 
 
 def open_output(json: Path | None) -> Output:
@@ -43,11 +47,29 @@ def sweep(
     timeout: TimeoutOption = None,
     duration: Annotated[str | None, _option("TIME", "Cycle through the cases this long: 10m.", "--duration")] = None,
     seed: Annotated[int, _option("S", "Chooses the data (0 by default).", "--seed")] = 0,
+    explain_time: Annotated[
+        str | None, _option("TIME", "The most to spend explaining failures (30s by default).", "--explain-time")
+    ] = None,
+    device: DeviceOption = None,
+    fault: Annotated[
+        list[str] | None, _option("NAME", "With --backend sim, plant this fault. `list` names them.", "--fault")
+    ] = None,
+    algorithms: Annotated[
+        str | None, _option("all", "Force each algorithm that the library offers, one launch each.", "--algorithms")
+    ] = None,
+    allow_known: Annotated[bool, typer.Option("--allow-known", help="Let known library bugs pass.")] = False,
+    hostfile: Annotated[Path | None, _option("FILE", "Run on the hosts of MLX's host file.", "--hostfile")] = None,
+    scripts: ScriptsOption = None,
     json: JsonOption = None,
 ) -> None:
     """Check that this cluster's collectives return the right bytes."""
     from rankproof.collectives.api import sweep as run_sweep
 
+    if fault == ["list"]:
+        from rankproof.collectives.sim.run import list_faults
+
+        print(list_faults())
+        return
     with open_output(json) as output:
         report = run_sweep(
             backend="auto" if backend is None else backend,
@@ -62,6 +84,12 @@ def sweep(
             timeout=timeout,
             duration=duration,
             seed=seed,
+            explain_time=explain_time,
+            device=device,
+            fault=fault or (),
+            algorithms=algorithms,
+            allow_known=allow_known,
+            hostfile=hostfile,
             progress=output,
         )
     raise typer.Exit(report.exit_status)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from os import PathLike, fspath
 
 from rankproof.backends.catalog import installed_backends, require
 from rankproof.collectives import options as checks
@@ -34,6 +35,12 @@ def sweep(
     timeout: str | float | None = None,
     duration: str | float | None = None,
     seed: int = 0,
+    explain_time: str | float | None = None,
+    device: str | None = None,
+    fault: str | Iterable[str] = (),
+    algorithms: str | None = None,
+    allow_known: bool = False,
+    hostfile: str | PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> SweepReport:
     """Check that collectives return the right bytes. The arguments are the flags of `rankproof sweep`.
@@ -54,29 +61,56 @@ def sweep(
         timeout=checks.check_timeout(timeout),
         duration=None if duration is None else parse_duration(duration),
         seed=checks.check_number("--seed", seed, 0, 2**64 - 1),
+        explain_time=Options.explain_time if explain_time is None else parse_duration(explain_time),
+        device=None if device is None else choose("device", device, ("cpu", "cuda")),
+        faults=(fault,) if isinstance(fault, str) else tuple(fault),
+        algorithms=algorithms,
+        allow_known=allow_known,
+        hostfile=None if hostfile is None else fspath(hostfile),
     )
     return execute(checks.check_together(options), progress or Progress())
 
 
 def execute(options: Options, progress: Progress) -> SweepReport:
-    launcher = find_launcher()
+    """Gives the report to `progress` once, in the one process that should show it."""
+    if options.faults and options.backend != "sim":
+        raise UsageError("--fault plants a fault in the simulator: add --backend sim")
+    launcher = None if options.backend == "sim" or options.hostfile else find_launcher()
     # A shell from `srun --pty` is a job of one task, in which -n still means "launch them here".
     if launcher is not None and not (launcher.size == 1 and (options.ranks or 1) > 1):
-        if options.backend == "auto":
-            options = replace(options, backend=launcher.backend)
+        if options.algorithms or options.forced:
+            from rankproof.collectives.job.algorithms import prepare_joined
+
+            prepare_joined(options)
+        options = replace(options, backend=launcher.backend) if options.backend == "auto" else options
         if launcher.rank == 0:
             progress.say(f"joining the job that {launcher.name} started, with the {options.backend} back end")
         return join(launcher, options, progress)
+    report = _run_alone(options, progress)
+    progress.finish(report)
+    return report
+
+
+def _run_alone(options: Options, progress: Progress) -> SweepReport:
+    if options.hostfile:
+        from rankproof.collectives.job.hostfile import sweep_hosts
+
+        return sweep_hosts(options, progress)
+    if options.backend == "sim":
+        from rankproof.collectives.sim.run import simulate
+
+        return simulate(options, progress)
     ranks = checks.check_number("-n", 2 if options.ranks is None else options.ranks, 1, MAX_LOCAL_RANKS)
     options = replace(options, ranks=ranks, backend=_local_backend(options.backend))
     if ranks == 1:
-        report = lone_rank(options)
-    else:
-        check_fits(options, ranks, ranks, available_memory())
-        progress.say(f"launching {plural(ranks, 'rank')} on this machine with the {options.backend} back end")
-        report = conclude(supervise(options, progress), options, ranks)
-    progress.finish(report)
-    return report
+        return lone_rank(options)
+    check_fits(options, ranks, ranks, available_memory())
+    progress.say(f"launching {plural(ranks, 'rank')} on this machine with the {options.backend} back end")
+    if options.algorithms or options.forced:
+        from rankproof.collectives.job.algorithms import sweep_algorithms
+
+        return sweep_algorithms(options, progress)
+    return conclude(supervise(options, progress), options, ranks)
 
 
 def _local_backend(name: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rankproof.cases import OPEN_VALUES, Case
+from rankproof.collectives.blame.results import Link
 from rankproof.collectives.diagnose.causes import Cause
 from rankproof.collectives.evidence import Failure, Halt, Trial
 from rankproof.collectives.roster import Roster
@@ -50,6 +51,7 @@ class Ledger:
     halts: list[Halt] = field(default_factory=list)
     causes: list[Cause] | None = None
     """Set once the failures have been shrunk."""
+    links: list[Link] = field(default_factory=list)
     complete: bool = False
     """Whether the plan, or the duration, was run to its end."""
 

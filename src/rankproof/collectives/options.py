@@ -41,12 +41,21 @@ class Options:
     seed: int = 0
     explain_time: float = 30.0
     """The most seconds spent on explaining and shrinking failures."""
+    device: str | None = None
+    """For torch's back ends, the kind of device that the buffers lie on."""
+    faults: tuple[str, ...] = ()
+    """The simulator's faults, as the user spelled them."""
+    algorithms: str | None = None
+    forced: tuple[tuple[str, str], ...] = ()
+    """The variables that force an algorithm in this launch."""
+    allow_known: bool = False
+    hostfile: str | None = None
     replay: tuple[Trial, ...] = ()
     """Calls to make in place of a plan."""
 
 
 def check_backend(name: str) -> str:
-    return choose("back end", name, ["auto", *CATALOG])
+    return choose("back end", name, ["auto", *CATALOG, "sim"])
 
 
 def check_number(flag: str, number: int, lowest: int, highest: int) -> int:

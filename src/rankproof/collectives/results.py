@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from rankproof.backends.protocol import Library
 from rankproof.cases import Case
+from rankproof.collectives.blame.results import Blame, Link
 from rankproof.collectives.evidence import Example, Piece
 from rankproof.findings import Finding, Report
 from rankproof.units import Spans
@@ -41,6 +42,13 @@ class SweepFinding(Finding):
     examples: tuple[Example, ...] = ()
     particulars: dict[str, int | float | str | list[int]] = field(default_factory=dict)
     pictures: tuple[Picture, ...] = ()
+    blame: Blame | None = None
+    known: str | None = None
+    """The upstream report of the known bug that it matches."""
+    forced: dict[str, str] = field(default_factory=dict)
+    """The variables that forced an algorithm when it was seen."""
+    script: str | None = None
+    """A Python program that shows it with the framework alone."""
 
 
 @dataclass(frozen=True)
@@ -76,3 +84,4 @@ class SweepReport(Report):
     bytes_checked: int = 0
     seconds: float = 0.0
     grid: tuple[Cell, ...] = ()
+    links: tuple[Link, ...] = ()

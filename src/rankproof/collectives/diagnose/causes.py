@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rankproof.cases import DTYPES, OPS, REDUCING_OPS, REDUCTIONS, Case
+from rankproof.collectives.blame.results import Blame
 from rankproof.collectives.evidence import Failure, Reading, Sighting, Trial
 from rankproof.units import members, merge_spans
 
@@ -59,6 +60,7 @@ class Cause:
     witnesses: list[Witness]
     """The examined calls that bear the kind out."""
     shape: Shape | None = None
+    blame: Blame | None = None
     shown: Witness | None = None
     """The call that shrinking found to show it best."""
 

@@ -86,7 +86,7 @@ def _enter(launcher: Launcher, options: Options, watchdog: Watchdog) -> Backend:
     if options.backend in ("gloo", "nccl", "jax"):
         share_rank_with_torch(launcher)
     try:
-        backend = open_backend(options.backend, library_timeout(options))
+        backend = open_backend(options.backend, library_timeout(options), options.device)
     except UsageError:
         raise
     except Exception as error:

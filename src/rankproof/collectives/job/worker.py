@@ -31,7 +31,7 @@ def _work(folder: JobFolder, rank: int) -> None:
     while (order := folder.receive("order")) is None:
         time.sleep(0.005)
     options, ledger = order
-    backend = open_backend(options.backend, library_timeout(options))
+    backend = open_backend(options.backend, library_timeout(options), options.device)
     check_world(backend, options.backend, options.ranks)
     due, activity = 0.0, ""
 

@@ -12,7 +12,7 @@ from rankproof.collectives.evidence import Failure, Halt, Outcome, Reading, Sigh
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.run.buffers import Slot
 from rankproof.collectives.run.crew import HaltError
-from rankproof.collectives.run.memory import HostMemory, Memory
+from rankproof.collectives.run.device import open_memory
 from rankproof.collectives.run.pulse import Phase, Pulse
 from rankproof.launch.exchange import Exchange
 from rankproof.units import members, name_ranks
@@ -45,7 +45,7 @@ class RankCrew:
         self.library: Library = backend.libraries[0]
         self._backend, self._exchange, self._pulse, self._examiner = backend, exchange, pulse, examiner
         self._interrupted, self._keep_pending = interrupted, keep_pending
-        self._memory: Memory = HostMemory()
+        self._memory = open_memory(backend.device)
         self._accepted: set[tuple[object, ...]] = set()
         self._step = 1
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from rankproof.collectives.blame.locate import locate_faults
+from rankproof.collectives.diagnose.causes import find_causes
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.run.crew import Crew
@@ -11,3 +13,6 @@ from rankproof.collectives.run.drive import drive
 def run_session(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
     """`publish` is called whenever the ledger is consistent and has news."""
     drive(crew, options, ledger, publish)
+    if ledger.complete:
+        ledger.causes = find_causes(ledger.failures.values(), crew.offer.size)
+        locate_faults(crew, options, ledger, publish)

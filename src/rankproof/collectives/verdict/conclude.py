@@ -8,8 +8,10 @@ from rankproof.collectives.diagnose.causes import find_causes
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.results import SweepReport
+from rankproof.collectives.scripts.attach import attach_scripts
 from rankproof.collectives.verdict.coverage import count_cases, coverage_grid, coverage_table
 from rankproof.collectives.verdict.findings import Setting, describe_cause, describe_halts
+from rankproof.collectives.verdict.known import mark_known
 from rankproof.findings import Counts, Finding, Verdict
 from rankproof.units import plural, rough_size
 
@@ -68,8 +70,10 @@ def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | N
         calls=ledger.calls,
         bytes_checked=ledger.checked,
         seconds=round(ledger.seconds, 3),
+        links=tuple(ledger.links),
         grid=coverage_grid(ledger, libraries[0].name if libraries else "", ranks),
     )
+    report = mark_known(attach_scripts(report), options, verdict)
     return replace(report, summary=_summary(report, undecided[0].text if undecided else None, ledger.complete))
 
 

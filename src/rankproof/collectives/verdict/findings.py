@@ -52,6 +52,7 @@ def describe_cause(cause: Cause, setting: Setting) -> SweepFinding:
             *more,
             *_evidence(sighting),
             *(cause.shape.lines if cause.shape else ()),
+            *(cause.blame.lines if cause.blame else ()),
             _extent(cause, ops, dtypes, setting),
             f"replay: rankproof replay {token}",
         ),
@@ -67,6 +68,7 @@ def describe_cause(cause: Cause, setting: Setting) -> SweepFinding:
         ranges=sighting.ranges,
         examples=sighting.examples,
         particulars=(reading.particulars if reading else {}) | (cause.shape.facts if cause.shape else {}),
+        blame=cause.blame,
         pictures=draw_pictures(exhibit, cause.kind, setting.ranks),
     )
 
@@ -119,7 +121,10 @@ def replayable_calls(case: Case, wanted: int) -> int:
 def _token(trials: tuple[Trial, ...], setting: Setting) -> str:
     *before, last = trials
     last = replace(last, calls=min(last.calls, MAX_REPEAT))
-    return encode(Replay(setting.options.backend, setting.ranks, (*before, last)))
+    options = setting.options
+    settings = dict(options.forced) | {f"fault{number or ''}": fault for number, fault in enumerate(options.faults)}
+    settings |= {"device": options.device} if options.device else {}
+    return encode(Replay(options.backend, setting.ranks, (*before, last), settings))
 
 
 def _unexplained(sighting: Sighting) -> str:

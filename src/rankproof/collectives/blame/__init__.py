@@ -1,0 +1,1 @@
+"""Which rank, host or link is at fault."""
