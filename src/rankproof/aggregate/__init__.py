@@ -1,0 +1,1 @@
+"""The aggregation contracts, done right. Needs numpy only."""

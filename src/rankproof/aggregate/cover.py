@@ -1,0 +1,170 @@
+"""Whether boxes cover a shape exactly once, and if not, where they fail to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import index
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rankproof.aggregate.cover_search import Cells, search
+from rankproof.errors import UsageError
+
+__all__ = ["Box", "Cover", "Overlap", "Overrun", "check_cover"]
+
+_Point = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Box:
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"[{', '.join(f'{at}:{at + size}' for at, size in zip(self.offsets, self.sizes, strict=True))}]"
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """`box` is all that the boxes numbered `first` and `second` share inside the shape; `first < second`."""
+
+    box: Box
+    first: int
+    second: int
+
+
+@dataclass(frozen=True)
+class Overrun:
+    """The box numbered `index`, as it was given, which leaves the shape or has a negative size."""
+
+    index: int
+    box: Box
+
+
+@dataclass(frozen=True)
+class Cover:
+    """The gaps are disjoint, and the overlaps are one for each pair of boxes that meet."""
+
+    gaps: tuple[Box, ...] = ()
+    overlaps: tuple[Overlap, ...] = ()
+    overruns: tuple[Overrun, ...] = ()
+    truncated: bool = False
+    """One of the lists was cut at the limit. Each list is searched on its own, so an empty one means none."""
+
+    @property
+    def exact(self) -> bool:
+        return not (self.gaps or self.overlaps or self.overruns or self.truncated)
+
+
+_EXACT = Cover()
+
+
+def check_cover(shape: Sequence[int], offsets: ArrayLike, sizes: ArrayLike, *, limit: int = 20) -> Cover:
+    """Check n boxes, given as n x ndim offsets and sizes. Time and memory depend on n, never on the volume.
+
+    An empty box covers nothing, and may start anywhere from 0 to the shape's end. The part of an overrun that lies
+    inside the shape counts as covering.
+    """
+    (extent,) = _points("shape", [shape], None)
+    if extent and min(extent) < 0:
+        raise UsageError(f"shape must not be negative: {extent}")
+    if limit < 0:
+        raise UsageError(f"limit must not be negative: {limit}")
+    starts, lengths = _points("offsets", offsets, len(extent)), _points("sizes", sizes, len(extent))
+    if len(starts) != len(lengths):
+        raise UsageError(f"there are {len(starts)} offsets but {len(lengths)} sizes: each box needs one of each")
+    if _is_grid(extent, starts, lengths):
+        return _EXACT
+    return _examine(extent, starts, lengths, limit)
+
+
+def _points(name: str, rows: Any, ndim: int | None) -> list[_Point]:
+    try:
+        points = [tuple(map(index, row)) for row in (rows.tolist() if isinstance(rows, np.ndarray) else rows)]
+    except TypeError as error:
+        raise UsageError(f"{name} must hold whole numbers, one for each dimension: {error}") from None
+    if ndim is not None and not set(map(len, points)) <= {ndim}:
+        wrong = next(point for point in points if len(point) != ndim)
+        raise UsageError(f"{name} {wrong} do not have the shape's {ndim} dimensions")
+    return points
+
+
+def _is_grid(extent: _Point, starts: list[_Point], lengths: list[_Point]) -> bool:
+    """The usual case, without numpy's overhead: each axis is cut into pieces, and each combination appears once."""
+    boxes = list(zip(starts, lengths, strict=True))
+    if any(0 in length for length in lengths):
+        empty = [(start, length) for start, length in boxes if 0 in length]
+        if any(min(length) < 0 or not all(map(_within, start, extent)) for start, length in empty):
+            return False
+        boxes = [box for box in boxes if 0 not in box[1]]
+    if not boxes:
+        return 0 in extent
+    combinations = 1
+    for axis, end in enumerate(extent):
+        pieces = sorted({(start[axis], length[axis]) for start, length in boxes})
+        reached = 0
+        for at, size in pieces:
+            if at != reached or size < 0:
+                return False
+            reached += size
+        if reached != end:
+            return False
+        combinations *= len(pieces)
+    return combinations == len(boxes) == len({start for start, _ in boxes})
+
+
+def _within(at: int, end: int) -> bool:
+    return 0 <= at <= end
+
+
+def _examine(extent: _Point, starts: list[_Point], lengths: list[_Point], limit: int) -> Cover:
+    end, low, length = _arrays(extent, starts, lengths)
+    high = low + length
+    empty = (length == 0).any(axis=1, keepdims=True)
+    outside = ((low < 0) | (length < 0) | (np.where(empty, low, high) > end)).any(axis=1)
+    overruns = [Overrun(i, Box(starts[i], lengths[i])) for i in np.flatnonzero(outside)[: limit + 1].tolist()]
+    gaps: list[Box] = []
+    overlaps: list[Overlap] = []
+    if 0 not in extent:
+        low, high = np.maximum(low, 0), np.minimum(high, end)
+        kept = np.flatnonzero((low < high).all(axis=1))
+        cells, marks = _number_edges(low[kept], high[kept], end[0])
+
+        def box(lows: Sequence[int], highs: Sequence[int]) -> Box:
+            spans = [(int(marks[axis][lows[axis]]), int(marks[axis][highs[axis]])) for axis in range(len(extent))]
+            return Box(tuple(a for a, _ in spans), tuple(b - a for a, b in spans))
+
+        holes, pairs = search(cells, limit + 1)
+        gaps = [box(*hole) for hole in holes]
+        for a, b in pairs:
+            shared = box(cells.low[:, [a, b]].max(axis=1), cells.high[:, [a, b]].min(axis=1))
+            overlaps.append(Overlap(shared, int(kept[a]), int(kept[b])))
+    truncated = max(len(gaps), len(overlaps), len(overruns)) > limit
+    return Cover(tuple(gaps[:limit]), tuple(overlaps[:limit]), tuple(overruns[:limit]), truncated)
+
+
+def _arrays(extent: _Point, starts: list[_Point], lengths: list[_Point]) -> list[Any]:
+    """As int64 where no sum of two can overflow, else as Python integers. A scalar becomes one element."""
+    parts = [[extent], starts, lengths] if extent else [[(1,)], [(0,)] * len(starts), [(1,)] * len(starts)]
+    ndim = len(extent) or 1
+    try:
+        arrays = [np.array(part, np.int64).reshape(-1, ndim) for part in parts]
+        if all(array.min(initial=0) > -(2**62) and array.max(initial=0) < 2**62 for array in arrays):
+            return arrays
+    except OverflowError:
+        pass
+    return [np.array(part, object).reshape(-1, ndim) for part in parts]
+
+
+def _number_edges(low: Any, high: Any, end: Any) -> tuple[Cells, list[Any]]:
+    """Replace each coordinate by its place among those that occur on its axis, which `marks` lists."""
+    count = len(low)
+    marks, places = [], []
+    for axis in range(len(end)):
+        edges = np.concatenate([low[:, axis], high[:, axis], np.array([0, end[axis]], low.dtype)])
+        mark, place = np.unique(edges, return_inverse=True)
+        marks.append(mark)
+        places.append(place)
+    table = np.array(places)
+    return Cells(table[:, :count], table[:, count : 2 * count], table[:, -1]), marks
