@@ -24,8 +24,14 @@ OPS = (
 REDUCING_OPS = frozenset({"all_reduce", "reduce_scatter", "reduce"})
 ROOTED_OPS = frozenset({"broadcast", "reduce", "gather", "scatter"})
 REDUCTIONS = ("sum", "max", "min", "prod", "avg", "band", "bor", "bxor", "land", "lor", "lxor")
+PIECED_OPS = frozenset({"all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"})
+"""Those whose input or output has one piece a rank."""
 
 LAYOUTS = ("contiguous", "offset", "unaligned", "strided", "column", "transposed", "3d")
+DENSE_LAYOUTS = frozenset({"contiguous", "offset", "unaligned", "3d"})
+"""Those whose logical order is the order in memory, with no gaps."""
+FLAT_LAYOUTS = frozenset({"contiguous", "offset", "unaligned", "strided", "column"})
+"""Those of one dimension, which are the only ones that uneven pieces can have."""
 VALUES = ("whole", "full", "subnormal", "infinite", "nan", "overflow")
 OPEN_VALUES = frozenset({"nan", "overflow"})
 """Values whose result the libraries' documents leave open: a difference is a note, never a failure."""
@@ -69,6 +75,16 @@ class DType:
             return ("sum", "prod", "avg")
         # Three or four bits of mantissa leave no room for an exact sum.
         return ("sum", "max", "min", "prod", "avg") if self.size > 1 else ()
+
+    def value_sets(self, reduction: str | None) -> tuple[str, ...]:
+        """The values of `Case.values` that mean something with this reduction, "whole" first."""
+        if self.family == "bool" or reduction in ("band", "bor", "bxor", "land", "lor", "lxor"):
+            return ("whole",)
+        if reduction is None or self.family in ("unsigned", "complex"):
+            return ("whole", "full")
+        if self.family == "signed":
+            return ("whole", "full", *(["overflow"] * (reduction in ("sum", "prod"))))
+        return ("whole", "full", "subnormal", "infinite", *(["nan"] * (reduction in ("max", "min"))))
 
 
 # In the order that a sweep takes them: int32 gives the clearest evidence.
@@ -131,6 +147,10 @@ class Case:
     def depth(self) -> int:
         """How many calls are under way at once."""
         return 3 if self.mode in ("in-flight", "lazy-batch") else 1
+
+    @property
+    def layouts(self) -> set[str]:
+        return {self.input_layout, self.output_layout}
 
     def group_size(self, world: int) -> int:
         return world if self.group is None else len(self.group)

@@ -38,6 +38,8 @@ class MlxBackend:
         return ("blocking",)
 
     def lacks(self, case: Case) -> str | None:
+        if case.group is not None:
+            return "no subgroups"
         scatters = "jaccl" in self._name and hasattr(mx.distributed, "sum_scatter")
         if case.op not in ("all_reduce", "all_gather", "send_recv") and not (case.op == "reduce_scatter" and scatters):
             return f"no {case.op}"

@@ -4,38 +4,27 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NoReturn
 
 import mpi4py
 from mpi4py import MPI
 
-from rankproof.backends.protocol import Library, Mailbox, Request, View, neighbours
-from rankproof.cases import DTYPES, Case
+from rankproof.backends.forms import why_malformed
+from rankproof.backends.mpi_calls import Binding, datatype
+from rankproof.backends.protocol import Library, Mailbox, Request
+from rankproof.cases import Case
 
-_TYPES = {name: f"{name.upper()}_T" for name in DTYPES if "int" in name} | {
-    "float16": "FLOAT16_T",
-    "float32": "FLOAT",
-    "float64": "DOUBLE",
-    "bool": "C_BOOL",
-    "complex64": "C_FLOAT_COMPLEX",
-    "complex128": "C_DOUBLE_COMPLEX",
+_APIS = {
+    "all_reduce": ("c-type",),
+    "all_gather": ("v",),
+    "reduce_scatter": ("v", "c-type"),
+    "reduce": ("c-type",),
+    "gather": ("v",),
+    "scatter": ("v",),
+    "all_to_all": ("v", "w"),
+    "send_recv": ("send", "ssend"),
 }
-_CALLS = {
-    "all_reduce": "Allreduce",
-    "all_gather": "Allgather",
-    "reduce_scatter": "Reduce_scatter_block",
-    "broadcast": "Bcast",
-    "reduce": "Reduce",
-    "gather": "Gather",
-    "scatter": "Scatter",
-    "all_to_all": "Alltoall",
-    "send_recv": "Sendrecv",
-}
-
-
-def _datatype(dtype: str) -> Any:
-    return getattr(MPI, _TYPES.get(dtype, "DATATYPE_NULL"), MPI.DATATYPE_NULL)
+_RUNS = frozenset({"contiguous", "offset", "unaligned"})
 
 
 class MpiBackend:
@@ -51,20 +40,20 @@ class MpiBackend:
         self.libraries = (Library(vendor, ".".join(map(str, version))), Library("mpi4py", mpi4py.__version__))
 
     def apis(self, op: str) -> tuple[str, ...]:
-        return ("plain",)
+        return ("plain", *_APIS.get(op, ()))
 
     def modes(self, op: str) -> tuple[str, ...]:
-        return ("blocking",)
+        return ("blocking", "non-blocking", "in-flight", "polled", "waited-twice", "persistent")
 
     def lacks(self, case: Case) -> str | None:
         # Decided here and not by trying: older libraries abort on a pair that they lack.
-        if _datatype(case.dtype) == MPI.DATATYPE_NULL:
-            return f"no {case.dtype}"
+        if datatype(case) == MPI.DATATYPE_NULL:
+            return "only integers have two names" if case.api == "c-type" else f"no {case.dtype}"
         if case.reduce == "avg":
             return "no avg"
         if case.dtype == "bool" and case.reduce not in (None, "land", "lor", "lxor"):
             return "only logical reductions of bool"
-        return None
+        return why_malformed(case, self, has_output=not case.in_place or case.op == "scatter") or _lacks_form(case)
 
     def works_in_place(self, case: Case) -> bool:
         return case.in_place
@@ -77,23 +66,13 @@ class MpiBackend:
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
-        (request,) = requests
-        case = request.case
-        comm = self._groups[case.group]
-        call = getattr(comm, _CALLS[case.op])
-        source = _buffer(request.source, comm.size if request.send_counts else 1)
-        target = _buffer(request.target, comm.size if request.receive_counts else 1)
-        if case.op == "broadcast":
-            yield partial(call, source or target, case.root)
-        elif case.op == "send_recv":
-            to, origin = neighbours(case, comm.rank, comm.size)
-            yield partial(call, source, to, 0, target, origin, 0)
-        else:
-            operation = [getattr(MPI, case.reduce.upper())] if case.reduce else []
-            root = [case.root] if case.op in ("reduce", "gather", "scatter") else []
-            yield partial(call, source, target, *operation, *root)
+        binding = Binding(requests, self._groups[requests[0].case.group])
+        yield binding.call
+        binding.free()
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
+        if isinstance(error, NotImplementedError):
+            return True  # mpi4py's answer for a function that is newer than the library.
         # The standard demands every other pair that `lacks` lets through.
         declined = (MPI.ERR_OP, MPI.ERR_TYPE, MPI.ERR_UNSUPPORTED_OPERATION)
         return case.dtype == "float16" and isinstance(error, MPI.Exception) and error.Get_error_class() in declined
@@ -115,10 +94,18 @@ class MpiBackend:
         os._exit(status)
 
 
-def _buffer(view: View | None, pieces: int) -> list[Any] | None:
-    if view is None:
-        return None
-    return [view.arena[view.at : view.at + view.span], view.count // pieces, _datatype(view.dtype.name)]
+def _lacks_form(case: Case) -> str | None:
+    if case.reduce is not None and not case.layouts <= _RUNS:
+        return "MPI's own reductions take no derived datatypes"
+    if case.uneven and case.api not in ("v", "w"):
+        return "uneven pieces need the v form"
+    if case.uneven and case.in_place and case.op == "all_to_all":
+        return "all_to_all in place must receive as much as it sends"
+    if case.op == "send_recv" and case.api == "plain" and case.mode == "persistent":
+        return "Sendrecv has no persistent form"
+    if case.op == "send_recv" and case.api != "plain" and case.in_place:
+        return "only Sendrecv works in place"
+    return None
 
 
 class _MpiMailbox:

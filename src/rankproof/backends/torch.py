@@ -1,5 +1,6 @@
 """torch.distributed."""
 
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,76 +12,88 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from rankproof.backends.protocol import Library, Mailbox, Request, View, neighbours, sends_first
+from rankproof.backends.forms import why_malformed
+from rankproof.backends.protocol import Library, Mailbox, Request
+from rankproof.backends.torch_calls import REDUCTIONS, make_calls, prepare_call
 from rankproof.backends.torch_device import choose_device
-from rankproof.cases import Case
+from rankproof.cases import DENSE_LAYOUTS, Case
 from rankproof.errors import UsageError
 
-_REDUCTIONS = {name: name.upper() for name in ("sum", "max", "min", "avg", "band", "bor", "bxor")} | {"prod": "PRODUCT"}
-_REFUSAL = re.compile(r"invalid scalar type|not support|unsupported|cannot use reduceop|not implemented", re.IGNORECASE)
+_APIS = {
+    "all_reduce": ("coalesced", "functional"),
+    "all_gather": ("single", "functional"),
+    "reduce_scatter": ("single", "functional"),
+    "all_to_all": ("single", "functional"),
+    "broadcast": ("functional",),
+    "send_recv": ("batch",),
+}
+_REFUSAL = re.compile(
+    r"invalid scalar type|not support|unsupported|cannot use reduceop|not implemented|(must|to) be contiguous",
+    re.IGNORECASE,
+)
+_REORDERS = "sort_ranks" in inspect.signature(dist.new_group).parameters
 
 
 class TorchBackend:
-    def __init__(self, name: str, device: str, *, owns_group: bool) -> None:
+    def __init__(self, name: str, device: str, *, owns_group: bool, timeout: float | None = None) -> None:
         self.device = device
+        self._name = name
         self._owns_group = owns_group
+        self._timeout = None if timeout is None else timedelta(seconds=timeout)
+        self._groups: dict[tuple[int, ...], Any] = {}
         self.rank: int = dist.get_rank()
         self.size: int = dist.get_world_size()
         self.libraries = (Library(f"torch {name}", str(torch.__version__)),)
 
     def apis(self, op: str) -> tuple[str, ...]:
-        return ("plain",)
+        return ("plain", *_APIS.get(op, ()))
 
     def modes(self, op: str) -> tuple[str, ...]:
-        return ("blocking",)
+        return ("blocking", "non-blocking", "in-flight", "waited-twice")
 
     def lacks(self, case: Case) -> str | None:
         if not hasattr(torch, case.dtype):
             return f"no {case.dtype}"
-        if case.reduce is not None and case.reduce not in _REDUCTIONS:
+        if case.reduce is not None and case.reduce not in REDUCTIONS:
             return "no logical reductions"
         if case.dtype.startswith("complex") and case.reduce == "prod":
             return "no prod of complex numbers"
+        if case.group is not None and not _REORDERS and list(case.group) != sorted(case.group):
+            return "this torch sorts the ranks of a group"
+        has_output = case.api != "functional" and not (self.works_in_place(case) and case.op != "broadcast")
+        return why_malformed(case, self, has_output=has_output) or self._lacks_form(case)
+
+    def _lacks_form(self, case: Case) -> str | None:
+        """Decided here and not by trying, because a rank that is refused alone leaves the others waiting."""
+        if case.in_place and (case.op != "all_gather" or case.api == "functional"):
+            return "only all_gather has a choice of working in place"
+        if case.uneven and (case.op in ("gather", "scatter") or (case.api != "plain" and case.op != "all_to_all")):
+            return "this call takes only pieces of one size"
+        needs_dense = case.op == "send_recv" or (case.op == "all_to_all" and case.api != "plain")
+        if (needs_dense or self._name == "nccl") and not case.layouts <= DENSE_LAYOUTS:
+            return "this call takes only contiguous tensors"
+        if self._name == "nccl" and case.op == "send_recv" and case.api == "plain" and case.mode != "blocking":
+            return "NCCL overlaps a send and a receive only in a batch"
+        if case.api == "batch" and case.mode == "non-blocking":
+            return "a batch never blocks"
         return None
 
     def works_in_place(self, case: Case) -> bool:
-        return case.in_place or case.op in ("all_reduce", "reduce")
+        return case.in_place or (case.op in ("all_reduce", "reduce") and case.api != "functional")
 
     def enter_group(self, group: tuple[int, ...]) -> None:
-        raise NotImplementedError
+        if group not in self._groups:
+            order = {} if list(group) == sorted(group) else {"sort_ranks": False}
+            self._groups[group] = dist.new_group(list(group), timeout=self._timeout, **order)
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
-        (request,) = requests
-        case = request.case
-        source, target = _tensor(request.source), _tensor(request.target)
-        sources = list(source.split(list(request.send_counts))) if request.send_counts else None
-        targets = list(target.split(list(request.receive_counts))) if request.receive_counts else None
-        reduction = case.reduce and getattr(dist.ReduceOp, _REDUCTIONS[case.reduce])
-        calls: dict[str, Callable[[], None]] = {
-            "all_reduce": lambda: dist.all_reduce(source, reduction),
-            "all_gather": lambda: dist.all_gather(targets, source),
-            "reduce_scatter": lambda: dist.reduce_scatter(target, sources, reduction),
-            "broadcast": lambda: dist.broadcast(target if source is None else source, case.root),
-            "reduce": lambda: dist.reduce(source, case.root, reduction),
-            "gather": lambda: dist.gather(source, targets, case.root),
-            "scatter": lambda: dist.scatter(target, sources, case.root),
-            "all_to_all": lambda: dist.all_to_all(targets, sources),
-            "send_recv": partial(self._send_recv, case, source, target),
-        }
-        yield calls[case.op]
-
-    def _send_recv(self, case: Case, source: Any, target: Any) -> None:
-        to, origin = neighbours(case, self.rank, self.size)
-        if sends_first(self.rank, to):
-            dist.send(source, to)
-            dist.recv(target, origin)
-        else:
-            dist.recv(target, origin)
-            dist.send(source, to)
+        case = requests[0].case
+        group = None if case.group is None else self._groups[case.group]
+        yield partial(make_calls, [prepare_call(request, group) for request in requests], case.mode)
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
-        return _REFUSAL.search(str(error)) is not None
+        return _REFUSAL.search(str(error)) is not None or (case.uneven and "invalid tensor size" in str(error))
 
     def mailbox(self) -> Mailbox | None:
         return _StoreMailbox(dist.distributed_c10d._get_default_store(), self.rank)
@@ -88,16 +101,13 @@ class TorchBackend:
     def close(self) -> None:
         if self._owns_group:
             dist.destroy_process_group()
+            return
+        for group, handle in self._groups.items():
+            if self.rank in group:
+                dist.destroy_process_group(handle)
 
     def abort(self, status: int) -> NoReturn:
         os._exit(status)
-
-
-def _tensor(view: View | None) -> Any:
-    if view is None:
-        return None
-    typed = torch.as_tensor(view.arena).view(getattr(torch, view.dtype.name))
-    return typed.as_strided(view.shape, view.strides, view.at // view.dtype.size)
 
 
 class _StoreMailbox:
@@ -122,7 +132,7 @@ class _StoreMailbox:
 def connect(name: str, timeout: float, device: str | None) -> TorchBackend:
     if dist.is_initialized():
         name = "nccl" if "nccl" in dist.get_backend() else "gloo"
-        return TorchBackend(name, choose_device(name, device, set_current=False), owns_group=False)
+        return TorchBackend(name, choose_device(name, device, set_current=False), owns_group=False, timeout=timeout)
     place = choose_device(name, device, set_current=True)
     store = os.environ.get("RANKPROOF_TORCH_STORE")
     if store is None and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
@@ -134,4 +144,4 @@ def connect(name: str, timeout: float, device: str | None) -> TorchBackend:
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=timedelta(seconds=timeout),
     )
-    return TorchBackend(name, place, owns_group=True)
+    return TorchBackend(name, place, owns_group=True, timeout=timeout)

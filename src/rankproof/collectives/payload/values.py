@@ -27,18 +27,6 @@ _AS_LOGIC = {"sum": "lor", "max": "lor", "prod": "land", "min": "land", "band": 
 _U = np.uint64
 
 
-def value_sets(dtype: str, reduction: str | None) -> tuple[str, ...]:
-    """The values of `Case.values` that mean something for this pair, "whole" first."""
-    family = DTYPES[dtype].family
-    if family == "bool" or reduction in ("band", "bor", "bxor", "land", "lor", "lxor"):
-        return ("whole",)
-    if reduction is None or family in ("unsigned", "complex"):
-        return ("whole", "full")
-    if family == "signed":
-        return ("whole", "full", *(["overflow"] * (reduction in ("sum", "prod"))))
-    return ("whole", "full", "subnormal", "infinite", *(["nan"] * (reduction in ("max", "min"))))
-
-
 def why_inexact(dtype: str, reduction: str | None, size: int) -> str | None:
     """Why no payload makes this reduction exact, if none does."""
     if reduction != "avg":

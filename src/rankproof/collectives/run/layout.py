@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-FLAT_LAYOUTS = frozenset({"contiguous", "offset", "unaligned", "strided", "column"})
-"""Those of one dimension, which are the only ones that uneven pieces can have."""
-
 
 @dataclass(slots=True)
 class Placement:
