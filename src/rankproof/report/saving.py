@@ -36,7 +36,11 @@ def save(path: Path, content: bytes) -> None:
 
 
 def save_report(path: Path, report: Report) -> None:
-    save(path, msgspec.json.format(msgspec.json.encode(_encodable(msgspec.to_builtins(report))), indent=1) + b"\n")
+    save_json(path, msgspec.to_builtins(report))
+
+
+def save_json(path: Path, document: object) -> None:
+    save(path, msgspec.json.format(msgspec.json.encode(_encodable(document)), indent=1) + b"\n")
 
 
 def _encodable(value: object) -> object:

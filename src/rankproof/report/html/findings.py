@@ -1,0 +1,60 @@
+"""A card for each finding: what is wrong, the picture of it, and what to try next."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from urllib.parse import quote
+from xml.etree.ElementTree import Element
+
+from rankproof.findings import Finding
+from rankproof.report.html.fields import draw_other_fields
+from rankproof.report.html.pictures import draw_pictures
+from rankproof.report.markup import tag
+from rankproof.report.stored import StoredFinding, StoredReport
+from rankproof.units import plural
+
+_OPEN = 20
+_DRAWN = {field.name for field in fields(Finding)}
+_DRAWN_OF_SWEEPS = {"pictures", "script", "replay"}
+
+
+def draw_findings(run: StoredReport, anchor: str) -> Iterator[Element]:
+    ranks = run.sweep.ranks if run.sweep else 0
+    for role, findings in (("finding", run.findings), ("warning", run.warnings)):
+        cards = [_card(each, role, number, anchor, ranks) for number, each in enumerate(findings, start=1)]
+        yield from cards[:_OPEN]
+        if rest := cards[_OPEN:]:
+            yield tag("details.rest", tag("summary", plural(len(rest), f"more {role}")), rest)
+
+
+def _card(finding: StoredFinding, role: str, number: int, anchor: str, ranks: int) -> Element:
+    sweep = finding.sweep
+    token = sweep.replay if sweep else None
+    details = [line for line in finding.details if line != f"replay: rankproof replay {token}"]
+    others = draw_other_fields(finding.document, _DRAWN | _DRAWN_OF_SWEEPS if sweep else _DRAWN)
+    return tag(
+        f"section.card.{role}",
+        tag(
+            "h2",
+            tag("span.ordinal", f"{role.capitalize()} {number}"),
+            " ",
+            tag("span.kind", finding.kind),
+            " ",
+            tag("span.where", finding.title),
+        ),
+        tag("p.what", finding.summary),
+        draw_pictures(sweep, ranks) if sweep and sweep.pictures else None,
+        tag("ul.details", (tag("li.block" if "\n" in line else "li", line) for line in details)) if details else None,
+        tag("p.replay", tag("span", "Replay"), " ", tag("code", f"rankproof replay {token}")) if token else None,
+        _script(sweep.script, f"{role}_{number}.py") if sweep and sweep.script else None,
+        None if others is None else tag("details", tag("summary", "All fields"), others),
+        id=f"{anchor}-{role}-{number}",
+    )
+
+
+def _script(script: str, name: str) -> Element:
+    return tag(
+        "details",
+        tag("summary", "Stand-alone script for a bug report"),
+        tag("p", tag("a", f"Save as {name}", download=name, href=f"data:text/x-python;charset=utf-8,{quote(script)}")),
+        tag("pre", script),
+    )

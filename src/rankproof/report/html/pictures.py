@@ -1,0 +1,161 @@
+"""Each rank's buffer as a bar. The hue says whose bytes a piece holds, and the shade how far along in their input."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from xml.etree.ElementTree import Element
+
+from rankproof.cases import DTYPES, REDUCING_OPS
+from rankproof.collectives.evidence import Piece
+from rankproof.collectives.results import Picture
+from rankproof.report.markup import tag
+from rankproof.report.stored import SweepEvidence
+from rankproof.units import plural
+
+_HUES = 8
+_TICK_GAP = 0.08
+_MOST_LISTED = 200
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """What all the bars of a finding share."""
+
+    length: int
+    step: int
+    """Bytes in the unit that positions are given in: an element, unless some piece starts inside one."""
+    source_length: int
+    sources: tuple[int, ...]
+    unsourced: str
+    """What to call right bytes that are no one rank's."""
+
+    @property
+    def unit(self) -> str:
+        return "element" if self.step > 1 else "byte"
+
+    def span(self, start: int, stop: int) -> str:
+        first, last = start // self.step, stop // self.step - 1
+        return str(first) if last <= first else f"{first}..{last}"
+
+    def hue(self, rank: int | None) -> str:
+        if rank is None:
+            return "nobody"
+        # A rank keeps its hue from one finding to the next, where there are hues enough.
+        return f"hue{(rank if max(self.sources) < _HUES else self.sources.index(rank)) % _HUES}"
+
+
+def draw_pictures(evidence: SweepEvidence, ranks: int) -> Element:
+    pictures, scale = evidence.pictures, _measure(evidence)
+    wrong = [(picture, piece) for picture in pictures for piece in picture.pieces if piece.kind != "right"]
+    drawn = len({picture.rank for picture in pictures})
+    return tag(
+        "figure.buffers",
+        (_row(picture, scale) for picture in pictures),
+        tag("div.buffer", tag("span.owner", scale.unit), tag("div.axis", _ticks(pictures, scale)), aria_hidden="true"),
+        tag(
+            "figcaption.legend",
+            _legend(pictures, scale),
+            tag("span", f"{drawn:,} of {plural(ranks, 'rank')} drawn") if drawn < ranks else None,
+        ),
+        _list_wrong(wrong, scale) if wrong else None,
+    )
+
+
+def _measure(evidence: SweepEvidence) -> _Scale:
+    pieces = [piece for picture in evidence.pictures for piece in picture.pieces]
+    size = DTYPES[evidence.dtype].size if evidence.dtype in DTYPES else 1
+    aligned = not any(edge % size for piece in pieces for edge in (piece.start, piece.stop, piece.source_start or 0))
+    return _Scale(
+        length=max(1, *(picture.length for picture in evidence.pictures)),
+        step=size if aligned else 1,
+        source_length=max([1, *((piece.source_start or 0) + piece.stop - piece.start for piece in pieces)]),
+        sources=tuple(sorted({piece.source_rank for piece in pieces if piece.source_rank is not None})),
+        unsourced="the reduced result" if evidence.op in REDUCING_OPS else "right",
+    )
+
+
+def _row(picture: Picture, scale: _Scale) -> Element:
+    wrong = sum(piece.stop - piece.start for piece in picture.pieces if piece.kind != "right")
+    name = f"rank {picture.rank}" + ("" if picture.buffer == "output" else f" {picture.buffer}")
+    return tag(
+        "div.buffer",
+        tag("span.owner", name, " ", tag("b.fail", "✕") if wrong else tag("b.pass", "✓")),
+        tag(
+            "div.bar",
+            (_piece(piece, scale) for piece in picture.pieces),
+            role="img",
+            aria_label=f"{name}: {plural(wrong // scale.step, scale.unit)} of {picture.length // scale.step:,} wrong",
+        ),
+    )
+
+
+def _piece(piece: Piece, scale: _Scale) -> Element:
+    is_wrong, width = piece.kind != "right", piece.stop - piece.start
+    style = f"--at:{100 * piece.start / scale.length:.4f}%;--width:{100 * width / scale.length:.4f}%"
+    if piece.source_start is not None:
+        shades = (14 + 56 * (piece.source_start + along) / scale.source_length for along in (0, width))
+        style += ";--from:{:.0f}%;--to:{:.0f}%".format(*shades)
+    who, which = _origin(piece, scale)
+    placeless = piece.source_rank is None and piece.source_start is None
+    return tag(
+        f"div.piece.{'spoiled' if is_wrong and placeless else scale.hue(piece.source_rank)}.{'wrong' * is_wrong}",
+        tag(
+            "span.label", "✕" * is_wrong, tag("span.who", f" {who}"), tag("span.which", f" {which}") if which else None
+        ),
+        style=style,
+        title=f"{scale.unit}s {scale.span(piece.start, piece.stop)}: {_describe(piece, scale)}",
+    )
+
+
+def _origin(piece: Piece, scale: _Scale) -> tuple[str, str]:
+    """A piece's label, and what is added to it where there is room."""
+    start = piece.source_start
+    which = "" if start is None else f"[{scale.span(start, start + piece.stop - piece.start)}]"
+    if piece.calls_ago is not None:
+        return piece.kind, f"({plural(piece.calls_ago, 'call')} ago)"
+    if piece.source_rank is not None and piece.kind in ("right", "misplaced"):
+        return f"rank {piece.source_rank}", which
+    return ("result" if which else "right", which) if piece.kind == "right" else (piece.kind, which)
+
+
+def _describe(piece: Piece, scale: _Scale) -> str:
+    if piece.kind != "right":
+        return f"{piece.kind}: {piece.text}" if piece.text not in ("", piece.kind) else " ".join(_origin(piece, scale))
+    return "right" if piece.source_rank is None else f"right, from {' '.join(_origin(piece, scale))}"
+
+
+def _ticks(pictures: tuple[Picture, ...], scale: _Scale) -> Iterator[Element]:
+    """The ends, then the edges of wrong pieces, then the others, as far as their numbers fit side by side."""
+    pieces = sorted((piece for each in pictures for piece in each.pieces), key=lambda piece: piece.kind == "right")
+    edges: list[int] = []
+    for edge in (0, scale.length, *(edge for piece in pieces for edge in (piece.start, piece.stop))):
+        if 0 <= edge <= scale.length and all(abs(edge - other) >= _TICK_GAP * scale.length for other in edges):
+            edges.append(edge)
+    for edge in sorted(edges):
+        yield tag("span", str(edge // scale.step), style=f"--at:{100 * edge / scale.length:.4f}%")
+
+
+def _legend(pictures: tuple[Picture, ...], scale: _Scale) -> Iterator[Element]:
+    pieces = [piece for picture in pictures for piece in picture.pieces]
+    if len(scale.sources) <= _HUES:
+        yield from (tag("span", tag(f"i.swatch.{scale.hue(rank)}"), f"from rank {rank}") for rank in scale.sources)
+    if any(piece.kind == "right" and piece.source_rank is None for piece in pieces):
+        yield tag("span", tag("i.swatch.nobody"), scale.unsourced)
+    yield tag("span", tag("i.swatch.spoiled.wrong"), "✕ wrong")
+    if any(piece.source_start is not None for piece in pieces):
+        yield tag("span", "the shade deepens along each source")
+
+
+def _list_wrong(wrong: list[tuple[Picture, Piece]], scale: _Scale) -> Element:
+    rows = (
+        tag(
+            "tr",
+            tag("td", f"rank {picture.rank}'s {picture.buffer}"),
+            tag("td", scale.span(piece.start, piece.stop)),
+            tag("td", _describe(piece, scale)),
+        )
+        for picture, piece in wrong[:_MOST_LISTED]
+    )
+    head = tag("thead", tag("tr", (tag("th", name, scope="col") for name in ("buffer", f"{scale.unit}s", "hold"))))
+    shown = f"the first {_MOST_LISTED} of " if len(wrong) > _MOST_LISTED else ""
+    summary = tag("summary", f"List {shown}{plural(len(wrong), 'wrong piece')}")
+    return tag("details", summary, tag("div.scrolls", tag("table", head, tag("tbody", rows))))
