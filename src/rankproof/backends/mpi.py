@@ -36,6 +36,7 @@ class MpiBackend:
         self._mailbox: _MpiMailbox | None = None
         self.rank: int = world.Get_rank()
         self.size: int = world.Get_size()
+        self._is_mpi_4 = _has_mpi_4_calls()
         vendor, version = MPI.get_vendor()
         self.libraries = (Library(vendor, ".".join(map(str, version))), Library("mpi4py", mpi4py.__version__))
 
@@ -53,6 +54,8 @@ class MpiBackend:
             return "no avg"
         if case.dtype == "bool" and case.reduce not in (None, "land", "lor", "lxor"):
             return "only logical reductions of bool"
+        if not self._is_mpi_4 and _needs_mpi_4(case):
+            return "this form came with MPI 4"
         return why_malformed(case, self, has_output=not case.in_place or case.op == "scatter") or _lacks_form(case)
 
     def works_in_place(self, case: Case) -> bool:
@@ -92,6 +95,16 @@ class MpiBackend:
     def abort(self, status: int) -> NoReturn:
         self._world.Abort(status)
         os._exit(status)
+
+
+def _has_mpi_4_calls() -> bool:
+    """Open MPI 5 has them, and still reports MPI 3.1."""
+    vendor, version = MPI.get_vendor()
+    return bool(MPI.Get_version() >= (4, 0) or (vendor == "Open MPI" and version >= (5,)))
+
+
+def _needs_mpi_4(case: Case) -> bool:
+    return case.api == "plain" and case.mode != "blocking" if case.op == "send_recv" else case.mode == "persistent"
 
 
 def _lacks_form(case: Case) -> str | None:

@@ -56,7 +56,8 @@ def piece(case: Case, sender: int, receiver: int) -> int:
     if not case.uneven:
         return case.count
     turn = sender * (case.op in _JOINS_OUTPUT) + receiver * (case.op in _CUTS_INPUT) * (1 + (case.op == "all_to_all"))
-    return (case.count, case.count // 2, 0, max(case.count - 1, 0), case.count // 3)[turn % 5]
+    # The pattern turns with the count, so that even two ranks meet an empty piece.
+    return (case.count, case.count // 2, 0, max(case.count - 1, 0), case.count // 3)[(turn + case.count // 2) % 5]
 
 
 def has_input(case: Case, rank: int) -> bool:

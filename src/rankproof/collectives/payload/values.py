@@ -165,6 +165,8 @@ class Recipe:
             small = max(1, limit // (4 * self.active))
             wide = lead & (shared >> _U(62) == 0)
             bound = np.where(wide, _U(limit - (self.active - 1) * small), _U(small))
+            if self.values == "full":
+                bound = np.where(shared & _U(1), _U(limit // self.active), bound)
             magnitude = (drawn % bound + _U(1)) * active * _U(self.size if rule == "avg" else 1)
         if unsigned:
             return magnitude
@@ -188,8 +190,8 @@ class Recipe:
         if self.values in ("full", "subnormal"):
             lowest, highest = int(limits.minexp), int(limits.maxexp) - self._kind.digits
             anywhere = lowest + ((shared >> _U(8)) % _U(highest - lowest + 1)).astype(np.int64)
-            near_top = highest - ((shared >> _U(8)) % _U(3)).astype(np.int64)
-            exponent = np.where(shared & _U(1), near_top, anywhere)
+            # At every other position all ranks are as large as the type allows their sum to be.
+            exponent = np.where(shared & _U(1), highest, anywhere)
             if self.values == "subnormal":
                 exponent = np.full(len(shared), lowest - int(limits.nmant))
             numbers = np.ldexp(numbers, np.where(turns == 0, exponent, 0) if self._rule == "prod" else exponent)

@@ -1,0 +1,89 @@
+"""The axes that `deep` varies for one op, and which of their combinations the back end takes.
+
+The axes fall into four factors that hardly constrain each other: data, form, place and emptiness. Each factor is small
+enough to list in full, although their product is not.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import chain, product
+from typing import Any
+
+from rankproof.backends.protocol import Offer
+from rankproof.cases import DTYPES, LAYOUTS, REDUCING_OPS, REDUCTIONS, ROOTED_OPS, Case
+from rankproof.collectives.options import Options
+
+Setting = tuple[str, Any]
+"""A field of `Case`, and its value."""
+Row = tuple[Setting, ...]
+"""Settings for some fields or for all, always in the order of the factors. A count of 1 stands for any but 0."""
+
+_FORM = ("input_layout", "output_layout", "api", "mode", "in_place", "uneven")
+_MOST_ROOTS = 16
+
+
+@dataclass(frozen=True)
+class Space:
+    op: str
+    factors: tuple[list[Row], ...]
+    """Data, forms, places and emptiness, each with its plainest first."""
+    accepts: Callable[[Case], bool]
+
+    def case(self, row: Iterable[Setting]) -> Case:
+        return _case(self.op, row)
+
+    def allows(self, row: Row) -> bool:
+        return self.accepts(self.case(row))
+
+
+def explore(op: str, options: Options, offer: Offer, accepts: Callable[[Case], bool]) -> Space | None:
+    """None if the back end takes no case of this op."""
+    forms, data = all_forms(op, offer), all_data(op, options)
+    places = _places(op, offer.size)
+
+    def taken(rows: list[Row], company: list[Row]) -> list[Row]:
+        return [row for row in rows if any(accepts(_case(op, (*row, *other))) for other in company)]
+
+    # A forced algorithm may rule out the plain form, and a form may suit only integers or only floats.
+    data = taken(data, [form for form in forms if form[:2] == forms[0][:2]])
+    families = {DTYPES[dict(row)["dtype"]].family: row for row in reversed(data)}
+    forms = taken(forms, list(families.values()))
+    if not forms:
+        return None
+    places = taken(places, [(*row, *forms[0]) for row in families.values()])
+    return Space(op, (data, forms, places, [(("count", 1),), (("count", 0),)]), accepts)
+
+
+def all_data(op: str, options: Options) -> list[Row]:
+    rows: list[Row] = []
+    for dtype in (DTYPES[name] for name in options.dtypes or DTYPES):
+        reductions = [name for name in options.reductions or REDUCTIONS if name in dtype.reductions]
+        for reduction in reductions if op in REDUCING_OPS else [None]:
+            rows += [(("dtype", dtype.name), ("reduce", reduction), ("values", v)) for v in dtype.value_sets(reduction)]
+    return rows
+
+
+def all_forms(op: str, offer: Offer) -> list[Row]:
+    choices = product(LAYOUTS, LAYOUTS, offer.apis(op), offer.modes(op), (False, True), (False, True))
+    return [tuple(zip(_FORM, values, strict=True)) for values in choices]
+
+
+def join(parts: Iterable[Row]) -> Row:
+    return tuple(chain.from_iterable(parts))
+
+
+def _case(op: str, row: Iterable[Setting]) -> Case:
+    return Case(op, **({"count": 1} | dict(row)))  # type: ignore[arg-type]
+
+
+def _places(op: str, world: int) -> list[Row]:
+    ranks = tuple(range(world))
+    # Reversed, rotated, without rank 0, a backward pair, and with gaps.
+    groups = dict.fromkeys([ranks[::-1], (*ranks[1:], 0), ranks[1:], (world - 1, 0), ranks[::2]])
+    rows: list[Row] = []
+    for group in (None, *(group for group in groups if len(group) > 1)):
+        size = world if group is None else len(group)
+        roots = range(size if op in ROOTED_OPS else size - 1 if op == "send_recv" else 1)
+        ends = sorted({*roots[: _MOST_ROOTS // 2], *roots[-_MOST_ROOTS // 2 :]})
+        rows += [(("group", group), ("root", root)) for root in ends]
+    return rows
