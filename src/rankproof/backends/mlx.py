@@ -9,12 +9,16 @@ from typing import Any, NoReturn
 import mlx.core as mx
 import numpy as np
 
+from rankproof.backends.forms import why_malformed
 from rankproof.backends.mlx_transport import select_transport
 from rankproof.backends.protocol import Library, Mailbox, Request, View, neighbours, sends_first
-from rankproof.cases import Case
+from rankproof.cases import DTYPES, Case
 from rankproof.errors import UsageError
 
 _ALL_REDUCE = {"sum": "all_sum", "max": "all_max", "min": "all_min"}
+_TRANSFORMS = {"all_reduce": ("compile", "vmap", "jvp"), "all_gather": ("compile", "vmap", "jvp")}
+# So much of the arena before a view goes into its array, so that the view keeps its offset.
+_PAGE = 4096
 
 
 def _dtype(name: str) -> Any:
@@ -26,19 +30,21 @@ class MlxBackend:
 
     def __init__(self, name: str, group: Any) -> None:
         self._name = name
-        self._group = group
+        self._groups: dict[tuple[int, ...] | None, Any] = {None: group}
+        self._stream: Any = None
         self.rank: int = group.rank()
         self.size: int = group.size()
         self.libraries = (Library(name.replace("mlx-", "MLX "), mx.__version__),)
 
     def apis(self, op: str) -> tuple[str, ...]:
-        return ("plain",)
+        return ("plain", *_TRANSFORMS.get(op, ()))
 
     def modes(self, op: str) -> tuple[str, ...]:
-        return ("blocking",)
+        # Sends and receives in one batch could be evaluated in an order that deadlocks.
+        return ("blocking", "non-blocking", "own-stream", *(["lazy-batch"] * (op != "send_recv")))
 
     def lacks(self, case: Case) -> str | None:
-        if case.group is not None:
+        if case.group is not None and self._name != "mlx-mpi":
             return "no subgroups"
         scatters = "jaccl" in self._name and hasattr(mx.distributed, "sum_scatter")
         if case.op not in ("all_reduce", "all_gather", "send_recv") and not (case.op == "reduce_scatter" and scatters):
@@ -51,40 +57,34 @@ class MlxBackend:
             return "MPI has no arithmetic on bool"
         if case.op == "send_recv" and self._name.endswith("ring") and case.root not in (0, self.size - 2):
             return "a ring reaches only its neighbours"
-        return None
+        if case.uneven:
+            return "no uneven pieces"
+        if case.in_place and (case.op != "all_reduce" or case.api != "plain"):
+            return "only all_reduce reuses a donated input"
+        if case.api == "jvp" and (DTYPES[case.dtype].family != "float" or case.reduce not in (None, "sum")):
+            return "only sums and gathers of floats pass their tangents on"
+        return why_malformed(case, self, has_output=False)
 
     def works_in_place(self, case: Case) -> bool:
-        return False
+        return case.in_place
 
     def enter_group(self, group: tuple[int, ...]) -> None:
-        raise NotImplementedError
+        if group not in self._groups:
+            member = self.rank in group
+            self._groups[group] = self._groups[None].split(int(member), group.index(self.rank) if member else 0)
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
-        (request,) = requests
-        yield partial(self._call, request)
-
-    def _call(self, request: Request) -> None:
-        case = request.case
-        assert request.source is not None and request.target is not None
-        # Holding the input keeps MLX from reducing into it.
-        source = _to_mlx(request.source)
+        case = requests[0].case
+        keywords = {"group": self._groups[case.group]}
+        if case.mode == "own-stream":
+            keywords["stream"] = self._stream = self._stream or mx.new_stream(mx.cpu)
         if case.op == "send_recv":
-            result = self._send_recv(case, source)
+            yield partial(_call, requests, partial(_send_recv, case, keywords))
         else:
             name = {"all_gather": "all_gather", "reduce_scatter": "sum_scatter"}.get(case.op)
-            result = getattr(mx.distributed, name or _ALL_REDUCE[case.reduce or ""])(source, group=self._group)
-        mx.eval(result)
-        _from_mlx(result, request.target)
-        _from_mlx(source, request.source)
-
-    def _send_recv(self, case: Case, source: Any) -> Any:
-        to, origin = neighbours(case, self.rank, self.size)
-        sent = mx.distributed.send(source, to, group=self._group)
-        received = mx.distributed.recv_like(source, origin, group=self._group)
-        for step in (sent, received) if sends_first(self.rank, to) else (received, sent):
-            mx.eval(step)
-        return received
+            function = getattr(mx.distributed, name or _ALL_REDUCE[case.reduce or ""])
+            yield partial(_call, requests, _transformed(case.api, lambda x: function(x, **keywords)))
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
         return "not supported" in str(error) or "not yet implemented" in str(error)
@@ -97,6 +97,57 @@ class MlxBackend:
 
     def abort(self, status: int) -> NoReturn:
         os._exit(status)
+
+
+def _call(requests: Sequence[Request], collective: Callable[[Any], Any]) -> None:
+    case = requests[0].case
+    sources = [request.source for request in requests if request.source is not None]
+    blocks = [_to_mlx(_block(source)) for source in sources]
+    results = [collective(_view_of(block, source)) for block, source in zip(blocks, sources, strict=True)]
+    if case.in_place:
+        blocks.clear()  # MLX reduces into an input that nothing else refers to.
+    _evaluate(case, results)
+    for request, result in zip(requests, results, strict=True):
+        assert request.target is not None
+        _from_mlx(result, request.target)
+    for block, source in zip(blocks, sources, strict=False):
+        _from_mlx(block, _block(source))
+
+
+def _evaluate(case: Case, arrays: list[Any]) -> None:
+    if case.mode == "non-blocking":
+        mx.async_eval(arrays)
+    mx.eval(arrays)
+
+
+def _send_recv(case: Case, keywords: dict[str, Any], source: Any) -> Any:
+    place = keywords["group"].rank()
+    to, origin = neighbours(case, place, keywords["group"].size())
+    sent = mx.distributed.send(source, to, **keywords)
+    received = mx.distributed.recv_like(source, origin, **keywords)
+    for step in (sent, received) if sends_first(place, to) else (received, sent):
+        _evaluate(case, [step])
+    return received
+
+
+def _transformed(api: str, collective: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    if api == "vmap":
+        return lambda x: mx.vmap(collective)(mx.stack([mx.zeros_like(x), x]))[1]
+    if api == "jvp":
+        return lambda x: mx.jvp(collective, [mx.zeros_like(x)], [x])[1][0]
+    compiled: Callable[[Any], Any] = mx.compile(collective) if api == "compile" else collective
+    return compiled
+
+
+def _block(view: View) -> View:
+    """The run of memory that a view lies in."""
+    before = view.at % _PAGE
+    return View(view.arena, view.at - before, view.dtype, ((before + view.span) // view.dtype.size,), (1,))
+
+
+def _view_of(block: Any, view: View) -> Any:
+    offset = view.at % _PAGE // view.dtype.size
+    return block if (offset, view.strides) == (0, (1,)) else mx.as_strided(block, view.shape, view.strides, offset)
 
 
 def _to_mlx(view: View) -> Any:

@@ -12,7 +12,10 @@ Pair = tuple[Setting, Setting]
 
 _CANDIDATES, _DRAWS = 6, 400
 # What every library takes. Any other dtype or reduction may be refused only once it is tried.
-_SURE = {"dtype": {"int32", "float32", "uint8", "int64", "float64", "int8"}, "reduce": {None, "sum", "max", "min"}}
+_SURE: dict[str, set[str | None]] = {
+    "dtype": {"int32", "float32", "uint8", "int64", "float64", "int8"},
+    "reduce": {None, "sum", "max", "min"},
+}
 
 
 def alone(space: Space) -> Iterator[Row]:

@@ -37,7 +37,8 @@ def check_forced(variables: Variables) -> None:
     """They may come from a token that a stranger wrote, and would become the ranks' environment."""
     for name, value in variables:
         chooses = _SELECTOR.fullmatch(name) or name in ("NCCL_ALGO", "NCCL_PROTO")
-        if not (chooses and re.fullmatch(r"\w{1,64}", value)) and (name, value) not in MPICH_SWITCHES + OPEN_MPI_SWITCHES:
+        enables = (name, value) in MPICH_SWITCHES + OPEN_MPI_SWITCHES
+        if not (enables or (chooses and re.fullmatch(r"[\w-]{1,64}", value))):
             raise UsageError(f"{name[:60]!r} set to {value[:60]!r} forces no algorithm that rankproof knows")
 
 
