@@ -98,16 +98,20 @@ def _piece(piece: Piece, scale: _Scale) -> Element:
     placeless = piece.source_rank is None and piece.source_start is None
     return tag(
         f"div.piece.{'spoiled' if is_wrong and placeless else scale.hue(piece.source_rank)}.{'wrong' * is_wrong}",
-        tag(
-            "span.label", "✕" * is_wrong, tag("span.who", f" {who}"), tag("span.which", f" {which}") if which else None
-        ),
+        tag("span.label", _fitting("✕") if is_wrong else None, _fitting(f" {who}" if is_wrong else who, is_wrong)),
+        tag("span.label", _fitting(which)) if which else None,
         style=style,
         title=f"{scale.unit}s {scale.span(piece.start, piece.stop)}: {_describe(piece, scale)}",
     )
 
 
+def _fitting(text: str, beside: int = 0) -> Element:
+    """Text that the style sheet hides, rather than cuts, where its piece is too narrow."""
+    return tag("span.fitting", text, style=f"--letters:{len(text) + beside}")
+
+
 def _origin(piece: Piece, scale: _Scale) -> tuple[str, str]:
-    """A piece's label, and what is added to it where there is room."""
+    """The two lines of a piece's label."""
     start = piece.source_start
     which = "" if start is None else f"[{scale.span(start, start + piece.stop - piece.start)}]"
     if piece.calls_ago is not None:
