@@ -12,6 +12,9 @@ class Progress:
     def update(self, label: str, done: float, total: float) -> None:
         """May be called very often."""
 
+    def keep(self, report: Report) -> None:
+        """The result so far, which must stand if this process is killed before `finish`."""
+
     def finish(self, report: Report) -> None:
         """The result, given while the ranks still run: a launcher kills the rest when one of them exits."""
 

@@ -1,10 +1,12 @@
 """What every command does with its report: show progress, write `--json`, print, and exit with the verdict."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NoReturn, Self
 
 import typer
 
+from rankproof.errors import UsageError
 from rankproof.findings import Report
 from rankproof.report.progress import TerminalProgress
 from rankproof.report.saving import check_writable, save_report
@@ -27,6 +29,13 @@ class Output(TerminalProgress):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def keep(self, report: Report) -> None:
+        # A pipe or device would get every interim report, one after another.
+        path = self._json
+        if path is not None and not path.is_relative_to("/dev") and (path.is_file() or not path.exists()):
+            with suppress(UsageError):
+                save_report(path, report)
 
     def finish(self, report: Report) -> None:
         self._show(report, self._json)

@@ -88,7 +88,9 @@ def check_sizes(given: Size | Iterable[Size] | None) -> tuple[int, ...] | None:
 
 
 def check_together(options: Options) -> Options:
-    """Refuse sizes that the other options rule out, since `--sizes` promises exactly those."""
+    """Refuse options that contradict each other. `--sizes` promises exactly those sizes."""
+    if options.device and options.backend not in ("auto", "gloo", "nccl"):
+        raise UsageError(f"--device is for gloo and nccl, not {options.backend}")
     narrowest = min((DTYPES[name] for name in options.dtypes or DTYPES), key=lambda dtype: dtype.size)
     for size in options.sizes or ():
         if size % narrowest.size:
