@@ -1,0 +1,113 @@
+"""A sweep of the simulator, from options to report."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rankproof.collectives.diagnose.examiner import Examiner
+from rankproof.collectives.evidence import Halt
+from rankproof.collectives.ledger import Ledger
+from rankproof.collectives.options import Options, check_number
+from rankproof.collectives.results import SweepReport
+from rankproof.collectives.roster import Roster
+from rankproof.collectives.run.crew import HaltError
+from rankproof.collectives.run.session import run_session
+from rankproof.collectives.sim.catalogue import CATALOGUE, NONE, read_fault
+from rankproof.collectives.sim.cluster import Cluster, build_cluster
+from rankproof.collectives.sim.crew import EVERY_RANK_UP_TO, SimCrew
+from rankproof.collectives.sim.defaults import check_fits, fit_plan
+from rankproof.collectives.sim.fault import Fault, Stage
+from rankproof.collectives.sim.settings import CLUSTER, HOW, MAX_RANKS, WHEN, WHERE, WHO
+from rankproof.collectives.verdict.conclude import conclude, lone_rank
+from rankproof.errors import UsageError
+from rankproof.launch.memory import available_memory
+from rankproof.launch.signals import catch_interrupts
+from rankproof.progress import Progress
+from rankproof.units import Spans, plural, spans_of
+
+__all__ = ["list_faults", "simulate"]
+
+_MOST_RESUMPTIONS = 25
+
+
+def simulate(options: Options, progress: Progress) -> SweepReport:
+    if options.algorithms or options.device:
+        raise UsageError(f"the simulator has no {'algorithms to force' if options.algorithms else 'devices'}")
+    faults = [read_fault(spec) for spec in options.faults]
+    cluster = build_cluster(faults, None if options.ranks is None else check_number("-n", options.ranks, 1, MAX_RANKS))
+    if cluster.size == 1:
+        return replace(lone_rank(options), simulated=True)
+    options, chosen = fit_plan(options, cluster, faults)
+    check_fits(options, cluster, faults, available_memory())
+    progress.say(f"simulating {plural(cluster.size, 'rank')} in this process")
+    ledger = Ledger(roster=_roster(cluster, faults, options.seed))
+    with catch_interrupts() as interrupts:
+        if halt := _disagreement(ledger):
+            ledger.add_halt(halt)
+        else:
+            examiner = Examiner(cluster.size, options.explain_time)
+            _run(
+                SimCrew(cluster, faults, examiner, options.timeout, lambda: interrupts() > 0), options, ledger, progress
+            )
+        report = conclude(ledger, options, cluster.size)
+    return replace(report, notes=(*report.notes, *_notes(report, options, faults, chosen)))
+
+
+def _run(crew: SimCrew, options: Options, ledger: Ledger, progress: Progress) -> None:
+    """`deep` goes on after a halt, as it does by launching real ranks anew."""
+    for _ in range(_MOST_RESUMPTIONS):
+        try:
+            return run_session(crew, options, ledger, lambda: progress.update(ledger.status, ledger.fraction, 1))
+        except HaltError as halted:
+            if not ledger.complete:
+                ledger.add_pending(crew.pending)
+            ledger.add_halt(halted.halt)
+            if options.profile != "deep" or options.replay or ledger.complete or halted.halt.trial is None:
+                break
+    return None
+
+
+def _roster(cluster: Cluster, faults: Sequence[Fault], seed: int) -> Roster:
+    odd = np.zeros(cluster.size, bool)
+    for fault in faults:
+        if fault.stage is Stage.START:
+            odd |= fault.is_on(np.arange(cluster.size))
+    seeds = {str(seed + flag): spans_of(np.flatnonzero(odd == flag).tolist()) for flag in (0, 1) if flag in odd}
+    devices: dict[str, Spans] = {"simulated": ((0, cluster.size),)}
+    facts = {"host": cluster.hosts, "device": devices, "plan:--seed": seeds}
+    return Roster(cluster.size, (cluster.library,), facts)
+
+
+def _disagreement(ledger: Ledger) -> Halt | None:
+    if ledger.roster is None or not ledger.roster.differing("plan:"):
+        return None
+    text = f"the ranks were started differently: {ledger.roster.describe('plan:--seed')}"
+    return Halt("disagreement", text, spans_of(ledger.roster.odd_ranks("plan:--seed")))
+
+
+def _notes(report: SweepReport, options: Options, faults: Sequence[Fault], chosen: list[str]) -> Iterator[str]:
+    for spec, fault in zip(options.faults, faults, strict=True):
+        if fault.entry is not NONE:
+            changed = "; by default " if ":" in spec else ": "
+            yield f"planted {spec}{changed}{fault.entry.summary}"
+    if chosen:
+        yield f"chosen to suit the simulator: {' '.join(chosen)}"
+    if report.ranks > EVERY_RANK_UP_TO:
+        yield "of the ranks that the faults treat alike, the first and the last were computed, and stand for the rest"
+    if report.verdict == "pass" and not options.replay and any(fault.entry is not NONE for fault in faults):
+        yield "the planted fault changed no byte in these cases: widen them, or give --repeat or --duration"
+
+
+def list_faults() -> str:
+    entries = (*CATALOGUE.values(), NONE)
+    width = max(len(entry.name) for entry in entries)
+    lines = ["Plant one with: rankproof sweep --backend sim --fault NAME[:KEY=VALUE,...]", ""]
+    lines.append(f"{'NAME':{width}}  {'KIND':13}  WHAT GOES WRONG [DEFAULT SETTINGS]")
+    for entry in entries:
+        defaults = f" [{entry.defaults}]" if entry.defaults else ""
+        lines.append(f"{entry.name:{width}}  {entry.kind:13}  {entry.summary}{defaults}")
+    groups = {"When": WHEN, "On whom": WHO, "Which bytes": WHERE, "The cluster": CLUSTER}
+    for title, keys in (groups | {"How, for the faults whose defaults name it": HOW}).items():
+        lines += ["", f"{title}:", *(f"  {f'{name}={key.example}':22}{key.meaning}" for name, key in keys.items())]
+    return "\n".join([*lines, "", "Join several values with +. The value `any` lifts a default limit."])
