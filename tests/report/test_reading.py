@@ -77,6 +77,7 @@ def test_a_report_cut_at_any_byte_is_called_truncated(tmp_path, encoding):
         (MINIMAL | {"findings": [{"kind": "stale", "summary": "old"}]}, "its verdict is pass, but it lists findings"),
         (MINIMAL | {"findings": [{"kind": "a", "summary": "b", "ranks": "all"}]}, "$.findings[0].ranks"),
         (MINIMAL | {"only_rank": 1, "ranks": 10**12}, "outside 0 to"),
+        (MINIMAL | {"calls": 1, "bytes_checked": 10**400}, "more than 64 bits"),
         (MINIMAL | {"command": "report", "reports": []}, "a merge of no reports"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -175,11 +175,10 @@ def _describe(cause: list[_Testimony]) -> Document:
     # Words about one case must not be put in the mouth of a rank that saw another.
     same = [each for each in cause if each.finding.title == first.finding.title]
     summary, *others = _speak_as_one((each.rank, each.finding.summary) for each in same)
-    others += dict.fromkeys(
-        f"{each.finding.summary} ({each.finding.title})" for each in cause if each.finding.title != first.finding.title
-    )
+    others += dict.fromkeys(_other_case(each) for each in cause if each.finding.title != first.finding.title)
     details = [*first.finding.details, *(f"also: {text}" for text in others[:_OTHER_WORDINGS])]
-    details += [f"in all, seen by {name_ranks(ranks)}"] if ranks != sorted(first.evidence.ranks) else []
+    if ranks != sorted(first.evidence.ranks) and name_ranks(ranks) not in summary:
+        details.append(f"in all, seen by {name_ranks(ranks)}")
     lists = {
         "ranks": ranks,
         "missing": sorted({rank for each in evidence for rank in each.missing}),
@@ -190,6 +189,11 @@ def _describe(cause: list[_Testimony]) -> Document:
     document = {name: value for each in reversed(cause) for name, value in each.finding.document.items()}
     document |= {name: value for name, value in lists.items() if value}
     return document | {"summary": summary, "details": details, "pictures": _join_pictures(same)}
+
+
+def _other_case(testimony: _Testimony) -> str:
+    replay = f"; rankproof replay {testimony.evidence.replay}" if testimony.evidence.replay else ""
+    return f"{testimony.finding.summary} ({testimony.finding.title}{replay})"
 
 
 def _join_pictures(cause: list[_Testimony]) -> list[Picture]:

@@ -33,6 +33,12 @@ class SweepEvidence:
     pictures: tuple[Picture, ...] = ()
     script: str | None = None
 
+    def __post_init__(self) -> None:
+        for picture in self.pictures:
+            _check_sizes(picture.length)
+            for piece in picture.pieces:
+                _check_sizes(piece.start, piece.stop, piece.source_start or 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SweepRun:
@@ -57,6 +63,7 @@ class SweepRun:
         ranks = (self.ranks, self.only_rank or 0, *(end for span in spans for end in span))
         if not all(0 <= rank <= MAX_RANKS for rank in ranks):
             raise ValueError(f"a rank or a number of ranks lies outside 0 to {MAX_RANKS:,}")
+        _check_sizes(self.bytes_checked, *(cell.size for cell in self.grid))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +132,11 @@ def _parse_finding(document: Document, is_sweep: bool, place: str) -> StoredFind
     return StoredFinding(
         kind=finding.kind, summary=finding.summary, title=title, details=details, document=document, sweep=sweep
     )
+
+
+def _check_sizes(*sizes: int) -> None:
+    if any(size.bit_length() > 64 for size in sizes):
+        raise ValueError("a size in bytes takes more than 64 bits")
 
 
 def count_line(counts: Counts) -> str:
