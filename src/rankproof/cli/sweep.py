@@ -1,11 +1,15 @@
 """`rankproof sweep`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from rankproof.cli.output import JsonOption, Output
+from rankproof.errors import UsageError
+from rankproof.findings import Report
+from rankproof.report.saving import check_writable, save
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:
@@ -21,17 +25,45 @@ RanksOption = Annotated[
 ]
 TimeoutOption = Annotated[str | None, _option("SECONDS", "How long a call may take (30 by default).", "--timeout")]
 DeviceOption = Annotated[str | None, _option("KIND", "With gloo, keep the buffers on cuda or cpu tensors.", "--device")]
+FaultOption = Annotated[
+    list[str] | None, _option("NAME", "With --backend sim, plant this fault. `list` names them.", "--fault")
+]
 ScriptsOption = Annotated[
     Path | None, _option("FOLDER", "Write each finding's stand-alone script into this folder.", "--scripts")
 ]
 
 
-def open_output(json: Path | None) -> Output:
+class _SweepOutput(Output):
+    """Also writes the findings' stand-alone scripts, and says where."""
+
+    scripts: Path | None = None
+
+    def finish(self, report: Report) -> None:
+        findings = list(report.findings)
+        for number, finding in enumerate(findings):
+            if (script := getattr(finding, "script", None)) and self.scripts is not None:
+                self.scripts.mkdir(exist_ok=True)
+                path = self.scripts / f"{number + 1}-{getattr(finding, 'op', '')}-{finding.kind}.py"
+                save(path, script.encode())
+                findings[number] = replace(finding, details=(*finding.details, f"script: {path}"))
+        hint = self.scripts is None and any(getattr(finding, "script", None) for finding in findings)
+        notes = ["--scripts FOLDER writes each finding as a stand-alone script, for a bug report"] * hint
+        super().finish(replace(report, findings=tuple(findings), notes=(*report.notes, *notes)))
+
+
+def open_output(json: Path | None, scripts: Path | None) -> Output:
     from rankproof.launch.launchers import find_launcher
 
-    # Only rank 0 writes, and the other hosts need not have the folder.
+    # Only rank 0 writes, and the other hosts need not have the folders.
     launcher = find_launcher()
-    return Output(json, check_path=launcher is None or launcher.rank == 0)
+    writes = launcher is None or launcher.rank == 0
+    if scripts is not None and writes:
+        if scripts.exists() and not scripts.is_dir():
+            raise UsageError(f"--scripts takes a folder, and {scripts} is a file")
+        check_writable(scripts / "script.py" if scripts.is_dir() else scripts)
+    output = _SweepOutput(json, check_path=writes)
+    output.scripts = scripts
+    return output
 
 
 def sweep(
@@ -51,9 +83,7 @@ def sweep(
         str | None, _option("TIME", "The most to spend explaining failures (30s by default).", "--explain-time")
     ] = None,
     device: DeviceOption = None,
-    fault: Annotated[
-        list[str] | None, _option("NAME", "With --backend sim, plant this fault. `list` names them.", "--fault")
-    ] = None,
+    fault: FaultOption = None,
     algorithms: Annotated[
         str | None, _option("all", "Force each algorithm that the library offers, one launch each.", "--algorithms")
     ] = None,
@@ -70,7 +100,7 @@ def sweep(
 
         print(list_faults())
         return
-    with open_output(json) as output:
+    with open_output(json, scripts) as output:
         report = run_sweep(
             backend="auto" if backend is None else backend,
             ranks=ranks,

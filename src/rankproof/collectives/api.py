@@ -11,6 +11,7 @@ from rankproof.collectives.job.supervisor import supervise
 from rankproof.collectives.options import MAX_REPEAT, PROFILES, Names, Options, Size
 from rankproof.collectives.plan.footprint import check_fits
 from rankproof.collectives.results import SweepReport
+from rankproof.collectives.tokens import decode
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import UsageError, choose
 from rankproof.launch.commands import find_mpiexec
@@ -19,6 +20,8 @@ from rankproof.launch.local import MAX_LOCAL_RANKS
 from rankproof.launch.memory import available_memory
 from rankproof.progress import Progress
 from rankproof.units import parse_duration, parse_size, plural
+
+_REPLAY_EXPLAIN_TIME = 10.0
 
 
 def sweep(
@@ -62,11 +65,43 @@ def sweep(
         duration=None if duration is None else parse_duration(duration),
         seed=checks.check_number("--seed", seed, 0, 2**64 - 1),
         explain_time=Options.explain_time if explain_time is None else parse_duration(explain_time),
-        device=None if device is None else choose("device", device, ("cpu", "cuda")),
+        device=checks.check_device(device),
         faults=(fault,) if isinstance(fault, str) else tuple(fault),
         algorithms=algorithms,
         allow_known=allow_known,
         hostfile=None if hostfile is None else fspath(hostfile),
+    )
+    return execute(checks.check_together(options), progress or Progress())
+
+
+def replay(
+    token: str,
+    *,
+    backend: str | None = None,
+    ranks: int | None = None,
+    timeout: str | float | None = None,
+    device: str | None = None,
+    fault: Iterable[str] | None = None,
+    progress: Progress | None = None,
+) -> SweepReport:
+    """Repeat a finding's calls, on its own back end and number of ranks unless others are given."""
+    recorded = decode(token)
+    name = recorded.backend if backend is None else checks.check_backend(backend)
+    # What belongs to the finding's back end means nothing on another.
+    settings = dict(recorded.settings) if name == recorded.backend else {}
+    faults = [settings.pop(key) for key in sorted(settings) if key.startswith("fault")]
+    recorded_device = settings.pop("device", None)
+    launcher = None if name == "sim" else find_launcher()
+    options = Options(
+        backend=checks.check_backend(name),
+        ranks=recorded.ranks if ranks is None and launcher is None else ranks,
+        timeout=checks.check_timeout(timeout),
+        seed=recorded.trials[-1].seed,
+        explain_time=_REPLAY_EXPLAIN_TIME,
+        device=checks.check_device(device or recorded_device),
+        faults=tuple(each for each in (faults if fault is None else fault) if each != "none"),
+        forced=tuple(settings.items()),
+        replay=recorded.trials,
     )
     return execute(checks.check_together(options), progress or Progress())
 

@@ -7,6 +7,9 @@ from rankproof.units import Spans, merge_spans
 
 _SIGHTINGS_KEPT = 12
 
+Particulars = dict[str, int | float | str | list[int]]
+"""A finding's facts for programs. Which are present depends on its kind."""
+
 
 @dataclass(frozen=True, slots=True)
 class Trial:
@@ -46,7 +49,7 @@ class Reading:
     signature: str = ""
     """The same for sightings of one fault, whatever their size and dtype."""
     pieces: tuple[Piece, ...] = ()
-    particulars: dict[str, int | float | str | list[int]] = field(default_factory=dict)
+    particulars: Particulars = field(default_factory=dict)
     earlier: Trial | None = None
     """For stale data, the call that it came from."""
 

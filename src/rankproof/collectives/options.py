@@ -58,6 +58,10 @@ def check_backend(name: str) -> str:
     return choose("back end", name, ["auto", *CATALOG, "sim"])
 
 
+def check_device(device: str | None) -> str | None:
+    return None if device is None else choose("device", device, ("cpu", "cuda"))
+
+
 def check_number(flag: str, number: int, lowest: int, highest: int) -> int:
     if not isinstance(number, int) or not lowest <= number <= highest:
         raise UsageError(f"{flag} must be a whole number from {lowest:,} to {highest:,}, not {number!r}")

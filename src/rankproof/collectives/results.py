@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from rankproof.backends.protocol import Library
 from rankproof.cases import Case
 from rankproof.collectives.blame.results import Blame, Link
-from rankproof.collectives.evidence import Example, Piece
+from rankproof.collectives.evidence import Example, Particulars, Piece
 from rankproof.findings import Finding, Report
 from rankproof.units import Spans
 
@@ -40,7 +40,7 @@ class SweepFinding(Finding):
     ranges: Spans = ()
     """The first runs of wrong elements, half-open, on the rank that the summary names."""
     examples: tuple[Example, ...] = ()
-    particulars: dict[str, int | float | str | list[int]] = field(default_factory=dict)
+    particulars: Particulars = field(default_factory=dict)
     pictures: tuple[Picture, ...] = ()
     blame: Blame | None = None
     known: str | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from rankproof.cases import DTYPES, OPS, REDUCING_OPS, REDUCTIONS, Case
 from rankproof.collectives.blame.results import Blame
-from rankproof.collectives.evidence import Failure, Reading, Sighting, Trial
+from rankproof.collectives.evidence import Failure, Particulars, Reading, Sighting, Trial
 from rankproof.units import members, merge_spans
 
 UNEXPLAINED = "unexplained"
@@ -15,6 +15,7 @@ AXES = ("group", "input_layout", "output_layout", "mode", "api", "in_place", "un
 
 # A reading this far above chance, or this much wrong data with no reading, is evidence by itself.
 _DECISIVE_BITS = 20
+_CERTAIN = 1000
 _TINY_COUNT = 16
 _PLAIN = Case("", "", 0)
 
@@ -24,7 +25,7 @@ class Shape:
     """What shrinking learned about when a fault shows."""
 
     lines: tuple[str, ...] = ()
-    facts: dict[str, int | float | str | list[int]] = field(default_factory=dict)
+    facts: Particulars = field(default_factory=dict)
     calls: int = 0
     """How many calls a replay needs to see it again."""
 
@@ -46,11 +47,16 @@ class Witness:
 
     @property
     def is_decisive(self) -> bool:
-        if self.sighting.readings:
-            return self.sighting.readings[0].score >= _DECISIVE_BITS
+        sighting, case = self.sighting, self.failure.case
+        if sighting.readings:
+            return sighting.readings[0].score >= (_CERTAIN if case.dtype == "bool" else _DECISIVE_BITS)
         # Only a sum can be taken apart, so a wrong maximum with no reading says little against a known cause.
-        case = self.failure.case
-        return self.sighting.wrong_bits >= _DECISIVE_BITS and case.reduce in (None, "sum") and case.dtype != "bool"
+        plenty = sighting.wrong_bits >= _DECISIVE_BITS or (sighting.total > _TINY_COUNT and case.itemsize > 1)
+        return plenty and case.reduce in (None, "sum") and case.dtype != "bool"
+
+    def shows(self, kind: str) -> bool:
+        """Whether it is fit to stand for a cause of this kind."""
+        return self.kinds[0] == kind and (self.is_decisive or kind in ("unwritten", "zeroed", "bit-flip", UNEXPLAINED))
 
 
 @dataclass
@@ -92,11 +98,15 @@ class Cause:
     def replay(self) -> tuple[Trial, ...]:
         """The exhibit's case, after the earlier call that its stale data came from."""
         failure, sighting, reading = self.exhibit.failure, self.exhibit.sighting, self.reading
-        lead_in = min(sighting.serial // failure.case.depth, 3)
-        calls = max(self.shape.calls if self.shape else 0, 2 * failure.calls // failure.wrong_calls, 16)
-        trial = Trial(failure.case, calls, sighting.seed, sighting.serial - lead_in * failure.case.depth)
-        earlier = reading.earlier if reading else None
-        return (earlier, trial) if earlier and earlier.case != failure.case else (trial,)
+        case, earlier = failure.case, reading.earlier if reading else None
+        # It may have been the number of calls before it, and not the case, that brought it about.
+        before = min(each.serial for each in self.failures) + 16
+        calls = max(self.shape.calls if self.shape else 0, 2 * failure.calls // failure.wrong_calls, before)
+        if earlier is not None and earlier.case != case:
+            return earlier, Trial(case, calls, sighting.seed, sighting.serial)
+        return (
+            Trial(case, calls, sighting.seed, sighting.serial - min(sighting.serial // case.depth, 3) * case.depth),
+        )
 
 
 def varied_axes(case: Case) -> list[str]:
@@ -130,6 +140,14 @@ def find_causes(failures: Iterable[Failure], world: int) -> list[Cause]:
         else:
             causes.append(cause)
     return sorted(causes, key=_best_first)
+
+
+def resettle(cause: Cause, further: list[Failure]) -> None:
+    """Hear the calls that were made to settle its kind, with those that were heard before."""
+    witnesses = [each for failure in (*cause.failures, *further) for each in _witnesses(failure)]
+    if witnesses:
+        kind = _likeliest_kind([each for each in witnesses if each.is_decisive] or witnesses)
+        cause.kind, cause.witnesses = kind, [each for each in witnesses if kind in each.kinds]
 
 
 def _best_first(cause: Cause) -> tuple[object, ...]:
@@ -182,8 +200,12 @@ def _is_side_effect(cause: Cause, known: Cause) -> bool:
     overlaps = min(case.size for case in theirs) <= 4 * max(case.size for case in mine) + 256
     other_reductions = {case.reduce for case in mine}.isdisjoint({"sum", None}) and "sum" in {c.reduce for c in theirs}
     tiny = all(case.count <= _TINY_COUNT for case in mine) and any(case.count > _TINY_COUNT for case in theirs)
+    by_chance = 6 * cause.support < known.support and all(each.sighting.wrong_bits <= 32 for each in cause.witnesses)
+    by_chance &= min(each.sighting.wrong_bits for each in known.witnesses) <= 32
     same_calls = {id(each.failure) for each in cause.witnesses} <= {id(each.failure) for each in known.witnesses}
-    return same_calls or (overlaps and (cause.kind in parts or other_reductions or tiny or cause.kind == UNEXPLAINED))
+    return same_calls or (
+        overlaps and (cause.kind in parts or other_reductions or tiny or by_chance or cause.kind == UNEXPLAINED)
+    )
 
 
 def _outweighs_unexplained(explained: Cause, cause: Cause) -> bool:

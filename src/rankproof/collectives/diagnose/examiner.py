@@ -5,13 +5,15 @@ from collections import Counter, deque
 
 from rankproof.cases import DTYPES
 from rankproof.collectives.diagnose.damage import Damage
+from rankproof.collectives.diagnose.explain import explain
+from rankproof.collectives.diagnose.inquiry import Inquiry
 from rankproof.collectives.diagnose.scene import Scene, Stray
-from rankproof.collectives.evidence import Piece, Reading, Sighting, Trial
+from rankproof.collectives.evidence import Particulars, Piece, Reading, Sighting, Trial
 from rankproof.units import plural
 
 _HISTORY = 2048
 # The rest of the time allowed is the shrinker's.
-_SHARE_OF_BUDGET = 0.35
+_SHARE_OF_BUDGET = 0.3
 _CERTAIN = 1000.0
 
 
@@ -74,7 +76,7 @@ class Examiner:
             # The first check failed and the second did not, so the library was still writing.
             text = "the output was still being written after the call had returned"
             return Sighting(*who, readings=(Reading("unwritten", _CERTAIN, text, "late"),))
-        return _sighting(who, "output", output, ())
+        return _sighting(who, "output", output, explain(Inquiry(scene, output, self._history, self._world)))
 
 
 def _sighting(who: tuple[int, int, int], buffer: str, damage: Damage, readings: tuple[Reading, ...]) -> Sighting:
@@ -92,7 +94,7 @@ def _overrun(stray: Stray, also: str) -> Reading:
     else:
         place = f"bytes {stray.start}..{stray.stop - 1}, between or beside the elements of"
     text = f"{plural(stray.changed, 'byte')} that the call does not own changed: {place} the {stray.buffer}{also}"
-    particulars: dict[str, int | float | str | list[int]] = {"buffer": stray.buffer, "bytes": [stray.start, stray.stop]}
+    particulars: Particulars = {"buffer": stray.buffer, "bytes": [stray.start, stray.stop]}
     return Reading("overrun", _CERTAIN, text, particulars=particulars)
 
 

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 
 from rankproof.collectives.blame.locate import locate_faults
-from rankproof.collectives.diagnose.causes import find_causes
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.run.crew import Crew
 from rankproof.collectives.run.drive import drive
+from rankproof.collectives.run.replay import replay_calls
+from rankproof.collectives.shrink.investigate import investigate
 
 
 def run_session(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
     """`publish` is called whenever the ledger is consistent and has news."""
-    drive(crew, options, ledger, publish)
+    (replay_calls if options.replay else drive)(crew, options, ledger, publish)
     if ledger.complete:
-        ledger.causes = find_causes(ledger.failures.values(), crew.offer.size)
+        investigate(crew, options, ledger, publish)
         locate_faults(crew, options, ledger, publish)

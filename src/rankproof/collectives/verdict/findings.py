@@ -8,13 +8,13 @@ from rankproof.cases import DTYPES, OPS, ROOTED_OPS, Case
 from rankproof.collectives.diagnose.causes import UNEXPLAINED, Cause, varied_axes
 from rankproof.collectives.evidence import Halt, Sighting, Trial
 from rankproof.collectives.ledger import Ledger
-from rankproof.collectives.options import MAX_REPEAT, Options
+from rankproof.collectives.options import Options
 from rankproof.collectives.results import SweepFinding
 from rankproof.collectives.tokens import Replay, encode
 from rankproof.collectives.verdict.pictures import draw_pictures
 from rankproof.units import KIB, MIB, Spans, exact_size, members, name_ranks, plural
 
-_MOST_REPLAYED_CALLS, _MOST_REPLAYED_BYTES = 20_000, 2048 * MIB
+_MOST_REPLAYED_CALLS, _MOST_REPLAYED_BYTES = 50_000, 4096 * MIB
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,7 @@ def _describe_halt(group: list[Halt], setting: Setting) -> SweepFinding:
     case, trial = halt.trial.case, halt.trial
     number = (halt.serial - trial.serial) // case.depth + 1
     # It may have been the number of calls before it, and not the case, that brought it about.
-    calls = replayable_calls(case, max(halt.serial, trial.calls) + 16)
-    token = _token((Trial(case, max(calls, number + 2), trial.seed, trial.serial),), setting)
+    token = _token((replace(trial, calls=max(halt.serial, trial.calls) + 16, explain=None),), setting)
     details.append(f"in call {number} of this case, after {plural(halt.serial, 'call')} in all")
     details += [f"also in {name_case(each.trial.case)}" for each in group[1:4] if each.trial]
     return replace(
@@ -113,14 +112,14 @@ def _describe_halt(group: list[Halt], setting: Setting) -> SweepFinding:
     )
 
 
-def replayable_calls(case: Case, wanted: int) -> int:
-    """As many of the wanted calls as take some seconds."""
-    return min(wanted, _MOST_REPLAYED_CALLS, max(16, _MOST_REPLAYED_BYTES // max(case.size, KIB)))
+def _replayable_calls(trial: Trial) -> int:
+    """As many of its calls as take some seconds."""
+    return min(trial.calls, _MOST_REPLAYED_CALLS, max(16, _MOST_REPLAYED_BYTES // max(trial.case.size, KIB)))
 
 
 def _token(trials: tuple[Trial, ...], setting: Setting) -> str:
     *before, last = trials
-    last = replace(last, calls=min(last.calls, MAX_REPEAT))
+    last = replace(last, calls=_replayable_calls(last))
     options = setting.options
     settings = dict(options.forced) | {f"fault{number or ''}": fault for number, fault in enumerate(options.faults)}
     settings |= {"device": options.device} if options.device else {}
@@ -153,7 +152,12 @@ def _extent(cause: Cause, ops: tuple[str, ...], dtypes: tuple[str, ...], setting
     roster, ranks = setting.ledger.roster, cause.ranks
     who = roster.name(ranks) if roster and len(roster.holders("host")) > 1 else name_ranks(ranks)
     tried = set().union(*(setting.ledger.ops[op].dtypes for op in ops if op in setting.ledger.ops))
-    types = "every dtype" if len(dtypes) > 2 and tried <= set(dtypes) else ", ".join(dtypes)
+    spared = [name for name in DTYPES if name in tried.difference(dtypes)]
+    types = ", ".join(dtypes)
+    if len(dtypes) > len(spared) + 2:
+        types = "every dtype" + (f" but {', '.join(spared)}" if spared else "")
+    elif spared:
+        types = f"only {types}, of {len(tried)} dtypes"
     decoded = len({id(each.failure) for each in cause.witnesses})
     partly = cause.kind not in (UNEXPLAINED, "error") and decoded < len(cause.failures)
     basis = f"; {decoded:,} were decoded to this kind" if partly else ""

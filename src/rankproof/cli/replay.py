@@ -1,0 +1,30 @@
+"""`rankproof replay`."""
+
+from typing import Annotated
+
+import typer
+
+from rankproof.cli.output import JsonOption
+from rankproof.cli.sweep import BackendOption, DeviceOption, FaultOption, ScriptsOption, TimeoutOption, open_output
+
+
+def replay(
+    token: Annotated[str, typer.Argument(metavar="TOKEN", help="The token that ends a finding.")],
+    backend: BackendOption = None,
+    ranks: Annotated[
+        int | None, typer.Option("-n", "--ranks", metavar="RANKS", help="As many as the finding had, by default.")
+    ] = None,
+    timeout: TimeoutOption = None,
+    device: DeviceOption = None,
+    fault: FaultOption = None,
+    scripts: ScriptsOption = None,
+    json: JsonOption = None,
+) -> None:
+    """Repeat a finding's calls: exit 1 while the fault is there, and 0 once it is gone."""
+    from rankproof.collectives.api import replay as run_replay
+
+    with open_output(json, scripts) as output:
+        report = run_replay(
+            token, backend=backend, ranks=ranks, timeout=timeout, device=device, fault=fault, progress=output
+        )
+    raise typer.Exit(report.exit_status)

@@ -1,0 +1,123 @@
+"""The data that was about in this call and in earlier ones, and where in it a run of bytes occurs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from rankproof.cases import Array
+from rankproof.collectives.diagnose.inquiry import Inquiry
+from rankproof.collectives.evidence import Trial
+from rankproof.collectives.meaning import has_input, has_output
+from rankproof.collectives.payload.messages import Payload
+from rankproof.collectives.payload.stream import Segment
+
+_RECENT_TRIALS, _CALLS_A_TRIAL, _SAME_SIZE_TRIALS = 12, 24, 12
+_NEEDLES = ((0, 64), (0, 16), (16, 16), (0, 8), (48, 16), (0, 4))
+_MOST_HITS = 4
+_LONGEST_RUN = 1 << 17
+
+
+@dataclass(frozen=True)
+class Call:
+    payload: Payload
+    serial: int
+    ago: int
+
+    def as_trial(self) -> Trial:
+        return Trial(self.payload.case, 1, self.payload.seed, self.serial)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One call's bytes, laid end to end."""
+
+    call: Call
+    segments: list[Segment]
+    rank: int | None
+    """The place in the group whose input it is. None for an output: this rank's, or a reduction's whole result."""
+
+    @property
+    def length(self) -> int:
+        return sum(segment.length for segment in self.segments)
+
+
+@dataclass(frozen=True)
+class Hit:
+    """The bytes `skip` into a run lie at `position` of a table, and follow it for `length` bytes."""
+
+    skip: int
+    position: int
+    length: int
+
+
+def calls_to_search(inquiry: Inquiry) -> list[Call]:
+    """This call, the last few dozen, and older ones of the same size or op: allocators recycle buffers by size."""
+    case, now = inquiry.case, inquiry.scene.serial
+    newest = list(reversed(inquiry.history))
+    alike = (trial for trial in newest if trial.case.size == case.size or trial.case.count == case.count)
+    same_op = [trial for trial in newest if trial.case.op == case.op]
+    chosen = (*newest[:_RECENT_TRIALS], *islice(alike, _SAME_SIZE_TRIALS), *same_op[:_RECENT_TRIALS], *same_op[-3:])
+    calls = {(inquiry.payload.seed, now): Call(inquiry.payload, now, 0)}
+    for trial in dict.fromkeys(chosen):
+        payload, end = Payload(trial.case, trial.seed, inquiry.world), trial.serial + trial.calls * trial.case.depth
+        # Calls in flight together may mix, so the later ones of this round count too.
+        serials = range(trial.serial, min(end, now + trial.case.depth) if trial.serial <= now else end)
+        for serial in (*serials[-_CALLS_A_TRIAL:], *serials[:1]):
+            calls.setdefault((trial.seed, serial), Call(payload, serial, abs(now - serial)))
+    return sorted(calls.values(), key=lambda call: call.ago)
+
+
+def outputs_of(call: Call, world_rank: int) -> Iterator[Origin]:
+    payload, case = call.payload, call.payload.case
+    place = case.place_of(world_rank)
+    if case.reduce is not None:
+        yield Origin(call, [replace(payload.input(call.serial, 0), table=payload.tables.of(None))], None)
+    elif place is not None and has_output(case, place):
+        yield Origin(call, payload.output(call.serial, place), None)
+
+
+def inputs_of(call: Call, ranks: range) -> Iterator[Origin]:
+    payload = call.payload
+    return (Origin(call, [payload.input(call.serial, rank)], rank) for rank in ranks if has_input(payload.case, rank))
+
+
+def find_in(table: bytes, data: Array) -> list[Hit]:
+    """Where the start of `data` occurs, by the longest needle that does."""
+    for skip, length in _NEEDLES:
+        needle, position = data[skip : skip + length].tobytes(), -1
+        hits: list[Hit] = []
+        if len(needle) < length or len(set(needle)) == 1:
+            continue
+        while len(hits) < _MOST_HITS and (position := table.find(needle, position + 1)) >= 0:
+            theirs = np.frombuffer(table, np.uint8)[position : position + min(len(data) - skip, _LONGEST_RUN)]
+            differs = theirs != data[skip : skip + len(theirs)]
+            hits.append(Hit(skip, position, int(differs.argmax()) if differs.any() else len(theirs)))
+        if hits:
+            return hits
+    return []
+
+
+def offsets_of(origin: Origin, hit: Hit) -> Iterator[tuple[int, bool]]:
+    """The origin's offsets that show the hit's position, and for each whether its window ends just where the run does.
+
+    A table position shows in many windows of a long buffer. The end of the run tells them apart if the run is long.
+    """
+    at = 0
+    for segment in origin.segments:
+        windows, stop = segment.windows, segment.start + segment.length
+        first, last = segment.start // windows.block, -(-stop // windows.block)
+        blocks: Array | range = range(first, last)
+        if last - first > 8:
+            every = np.arange(first, last)
+            into = hit.position - (windows.first + every * windows.step) % windows.period
+            blocks = every[(into >= 0) & (into < windows.block)]
+        for block in map(int, blocks):
+            inside = hit.position - (windows.first + block * windows.step) % windows.period
+            offset = block * windows.block + inside
+            room = min(windows.block - inside, stop - offset)
+            # A few bytes more may agree by chance.
+            if 0 <= inside < windows.block and segment.start <= offset < stop and room >= hit.length - 16:
+                yield at + offset - segment.start, 0 <= hit.length - room <= 16
+        at += segment.length
