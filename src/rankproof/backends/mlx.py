@@ -31,6 +31,7 @@ class MlxBackend:
     def __init__(self, name: str, group: Any) -> None:
         self._name = name
         self._groups: dict[tuple[int, ...] | None, Any] = {None: group}
+        self._splits = name == "mlx-mpi"
         self._stream: Any = None
         self.rank: int = group.rank()
         self.size: int = group.size()
@@ -44,7 +45,7 @@ class MlxBackend:
         return ("blocking", "non-blocking", "own-stream", *(["lazy-batch"] * (op != "send_recv")))
 
     def lacks(self, case: Case) -> str | None:
-        if case.group is not None and self._name != "mlx-mpi":
+        if case.group is not None and not self._splits and (case.op != "send_recv" or len(case.group) != 2):
             return "no subgroups"
         scatters = "jaccl" in self._name and hasattr(mx.distributed, "sum_scatter")
         if case.op not in ("all_reduce", "all_gather", "send_recv") and not (case.op == "reduce_scatter" and scatters):
@@ -55,7 +56,8 @@ class MlxBackend:
             return f"no {case.reduce}"
         if case.dtype == "bool" and case.reduce and self._name == "mlx-mpi":
             return "MPI has no arithmetic on bool"
-        if case.op == "send_recv" and self._name.endswith("ring") and case.root not in (0, self.size - 2):
+        step = case.root + 1 if case.group is None else (case.group[1] - case.group[0]) % self.size
+        if case.op == "send_recv" and self._name.endswith("ring") and step not in (1, self.size - 1):
             return "a ring reaches only its neighbours"
         if case.uneven:
             return "no uneven pieces"
@@ -69,18 +71,22 @@ class MlxBackend:
         return case.in_place
 
     def enter_group(self, group: tuple[int, ...]) -> None:
-        if group not in self._groups:
+        if self._splits and group not in self._groups:
             member = self.rank in group
             self._groups[group] = self._groups[None].split(int(member), group.index(self.rank) if member else 0)
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
         case = requests[0].case
-        keywords = {"group": self._groups[case.group]}
+        keywords = {"group": self._groups[case.group if self._splits else None]}
         if case.mode == "own-stream":
             keywords["stream"] = self._stream = self._stream or mx.new_stream(mx.cpu)
         if case.op == "send_recv":
-            yield partial(_call, requests, partial(_send_recv, case, keywords))
+            place = case.place_of(self.rank) or 0
+            to, origin = neighbours(case, place, case.group_size(self.size))
+            # Without subgroups a pair of ranks can still talk, by their world ranks.
+            peers = (to, origin) if self._splits else (case.world_rank(to), case.world_rank(origin))
+            yield partial(_call, requests, partial(_send_recv, case, *peers, keywords))
         else:
             name = {"all_gather": "all_gather", "reduce_scatter": "sum_scatter"}.get(case.op)
             function = getattr(mx.distributed, name or _ALL_REDUCE[case.reduce or ""])
@@ -120,12 +126,10 @@ def _evaluate(case: Case, arrays: list[Any]) -> None:
     mx.eval(arrays)
 
 
-def _send_recv(case: Case, keywords: dict[str, Any], source: Any) -> Any:
-    place = keywords["group"].rank()
-    to, origin = neighbours(case, place, keywords["group"].size())
+def _send_recv(case: Case, to: int, origin: int, keywords: dict[str, Any], source: Any) -> Any:
     sent = mx.distributed.send(source, to, **keywords)
     received = mx.distributed.recv_like(source, origin, **keywords)
-    for step in (sent, received) if sends_first(place, to) else (received, sent):
+    for step in (sent, received) if sends_first(keywords["group"].rank(), to) else (received, sent):
         _evaluate(case, [step])
     return received
 

@@ -82,8 +82,9 @@ class Binding:
         for length, stride in zip(view.shape[:0:-1], view.strides[:0:-1], strict=True):
             unit = self._keep(unit.Create_hvector(length, 1, stride * view.dtype.size))
         if not counts or api not in ("v", "w"):
-            if is_run:
-                return [memory, rows, unit]
+            # Nothing is sent as a count of 0, as programs do, and not as one item of an empty type.
+            if is_run or not rows:
+                return [memory, rows, datatype(self._case)]
             piece = self._keep(unit.Create_hvector(rows, 1, step))
             return [memory, 1, self._keep(piece.Create_resized(0, rows * step)).Commit()]
         if not is_run:

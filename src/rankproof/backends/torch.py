@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -28,7 +27,8 @@ _APIS = {
     "send_recv": ("batch",),
 }
 _REFUSAL = re.compile(
-    r"invalid scalar type|not support|unsupported|cannot use reduceop|not implemented|(must|to) be contiguous",
+    r"invalid scalar type|not support|unsupported|cannot use reduceop|not implemented|(must|to) be contiguous"
+    r"|no algorithm/protocol available",
     re.IGNORECASE,
 )
 _REORDERS = "sort_ranks" in inspect.signature(dist.new_group).parameters
@@ -72,6 +72,10 @@ class TorchBackend:
         needs_dense = case.op == "send_recv" or (case.op == "all_to_all" and case.api != "plain")
         if (needs_dense or self._name == "nccl") and not case.layouts <= DENSE_LAYOUTS:
             return "this call takes only contiguous tensors"
+        if self._name == "gloo" and case.op == "send_recv" and self.device.startswith("cuda"):
+            return "gloo cannot send CUDA tensors"
+        if self._name == "gloo" and case.op == "all_gather" and case.uneven:
+            return "gloo gathers only pieces of one size"
         if self._name == "nccl" and case.op == "send_recv" and case.api == "plain" and case.mode != "blocking":
             return "NCCL overlaps a send and a receive only in a batch"
         if case.api == "batch" and case.mode == "non-blocking":
@@ -90,10 +94,17 @@ class TorchBackend:
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
         case = requests[0].case
         group = None if case.group is None else self._groups[case.group]
-        yield partial(make_calls, [prepare_call(request, group) for request in requests], case.mode)
+        starts = [prepare_call(request, group) for request in requests]
+
+        def call() -> None:
+            make_calls(starts, case.mode)
+            if self.device.startswith("cuda"):
+                torch.cuda.synchronize(self.device)  # Or a hang would show in our check, and not in the call.
+
+        yield call
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
-        return _REFUSAL.search(str(error)) is not None or (case.uneven and "invalid tensor size" in str(error))
+        return _REFUSAL.search(str(error)) is not None
 
     def mailbox(self) -> Mailbox | None:
         return _StoreMailbox(dist.distributed_c10d._get_default_store(), self.rank)
