@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from rankproof.backends.protocol import Request
-from rankproof.cases import Case
+from rankproof.cases import ROOTED_OPS, Case
 from rankproof.collectives.diagnose.examiner import Examiner
 from rankproof.collectives.evidence import Failure, Halt, Outcome, Reading, Sighting, Trial
 from rankproof.collectives.job.halts import explain_crash, explain_stall
@@ -26,7 +26,7 @@ from rankproof.collectives.sim.sabotage import Call, Saboteur
 from rankproof.units import Spans, members, merge_spans, spans_of
 
 EVERY_RANK_UP_TO = 32
-"""In a larger group, the ranks that the faults treat alike share the computation of their first and their last."""
+"""In a larger group, one rank stands for those that no fault reaches, and two for those that a fault does."""
 _MOST_EXAMINED = 4
 
 
@@ -108,24 +108,31 @@ class SimCrew:
         shared.checked += sum(rank.slot.output_bytes for rank in ranks) * trial.calls * case.depth
 
     def _form_teams(self, payload: Payload) -> list[_Team]:
-        case, size = payload.case, payload.size
-        places = [[place] for place in range(size)]
-        if size > EVERY_RANK_UP_TO:
-            marks = [np.arange(size) == case.root, *(self._saboteur.victims(f, case) for f in self._saboteur.faults)]
-            lots = reduce(
-                lambda lot, mark: np.unique(2 * lot + mark, return_inverse=True)[1], marks, np.zeros(size, int)
-            )
-            places = sorted(np.flatnonzero(lots == lot).tolist() for lot in range(lots.max() + 1))
-        teams, used = [], 0
-        for some in places:
+        case, teams, used = payload.case, [], 0
+        for places, chosen in self._sort_places(case, payload.size):
             computed = []
-            for place in dict.fromkeys((some[0], some[-1])):
+            for place in chosen:
                 memory, used = self._memories[used], used + 1
                 slot = Slot(memory, 0, payload, place, in_place=case.in_place)
                 memory.reserve(slot.stop)
                 computed.append(_Rank(place, slot, slot.open()))
-            teams.append(_Team(spans_of(map(case.world_rank, some)), computed))
+            teams.append(_Team(spans_of(map(case.world_rank, places)), computed))
         return teams
+
+    def _sort_places(self, case: Case, size: int) -> list[tuple[list[int], list[int]]]:
+        """Each set of places that the faults treat alike, with those of it to compute."""
+        if size <= EVERY_RANK_UP_TO:
+            return [([place], [place]) for place in range(size)]
+        saboteur = self._saboteur
+        reached = [saboteur.victims(fault, case) for fault in saboteur.faults if fault.fits(case) or fault.remembers]
+        lots = (np.arange(size) == case.root) * int(case.op in ROOTED_OPS)
+        for mark in reached:
+            lots = np.unique(2 * lots + mark, return_inverse=True)[1]
+        sets = sorted(np.flatnonzero(lots == lot).tolist() for lot in range(lots.max() + 1))
+        return [
+            (places, sorted({places[0], places[-1]}) if any(mark[places[0]] for mark in reached) else places[-1:])
+            for places in sets
+        ]
 
     def _note_wrong(
         self, trial: Trial, index: int, serial: int, team: _Team, wrong: list[_Rank], *, examine: bool

@@ -17,6 +17,7 @@ from rankproof.units import KIB, plural, rough_size
 _LARGEST = 128 * KIB
 _FEW_RANKS = 8
 _DTYPES = ("int32", "float32", "bfloat16")
+_DTYPES_AT_SCALE = ("int32", "bfloat16")
 _SIZES_AT_SCALE = (4, 140, KIB + 4)
 # A call's inputs are copied once, and a fault works on up to three copies of an output.
 _SPARE_BUFFERS = 4
@@ -34,7 +35,10 @@ def fit_plan(options: Options, cluster: Cluster, faults: Sequence[Fault]) -> tup
         options = replace(options, ops=JACCL_OPS)
         chosen.append(f"--ops {','.join(JACCL_OPS)}")
     if options.dtypes is None and (faults or crowded):
-        wanted = {*_DTYPES, *(name for fault in faults for name in fault.settings.dtype)}
+        wanted = {
+            *(_DTYPES_AT_SCALE if crowded else _DTYPES),
+            *(name for fault in faults for name in fault.settings.dtype),
+        }
         if any(size % DTYPES[name].size for size in options.sizes or () for name in wanted) or options.max_size == 1:
             wanted.add("uint8")
         options = replace(options, dtypes=tuple(name for name in DTYPES if name in wanted))

@@ -89,12 +89,11 @@ def _disagreement(ledger: Ledger) -> Halt | None:
 def _notes(report: SweepReport, options: Options, faults: Sequence[Fault], chosen: list[str]) -> Iterator[str]:
     for spec, fault in zip(options.faults, faults, strict=True):
         if fault.entry is not NONE:
-            changed = "; by default " if ":" in spec else ": "
-            yield f"planted {spec}{changed}{fault.entry.summary}"
+            yield f"planted {spec}" + ("" if ":" in spec else f": {fault.entry.summary}")
     if chosen:
         yield f"chosen to suit the simulator: {' '.join(chosen)}"
     if report.ranks > EVERY_RANK_UP_TO:
-        yield "of the ranks that the faults treat alike, the first and the last were computed, and stand for the rest"
+        yield "in each call one rank was computed for all that no fault reaches, and two for all that a fault does"
     if report.verdict == "pass" and not options.replay and any(fault.entry is not NONE for fault in faults):
         yield "the planted fault changed no byte in these cases: widen them, or give --repeat or --duration"
 
