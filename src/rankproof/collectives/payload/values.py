@@ -14,10 +14,8 @@ import numpy as np
 
 from rankproof.cases import DTYPES, Array, DType
 from rankproof.collectives.meaning import fold
+from rankproof.collectives.payload.markers import POISON
 from rankproof.collectives.payload.mixing import mix, mix_each
-
-POISON = 0xA5
-"""The byte that fills an output before a call."""
 
 # Any run of these bytes reads as finite, normal floats of every width. Zero and poison are left out too, so that a
 # single byte that was cleared or never written always shows.

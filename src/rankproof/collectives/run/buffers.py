@@ -6,9 +6,9 @@ from rankproof.backends.protocol import Request, View
 from rankproof.cases import DTYPES, Case
 from rankproof.collectives import meaning
 from rankproof.collectives.diagnose.scene import Scene, Stray
+from rankproof.collectives.payload.markers import POISON, canary
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import Segment
-from rankproof.collectives.payload.values import POISON
 from rankproof.collectives.run.layout import place
 from rankproof.collectives.run.memory import ALIGNMENT, Memory
 
@@ -87,20 +87,21 @@ class Slot:
         self._received = self._flows[-1].at + self._flows[-1].count if self._flows else 0
         self._source = self._target = None
         self._input_start = self._output_start = 0
-        # The canaries differ by buffer and rank, so that copying or reducing one into another shows.
-        canary = 0xC1 + rank % 7
+        around_input, around_output = canary(rank, is_output=False), canary(rank, is_output=True)
         self._shared = in_place and meaning.has_input(case, rank) and meaning.has_output(case, rank)
         if self._shared:
             longest = max(self._sent, self._received)
-            self._source = self._target = Buffer("buffer", memory, start, case, case.input_layout, longest, canary)
+            self._source = self._target = Buffer(
+                "buffer", memory, start, case, case.input_layout, longest, around_input
+            )
             self._input_start = self._flows[rank].at if case.op in ("all_gather", "gather") else 0
             self._output_start = self._flows[0].start if case.op == "scatter" else 0
         else:
             if meaning.has_input(case, rank):
-                self._source = Buffer("input", memory, start, case, case.input_layout, self._sent, canary)
+                self._source = Buffer("input", memory, start, case, case.input_layout, self._sent, around_input)
                 start = self._source.stop
             if meaning.has_output(case, rank):
-                self._target = Buffer("output", memory, start, case, case.output_layout, self._received, canary - 0x80)
+                self._target = Buffer("output", memory, start, case, case.output_layout, self._received, around_output)
         # What an in-place reduce leaves in a non-root's buffer is unspecified.
         self._keeps_input = self._source is not None and not self._shared and not (in_place and case.op == "reduce")
         self._buffers = list(dict.fromkeys(buffer for buffer in (self._source, self._target) if buffer is not None))

@@ -1,6 +1,45 @@
-from rankproof.collectives.results import SweepReport
+"""Gives each finding its script."""
+
+import textwrap
+from dataclasses import replace
+
+from rankproof.backends.catalog import CATALOG
+from rankproof.backends.protocol import Library
+from rankproof.collectives.results import SweepFinding, SweepReport
+from rankproof.collectives.scripts.data import witnessed
+from rankproof.collectives.scripts.for_jax import JAX
+from rankproof.collectives.scripts.for_mlx import MLX
+from rankproof.collectives.scripts.for_mpi import MPI
+from rankproof.collectives.scripts.for_torch import TORCH
+from rankproof.collectives.scripts.program import write_script
+from rankproof.collectives.tokens import decode
+from rankproof.version import __version__
+
+DIALECTS = {"mpi": MPI, "torch": TORCH, "mlx": MLX, "jax": JAX}
+"""By the module that the catalog names."""
 
 
 def attach_scripts(report: SweepReport) -> SweepReport:
-    """Sets `script` on each finding."""
-    return report
+    """Sets `script` on each finding that names a call. The simulator's have no framework to show them with."""
+    if report.backend not in CATALOG or not report.libraries:
+        return report
+    findings = (replace(each, script=_script(each, report.libraries[0])) for each in report.findings)
+    return replace(report, findings=tuple(findings))
+
+
+def _script(finding: SweepFinding, library: Library) -> str | None:
+    if finding.replay is None:
+        return None
+    replay = decode(finding.replay)
+    last = replay.trials[-1]
+    paragraphs = (
+        f"{finding.title}, with {library.name} {library.version}",
+        f"{finding.kind}: {finding.summary}",
+        f"Run it with python, or under your launcher with {replay.ranks} ranks. It exits with 1 while the fault is "
+        f"there, and with 0 once it is gone. Written by rankproof {__version__}.",
+    )
+    # A library's error message is part of the summary, and must stay inside the comment.
+    plain = ("".join(char if char.isascii() and char.isprintable() else " " for char in text) for text in paragraphs)
+    heading = "\n\n".join(textwrap.fill(text, 116) for text in plain)
+    planted = witnessed(finding, last.case, last.seed, replay.ranks)
+    return write_script(heading, replay, library, DIALECTS[CATALOG[replay.backend].module], planted)
