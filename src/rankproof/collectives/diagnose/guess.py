@@ -83,7 +83,7 @@ def try_guess(damage: Damage, guess: Guess, start: int) -> Fit | None:
             break
     if not wrong_bytes:
         return None
-    penalty = (0 if guess.scattered else _SWITCH_COST * 2 * (runs.count - 1)) + _SPLIT_COST * splits
+    penalty = (0 if guess.scattered else _SWITCH_COST * 2 * (runs.count - 1)) + _SPLIT_COST * max(0, splits - 1)
     score = guess.rate * wrong_bytes - guess.cost - min(penalty, 0.8 * guess.rate * wrong_bytes)
     spans = _widen(damage, guess, runs.spans) if unit < item else tuple(runs.spans)
     return Fit(guess, spans, runs.count > len(runs.spans), wrong_bytes, score, resume)

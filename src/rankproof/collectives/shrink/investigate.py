@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from math import ceil
 
-from rankproof.cases import OPS, ROOTED_OPS, Case
+from rankproof.cases import DTYPES, OPS, ROOTED_OPS, Case
 from rankproof.collectives.diagnose.causes import Cause, Shape, Witness, find_causes, resettle, varied_axes
 from rankproof.collectives.evidence import Particulars, Trial
 from rankproof.collectives.ledger import Ledger
@@ -23,6 +23,7 @@ _MOST_CAUSES = 40
 _MOST_ROOTS = 8
 # A probe makes this many times the calls that one fault needs, so that it misses one about once in 3,000.
 _SURE = 8
+_CALLS_A_PROBE = 3
 
 
 def investigate(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
@@ -70,7 +71,7 @@ class _Shrinker:
         self._ranks = prober.crew.offer.size
         self._lines: list[str] = []
         self._facts: Particulars = {}
-        self._calls = 3
+        self._calls = _CALLS_A_PROBE
         self._known: dict[Case, bool] = {}
 
     def shape(self) -> Shape:
@@ -85,6 +86,7 @@ class _Shrinker:
             self._find_conditions()
         if self._case.count:
             self._find_sizes()
+        self._find_dtypes()
         self._find_roots()
 
     def _fails(self, cases: Iterable[Case]) -> dict[Case, bool]:
@@ -114,7 +116,9 @@ class _Shrinker:
             return True
         self._calls = ceil(_SURE * calls / max(wrong, 1))
         rate = f"wrong in {wrong:,} of {calls:,} further calls of this case"
-        if self._follows_the_data():
+        if 5 * wrong > 4 * calls:
+            self._lines.append(rate)
+        elif self._follows_the_data():
             self._lines.append(f"depends on the values: the same data fails every time, and fresh data was {rate}")
         elif wrong:
             self._lines.append(f"intermittent: {rate}" + (f", about 1 in {calls / wrong:,.0f}" * (calls >= 2 * wrong)))
@@ -206,6 +210,26 @@ class _Shrinker:
             if plain := [each for each in witnesses if each.shows(cause.kind)]:
                 cause.shown = plain[0]
                 return
+
+    def _find_dtypes(self) -> None:
+        """Tries the dtypes that the sweep spared at a size that fails, since they may only have run before it began."""
+        case, failures = self._case, self._cause.failures
+        struck = [name for name in DTYPES if any(each.case.dtype == name for each in failures)]
+        spared = [name for name in DTYPES if name in self._ledger.ops[case.op].dtypes and name not in struck]
+        sizes = {name: (case.count, -(-case.size // DTYPES[name].size)) for name in spared}
+        tried = self._fails(replace(case, dtype=name, count=count) for name in spared for count in sizes[name])
+        now = {each.dtype for each, failed in tried.items() if failed}
+        right = [name for name in spared if name not in now and any(each.dtype == name for each in tried)]
+        ran = self._ledger.ops[case.op].sizes
+        if case.size in ran and spared[:1] == ["int32"] and "int32" in now and self._calls == _CALLS_A_PROBE:
+            first = min(each.serial for each in failures)
+            self._lines.append(f"it began part-way, after {plural(first, 'call')}: int32 passed before, and fails now")
+        elif right and len(right) >= len(struck) + len(now):
+            self._lines.append(
+                f"only {', '.join([*struck, *sorted(now)])}: {', '.join(right[:4])}{' and others' * (len(right) > 4)} came out right"
+            )
+        elif right:
+            self._lines.append(f"not in {', '.join(right)}")
 
     def _find_roots(self) -> None:
         case, size = self._case, self._case.group_size(self._ranks)

@@ -67,7 +67,12 @@ def describe_cause(cause: Cause, setting: Setting) -> SweepFinding:
         dtypes=dtypes,
         ranges=sighting.ranges,
         examples=sighting.examples,
-        particulars=(reading.particulars if reading else {}) | (cause.shape.facts if cause.shape else {}),
+        particulars={
+            "rank": sighting.rank,
+            "serial": sighting.serial,
+            **(reading.particulars if reading else {}),
+            **(cause.shape.facts if cause.shape else {}),
+        },
         blame=cause.blame,
         pictures=draw_pictures(exhibit, cause.kind, setting.ranks),
     )
@@ -151,14 +156,9 @@ def _spans(spans: Spans) -> str:
 def _extent(cause: Cause, ops: tuple[str, ...], dtypes: tuple[str, ...], setting: Setting) -> str:
     roster, ranks = setting.ledger.roster, cause.ranks
     who = roster.name(ranks) if roster and len(roster.holders("host")) > 1 else name_ranks(ranks)
-    tried = set().union(*(setting.ledger.ops[op].dtypes for op in ops if op in setting.ledger.ops))
-    spared = [name for name in DTYPES if name in tried.difference(dtypes)]
-    types = ", ".join(dtypes)
-    if len(dtypes) > len(spared) + 2:
-        types = "every dtype" + (f" but {', '.join(spared)}" if spared else "")
-    elif spared:
-        types = f"only {types}, of {len(tried)} dtypes"
+    types = ", ".join(dtypes) if len(dtypes) <= 4 else f"{len(dtypes)} dtypes"
+    calls = "every op" if len(ops) == len(OPS) else ", ".join(ops)
     decoded = len({id(each.failure) for each in cause.witnesses})
     partly = cause.kind not in (UNEXPLAINED, "error") and decoded < len(cause.failures)
     basis = f"; {decoded:,} were decoded to this kind" if partly else ""
-    return f"seen by {who} in {plural(len(cause.failures), 'case')} ({', '.join(ops)}; {types}){basis}"
+    return f"seen by {who} in {plural(len(cause.failures), 'case')} ({calls}; {types}){basis}"
