@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankproof.cases import OPS, Case
 from rankproof.collectives.options import Options
@@ -45,7 +45,7 @@ def list_launches(options: Options) -> list[Launch]:
         raise UsageError(f"--algorithms needs the mpi or nccl back end: {options.backend} has no switch to force one")
     asked = options.ops or OPS
     offered = _nccl_launches() if options.backend == "nccl" else _mpi_launches()
-    launches = (Launch(each.name, each.choice, each.switches, tuple(op for op in each.ops if op in asked)) for each in offered)
+    launches = (replace(each, ops=tuple(op for op in each.ops if op in asked)) for each in offered)
     return sorted((each for each in launches if each.ops), key=lambda each: OPS.index(each.ops[0]))
 
 
