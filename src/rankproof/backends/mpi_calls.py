@@ -43,6 +43,9 @@ class Binding:
                 request.Wait()
 
     def free(self) -> None:
+        if self._made or self._case.mode != "blocking":
+            # MPI lets a finished send wait in its sender's queue until the next call, and ours may be a long way off.
+            self._comm.Barrier()
         for handle in (*self._persistent, *self._made):
             handle.Free()
 

@@ -74,8 +74,8 @@ class TorchBackend:
             return "this call takes only contiguous tensors"
         if self._name == "gloo" and case.op == "send_recv" and self.device.startswith("cuda"):
             return "gloo cannot send CUDA tensors"
-        if self._name == "gloo" and case.op == "all_gather" and case.uneven:
-            return "gloo gathers only pieces of one size"
+        if self._name == "gloo" and case.uneven and case.api == "plain" and case.op != "reduce_scatter":
+            return "gloo fills only lists of tensors of one size"
         if self._name == "nccl" and case.op == "send_recv" and case.api == "plain" and case.mode != "blocking":
             return "NCCL overlaps a send and a receive only in a batch"
         if case.api == "batch" and case.mode == "non-blocking":

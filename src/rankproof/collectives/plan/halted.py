@@ -1,24 +1,43 @@
 """Which cases to leave out after a hang or crash, each of which costs a timeout and a launch."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import fields
 from itertools import combinations
 
 from rankproof.cases import Case
 
+Traits = frozenset[tuple[str, object]]
+
 _PLAIN = Case("", "", 1)
+_DATA = frozenset({"op", "dtype", "reduce"})
+_HALTS_ACROSS_OPS = 3
 
 
 def likely_to_halt(halted: Collection[Case]) -> Callable[[Case], bool]:
-    """Once two cases have halted the job, so will any that has all they have in common."""
-    traits = [_traits(case) for case in halted]
-    shared = {first & second for first, second in combinations(traits, 2)}
-    # Cases of different ops, or with nothing else in common, have different causes, until many say otherwise.
-    patterns = [each for each in shared if _is_telling(each, sum(each <= trait for trait in traits))]
-    return lambda case: case in halted or (bool(patterns) and any(map(_traits(case).issuperset, patterns)))
+    """Those that have the unusual form of a case that halted the job, or all that two such cases have in common."""
+    patterns = set(_patterns(halted))
+
+    def is_likely(case: Case) -> bool:
+        traits = _traits(case)
+        return case in halted or any(pattern <= traits and case.size >= least for pattern, least in patterns)
+
+    return is_likely if halted else lambda case: False
 
 
-def _traits(case: Case) -> frozenset[tuple[str, object]]:
+def _patterns(halted: Collection[Case]) -> Iterator[tuple[Traits, int]]:
+    """Each with the smallest size that it applies to."""
+    for case in halted:
+        if form := _form(_traits(case)):
+            yield form | {("op", case.op)}, 0
+    for first, second in combinations(halted, 2):
+        shared = _traits(first) & _traits(second)
+        if first.op == second.op:
+            yield shared, 0 if _form(shared) else min(first.size, second.size)
+        elif _form(shared) and sum(shared <= _traits(case) for case in halted) >= _HALTS_ACROSS_OPS:
+            yield shared, 0
+
+
+def _traits(case: Case) -> Traits:
     named = {(field.name, getattr(case, field.name)) for field in fields(case) if field.name not in ("count", "root")}
     traits = {(name, value) for name, value in named if value != getattr(_PLAIN, name)}
     traits |= {("empty", True)} if not case.count else set()
@@ -26,6 +45,5 @@ def _traits(case: Case) -> frozenset[tuple[str, object]]:
     return frozenset(traits)
 
 
-def _is_telling(shared: frozenset[tuple[str, object]], halts: int) -> bool:
-    names = {name for name, _ in shared}
-    return ("op" in names and (len(names) > 1 or halts > 3)) or (halts > 3 and bool(names - {"dtype", "reduce"}))
+def _form(traits: Traits) -> Traits:
+    return frozenset((name, value) for name, value in traits if name not in _DATA)

@@ -101,4 +101,4 @@ def _calls(case: Case, size: int) -> list[str]:
     return [f"{function}({', '.join(buffers + rest)})"]
 
 
-MPI = Dialect(_opening, _call)
+MPI = Dialect(_opening, _call, "MPI.COMM_WORLD.Barrier()\n")
