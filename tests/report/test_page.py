@@ -178,3 +178,29 @@ def test_nothing_runs_off_a_phones_screen(browser, draw):
     draw(everything(), MINIMAL, width=360)
     each(browser, "details", "it.open = true")
     assert each(browser, "html", "it.scrollWidth") == [360]
+
+
+def test_a_hang_shows_who_waited_and_who_never_arrived(draw):
+    texts = draw(sweep(misplaced(kind="hang", pictures=(), ranks=(0, 1), missing=(3,)), ranks=4))
+    assert texts(".ranks .piece") == ["ranks 0, 1 saw it", "rank 2", "rank 3 never arrived"]
+
+
+def test_grads_weights_scales_and_residuals_are_drawn_against_1(browser, draw):
+    weights = [
+        {"step": 1, "ranks": [rank], "microbatch": 0, "tokens": tokens, "share": 0.5, "weight": weight}
+        for rank, tokens, weight in ((0, 30, 0.5), (1, 6, 2.0))
+    ]
+    parameters = [
+        {"name": name, "check": "replay", "step": 1, "scale": scale, "residual": residual}
+        for name, scale, residual in (("fine", 1, 0), ("halved", 0.5, 1e-7), ("infinite", None, None))
+    ]
+    grad = MINIMAL | {"command": "grad", "weights": weights, "parameters": parameters}
+    assert draw(grad)(".ratios tbody tr") == [
+        "1 rank 0 0 30 0.5 0.500",
+        "1 rank 1 0 6 0.5 2.000",
+        "infinite replay 1 - -",
+        "halved replay 1 0.5000 1.0e-07",
+        "fine replay 1 1.0000 0.0e+00",
+    ]
+    assert each(browser, ".gauge i", "[it.offsetLeft, it.offsetWidth]")[:2] == [[0, 90], [90, 90]]
+    assert "novel" in draw(grad | {"weights": [weights[0] | {"novel": 1}]})("th")

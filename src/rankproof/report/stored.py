@@ -67,6 +67,33 @@ class SweepRun:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WeightRow:
+    step: int
+    ranks: tuple[int, ...]
+    microbatch: int
+    tokens: float | None
+    share: float | None
+    weight: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParameterRow:
+    name: str
+    check: str
+    step: int
+    scale: float | None
+    residual: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradRun:
+    """The part of `grad`'s report that is drawn. A number that was not finite is stored as null."""
+
+    weights: tuple[WeightRow, ...] = ()
+    parameters: tuple[ParameterRow, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class StoredFinding(Finding):
     document: Document
     sweep: SweepEvidence | None
@@ -80,6 +107,7 @@ class StoredReport(Report):
     files: tuple[str, ...]
     """The files that it was read or merged from."""
     sweep: SweepRun | None
+    grad: GradRun | None
 
     @property
     def name(self) -> str:
@@ -111,7 +139,22 @@ def parse_report(document: Document, files: tuple[str, ...]) -> StoredReport:
         document=document,
         files=files,
         sweep=msgspec.convert(document, SweepRun) if is_sweep else None,
+        grad=_parse_grad(document) if common.command == "grad" else None,
     )
+
+
+def _parse_grad(document: Document) -> GradRun | None:
+    """None if its rows have any other fields, so that they are drawn as plain fields and nothing is lost."""
+    try:
+        grad = msgspec.convert(document, GradRun)
+    except msgspec.ValidationError:
+        return None
+    same_fields = (
+        stored.keys() == vars(row).keys()
+        for name, rows in vars(grad).items()
+        for stored, row in zip(document.get(name, ()), rows, strict=True)
+    )
+    return grad if all(same_fields) else None
 
 
 def _parse_findings(report: Document, name: str, is_sweep: bool) -> tuple[StoredFinding, ...]:

@@ -7,9 +7,9 @@ from xml.etree.ElementTree import Element
 
 from rankproof.findings import Finding
 from rankproof.report.html.fields import draw_other_fields
-from rankproof.report.html.pictures import draw_pictures
+from rankproof.report.html.pictures import draw_pictures, draw_ranks
 from rankproof.report.markup import tag
-from rankproof.report.stored import StoredFinding, StoredReport
+from rankproof.report.stored import StoredFinding, StoredReport, SweepEvidence
 from rankproof.units import plural
 
 _OPEN = 20
@@ -42,13 +42,20 @@ def _card(finding: StoredFinding, role: str, number: int, anchor: str, ranks: in
             tag("span.where", finding.title),
         ),
         tag("p.what", finding.summary),
-        draw_pictures(sweep, ranks) if sweep and sweep.pictures else None,
+        _figures(sweep, ranks) if sweep else None,
         tag("ul.details", (tag("li.block" if "\n" in line else "li", line) for line in details)) if details else None,
         tag("p.replay", tag("span", "Replay"), " ", tag("code", f"rankproof replay {token}")) if token else None,
         _script(sweep.script, f"{role}_{number}.py") if sweep and sweep.script else None,
         None if others is None else tag("details", tag("summary", "All fields"), others),
         id=f"{anchor}-{role}-{number}",
     )
+
+
+def _figures(sweep: SweepEvidence, ranks: int) -> Iterator[Element]:
+    if sweep.pictures:
+        yield draw_pictures(sweep, ranks)
+    if ranks and {*sweep.ranks, *sweep.missing}.difference(picture.rank for picture in sweep.pictures):
+        yield draw_ranks(sweep, ranks)
 
 
 def _script(script: str, name: str) -> Element:

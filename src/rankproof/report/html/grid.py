@@ -64,4 +64,4 @@ def _name_switches(cells: Sequence[Cell], size: int) -> str:
     for cell in here:
         for name in dict.fromkeys(cell.switches):
             ops.setdefault(name, []).append(cell.op)
-    return "; ".join(name if len(held) == len(here) else f"{name} ({', '.join(held)})" for name, held in ops.items())
+    return "; ".join(name if len(held) == len(here) else f"{name}, in {', '.join(held)}" for name, held in ops.items())

@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element, tostring
 from rankproof.findings import Report
 from rankproof.report.html.fields import draw_other_fields, draw_table
 from rankproof.report.html.findings import draw_findings
+from rankproof.report.html.gradients import draw_parameters, draw_weights
 from rankproof.report.html.grid import draw_grid
 from rankproof.report.html.links import draw_links
 from rankproof.report.html.roster import draw_roster
@@ -99,6 +100,10 @@ def _evidence(run: StoredReport, sweep: SweepRun) -> Iterator[Element]:
         yield _section("Cases by op and size", draw_grid(sweep.grid))
     if sweep.links:
         yield _section("Links between ranks", draw_links(sweep.links, sweep.roster.get("host", {})))
+    if run.grad and run.grad.weights:
+        yield _section("Weight of each rank and microbatch", draw_weights(run.grad.weights))
+    if run.grad and run.grad.parameters:
+        yield _section("Scale and residual of each parameter", draw_parameters(run.grad.parameters))
     if run.notes:
         yield _section("Notes", tag("ul.notes", (tag("li", note) for note in run.notes)))
     for table in run.tables:
@@ -106,7 +111,7 @@ def _evidence(run: StoredReport, sweep: SweepRun) -> Iterator[Element]:
     if sweep.roster:
         yield _section("Hosts, devices and versions", draw_roster(sweep.roster))
     origin = {"files": list(run.files)} | ({"written by": f"rankproof {run.version}"} if run.version else {})
-    drawn = _DRAWN | _DRAWN_OF_SWEEPS if run.sweep else _DRAWN
+    drawn = _DRAWN | (_DRAWN_OF_SWEEPS if run.sweep else set(vars(run.grad) if run.grad else ()))
     yield _section("About this report", draw_other_fields(origin, ()), draw_other_fields(run.document, drawn))
 
 

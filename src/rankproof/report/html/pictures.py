@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from xml.etree.ElementTree import Element
 
 from rankproof.cases import DTYPES, REDUCING_OPS
@@ -9,7 +10,7 @@ from rankproof.collectives.evidence import Piece
 from rankproof.collectives.results import Picture
 from rankproof.report.markup import tag
 from rankproof.report.stored import SweepEvidence
-from rankproof.units import plural
+from rankproof.units import name_ranks, plural
 
 _HUES = 8
 _TICK_GAP = 0.08
@@ -60,6 +61,22 @@ def draw_pictures(evidence: SweepEvidence, ranks: int) -> Element:
     )
 
 
+def draw_ranks(evidence: SweepEvidence, ranks: int) -> Element:
+    """One bar of all the ranks, for when there are no buffers to show, or too many."""
+    seen, missing = set(evidence.ranks), set(evidence.missing)
+    states = ("never arrived" if rank in missing else "saw it" if rank in seen else "" for rank in range(ranks))
+    pieces, at = [], 0
+    for state, run in groupby(states):
+        width = sum(1 for _ in run)
+        name = name_ranks(range(at, at + width))
+        look = {"never arrived": "spoiled.wrong", "saw it": "hue1", "": "nobody"}[state]
+        labels = (tag("span.label", _fitting(text)) for text in (name, state) if text)
+        style = f"--at:{at / ranks:.4%};--width:{width / ranks:.4%}"
+        pieces.append(tag(f"div.piece.{look}.{'marked' * bool(state)}", labels, style=style, title=f"{name} {state}"))
+        at += width
+    return tag("figure.buffers.ranks", tag("div.buffer", tag("span.owner", "all ranks"), tag("div.bar", pieces)))
+
+
 def _measure(evidence: SweepEvidence) -> _Scale:
     pieces = [piece for picture in evidence.pictures for piece in picture.pieces]
     size = DTYPES[evidence.dtype].size if evidence.dtype in DTYPES else 1
@@ -99,7 +116,7 @@ def _piece(piece: Piece, scale: _Scale) -> Element:
     return tag(
         f"div.piece.{'spoiled' if is_wrong and placeless else scale.hue(piece.source_rank)}.{'wrong' * is_wrong}",
         tag("span.label", _fitting("✕") if is_wrong else None, _fitting(f" {who}" if is_wrong else who, is_wrong)),
-        tag("span.label", _fitting(which)) if which else None,
+        tag("span.label", _fitting(which, max(0, len(who) + 2 * is_wrong - len(which)))) if which else None,
         style=style,
         title=f"{scale.unit}s {scale.span(piece.start, piece.stop)}: {_describe(piece, scale)}",
     )
@@ -118,7 +135,9 @@ def _origin(piece: Piece, scale: _Scale) -> tuple[str, str]:
         return piece.kind, f"({plural(piece.calls_ago, 'call')} ago)"
     if piece.source_rank is not None and piece.kind in ("right", "misplaced"):
         return f"rank {piece.source_rank}", which
-    return ("result" if which else "right", which) if piece.kind == "right" else (piece.kind, which)
+    if piece.kind == "right":
+        return "result" if which else "right", which
+    return piece.kind, which or ("" if piece.text == piece.kind else piece.text)
 
 
 def _describe(piece: Piece, scale: _Scale) -> str:
