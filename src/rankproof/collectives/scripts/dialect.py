@@ -22,6 +22,7 @@ class Call:
     setup: str = ""
     between: str = ""
     """A line run on the list `started`, when all calls have been started and none finished."""
+    teardown: str = ""
     shares: bool = False
     """Whether there is only `source`, which the call overwrites."""
     returns: bool = False

@@ -62,7 +62,8 @@ def _call(case: Case, size: int, replay: Replay) -> Call:
         finish = ["while not MPI.Request.Testall(pending):", "    os.sched_yield()"]
     else:
         finish = ["MPI.Request.Waitall(pending)"] * (2 if case.mode == "waited-twice" else 1)
-    return Call(lines, finish, setup, shares=case.in_place)
+    teardown = "for request in kept[0] if kept else []:\n    request.Free()" * (case.mode == "persistent")
+    return Call(lines, finish, setup, teardown=teardown, shares=case.in_place)
 
 
 def _calls(case: Case, size: int) -> list[str]:

@@ -68,6 +68,7 @@ def _section(trial: Trial, replay: Replay, dialect: Dialect, planted: data.Plant
     yield data.write_piece(case, size, planted)
     yield check
     yield "\n    ".join(_loop(trial, call))
+    yield call.teardown
 
 
 def _view(case: Case, layout: str) -> str:
