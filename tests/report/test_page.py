@@ -204,3 +204,9 @@ def test_grads_weights_scales_and_residuals_are_drawn_against_1(browser, draw):
     ]
     assert each(browser, ".gauge i", "[it.offsetLeft, it.offsetWidth]")[:2] == [[0, 90], [90, 90]]
     assert "novel" in draw(grad | {"weights": [weights[0] | {"novel": 1}]})("th")
+
+
+def test_an_overrun_is_drawn_outside_its_buffer(browser, draw):
+    pieces = Piece(-4, 0, "overrun"), Piece(0, 12, "right")
+    assert draw(sweep(misplaced(pictures=(Picture(2, "output", 12, pieces),))))(".axis span") == ["-1", "0", "3"]
+    assert each(browser, ".piece", "it.offsetLeft / it.parentNode.offsetWidth") == pytest.approx([0, 0.25], abs=0.01)

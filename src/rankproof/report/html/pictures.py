@@ -21,7 +21,9 @@ _MOST_LISTED = 200
 class _Scale:
     """What all the bars of a finding share."""
 
-    length: int
+    start: int
+    stop: int
+    """An overrun lies outside its buffer, so the bars may start before 0 and stop after the longest."""
     step: int
     """Bytes in the unit that positions are given in: an element, unless some piece starts inside one."""
     source_length: int
@@ -32,6 +34,9 @@ class _Scale:
     @property
     def unit(self) -> str:
         return "element" if self.step > 1 else "byte"
+
+    def share(self, length: int) -> float:
+        return length / (self.stop - self.start)
 
     def span(self, start: int, stop: int) -> str:
         first, last = start // self.step, stop // self.step - 1
@@ -82,7 +87,8 @@ def _measure(evidence: SweepEvidence) -> _Scale:
     size = DTYPES[evidence.dtype].size if evidence.dtype in DTYPES else 1
     aligned = not any(edge % size for piece in pieces for edge in (piece.start, piece.stop, piece.source_start or 0))
     return _Scale(
-        length=max(1, *(picture.length for picture in evidence.pictures)),
+        start=min([0, *(piece.start for piece in pieces)]),
+        stop=max(1, *(picture.length for picture in evidence.pictures), *(piece.stop for piece in pieces)),
         step=size if aligned else 1,
         source_length=max([1, *((piece.source_start or 0) + piece.stop - piece.start for piece in pieces)]),
         sources=tuple(sorted({piece.source_rank for piece in pieces if piece.source_rank is not None})),
@@ -100,14 +106,14 @@ def _row(picture: Picture, scale: _Scale) -> Element:
             "div.bar",
             (_piece(piece, scale) for piece in picture.pieces),
             role="img",
-            aria_label=f"{name}: {plural(wrong // scale.step, scale.unit)} of {picture.length // scale.step:,} wrong",
+            aria_label=f"{name}: {plural(picture.length // scale.step, scale.unit)}, {wrong // scale.step:,} wrong",
         ),
     )
 
 
 def _piece(piece: Piece, scale: _Scale) -> Element:
     is_wrong, width = piece.kind != "right", piece.stop - piece.start
-    style = f"--at:{100 * piece.start / scale.length:.4f}%;--width:{100 * width / scale.length:.4f}%"
+    style = f"--at:{scale.share(piece.start - scale.start):.4%};--width:{scale.share(width):.4%}"
     if piece.source_start is not None:
         shades = (14 + 56 * (piece.source_start + along) / scale.source_length for along in (0, width))
         style += ";--from:{:.0f}%;--to:{:.0f}%".format(*shades)
@@ -150,11 +156,11 @@ def _ticks(pictures: tuple[Picture, ...], scale: _Scale) -> Iterator[Element]:
     """The ends, then the edges of wrong pieces, then the others, as far as their numbers fit side by side."""
     pieces = sorted((piece for each in pictures for piece in each.pieces), key=lambda piece: piece.kind == "right")
     edges: list[int] = []
-    for edge in (0, scale.length, *(edge for piece in pieces for edge in (piece.start, piece.stop))):
-        if 0 <= edge <= scale.length and all(abs(edge - other) >= _TICK_GAP * scale.length for other in edges):
+    for edge in (scale.start, scale.stop, *(edge for piece in pieces for edge in (piece.start, piece.stop))):
+        if all(scale.share(abs(edge - other)) >= _TICK_GAP for other in edges):
             edges.append(edge)
     for edge in sorted(edges):
-        yield tag("span", str(edge // scale.step), style=f"--at:{100 * edge / scale.length:.4f}%")
+        yield tag("span", str(edge // scale.step), style=f"--at:{scale.share(edge - scale.start):.4%}")
 
 
 def _legend(pictures: tuple[Picture, ...], scale: _Scale) -> Iterator[Element]:
