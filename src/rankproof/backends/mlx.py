@@ -109,6 +109,9 @@ def _call(requests: Sequence[Request], collective: Callable[[Any], Any]) -> None
     case = requests[0].case
     sources = [request.source for request in requests if request.source is not None]
     blocks = [_to_mlx(_block(source)) for source in sources]
+    if not case.in_place:
+        # MLX allocates the outputs, and its cache hands back what was freed last. The targets hold poison.
+        mx.eval([_to_mlx(request.target) for request in requests if request.target is not None])
     results = [collective(_view_of(block, source)) for block, source in zip(blocks, sources, strict=True)]
     if case.in_place:
         blocks.clear()  # MLX reduces into an input that nothing else refers to.

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from rankproof.backends.forms import why_malformed
 from rankproof.backends.protocol import Library, Mailbox, Request
-from rankproof.backends.torch_calls import REDUCTIONS, make_calls, prepare_call
+from rankproof.backends.torch_calls import REDUCTIONS, functional_collectives, make_calls, prepare_call
 from rankproof.backends.torch_device import choose_device
 from rankproof.cases import DENSE_LAYOUTS, Case
 from rankproof.errors import UsageError
@@ -60,6 +60,8 @@ class TorchBackend:
             return "no prod of complex numbers"
         if case.group is not None and not _REORDERS and list(case.group) != sorted(case.group):
             return "this torch sorts the ranks of a group"
+        if case.api == "functional" and functional_collectives() is None:
+            return "no functional collectives"
         has_output = case.api != "functional" and not (self.works_in_place(case) and case.op != "broadcast")
         return why_malformed(case, self, has_output=has_output) or self._lacks_form(case)
 

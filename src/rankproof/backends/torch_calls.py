@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from math import prod
 from typing import Any
@@ -21,6 +21,16 @@ Start = Callable[[], Any]
 
 # The single-tensor calls, by their names before torch 2.13.
 _FORMERLY = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+
+
+@cache
+def functional_collectives() -> Any:
+    """Their module, or None. Ask while planning: the first call would import for seconds, and look like a hang."""
+    try:
+        import_module("torch._dynamo")
+        return import_module("torch.distributed._functional_collectives")
+    except ImportError:
+        return None
 
 
 def make_calls(starts: Sequence[Start], mode: str) -> None:
@@ -93,7 +103,7 @@ class _Returned:
 
 
 def _functional(request: Request, source: Any, target: Any, group: Any) -> _Returned:
-    functional, case = import_module("torch.distributed._functional_collectives"), request.case
+    functional, case = functional_collectives(), request.case
     reduction = [REDUCTIONS[case.reduce].lower()] if case.reduce else []
     if case.op == "all_reduce":
         result = functional.all_reduce(source, *reduction, group)

@@ -46,7 +46,7 @@ def _call(case: Case, size: int, replay: Replay) -> Call:
     finish = [f"{', '.join(names)} = {', '.join(f'{name}{back}.numpy()' for name in names)}"]
     waits = 2 if case.mode == "waited-twice" else 1
     if returns:
-        setup += "\nimport torch.distributed._functional_collectives as functional"
+        setup += "\nimport torch._dynamo, torch.distributed._functional_collectives as functional"
         start += _functional(case)
         finish = ["result = pending.wait()" + f"{back}.numpy()"] * waits + finish
     elif case.op == "send_recv":

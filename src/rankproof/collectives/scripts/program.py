@@ -39,7 +39,7 @@ def write_script(heading: str, replay: Replay, library: Library, dialect: Dialec
         *(part for trial in replay.trials[:-1] for part in _section(trial, replay, dialect, {})),
         *_section(replay.trials[-1], replay, dialect, planted),
         "faulthandler.cancel_dump_traceback_later()\n"
-        'print(f"rank {world_rank}:", wrong[0] if wrong else "right", flush=True)\n'
+        'print(f"rank {world_rank}: " + (wrong[0] if wrong else "right"), flush=True)\n'
         f"{dialect.closing}sys.exit(1 if wrong else 0)",
     ]
     body = "\n\n".join(filter(None, parts))
