@@ -89,7 +89,7 @@ def test_one_input_misplaced_before_summing_names_the_rank(op, dtype):
     inputs[2] = np.roll(inputs[2], -512)
     reading = stage.read(total(inputs)[3000:6000] if op == "reduce_scatter" else total(inputs))
     assert (reading.kind, reading.particulars["share_of"]) == ("misplaced", [2])
-    assert "in place of rank 2's share" in reading.text
+    assert "rank 2's share of the sum was taken from rank 2's elements" in reading.text
 
 
 def test_one_input_shifted_by_a_byte_before_summing_is_misplaced():

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rankproof.cases import DTYPES, OPS, REDUCING_OPS, REDUCTIONS, Case
+from rankproof.cases import DTYPES, OPS, REDUCING_OPS, REDUCTIONS, ROOTED_OPS, Case
 from rankproof.collectives.blame.results import Blame
 from rankproof.collectives.evidence import Failure, Particulars, Reading, Sighting, Trial
 from rankproof.units import members, merge_spans
@@ -16,6 +16,7 @@ AXES = ("group", "input_layout", "output_layout", "mode", "api", "in_place", "un
 # A reading this far above chance, or this much wrong data with no reading, is evidence by itself.
 _DECISIVE_BITS = 20
 _CERTAIN = 1000
+_SEARCHED = ("misplaced", "stale")
 _TINY_COUNT = 16
 _PLAIN = Case("", "", 0)
 
@@ -54,9 +55,12 @@ class Witness:
         plenty = sighting.wrong_bits >= _DECISIVE_BITS or (sighting.total > _TINY_COUNT and case.itemsize > 1)
         return plenty and case.reduce in (None, "sum") and case.dtype != "bool"
 
-    def shows(self, kind: str) -> bool:
-        """Whether it is fit to stand for a cause of this kind."""
-        return self.kinds[0] == kind and (self.is_decisive or kind in ("unwritten", "zeroed", "bit-flip", UNEXPLAINED))
+    def shows(self, kind: str, signature: str) -> bool:
+        """Whether it is fit to stand for such a cause. A tiny case may fit the kind and get the particulars wrong."""
+        if not self.sighting.readings:
+            return kind == UNEXPLAINED
+        best = self.sighting.readings[0]
+        return (best.kind, best.signature) == (kind, signature) and (best.score >= 10 or kind not in _SEARCHED)
 
 
 @dataclass
@@ -75,9 +79,22 @@ class Cause:
         if self.shown is not None:
             return self.shown
         if self.witnesses:
-            return min(self.witnesses, key=lambda each: (not each.is_decisive, simplicity(each.failure.case)))
+            signature = self.signature
+            fit = [each for each in self.witnesses if each.shows(self.kind, signature)] or self.witnesses
+            return min(fit, key=lambda each: (not each.is_decisive, simplicity(each.failure.case)))
         failure = min(self.failures, key=lambda each: simplicity(each.case))
         return Witness(failure, Sighting(failure.ranks[0][0], failure.seed, failure.serial))
+
+    @property
+    def signature(self) -> str:
+        """That of the strongest evidence in the plainest series."""
+
+        def strength(witness: Witness) -> tuple[object, ...]:
+            reading = witness.reading(self.kind)
+            return (not witness.is_decisive, simplicity(witness.failure.case)[:3], -reading.score if reading else 0)
+
+        reading = min(self.witnesses, key=strength).reading(self.kind) if self.witnesses else None
+        return reading.signature if reading else ""
 
     @property
     def reading(self) -> Reading | None:
@@ -91,9 +108,9 @@ class Cause:
     def support(self) -> int:
         return sum(each.is_decisive for each in self.witnesses)
 
-    @property
-    def onset(self) -> int:
-        return min(failure.case.size for failure in self.failures)
+    def absorb(self, other: "Cause") -> None:
+        self.failures += other.failures
+        self.witnesses += other.witnesses * (other.kind == self.kind)
 
     def replay(self) -> tuple[Trial, ...]:
         """The exhibit's case, after the earlier call that its stale data came from."""
@@ -126,7 +143,7 @@ def simplicity(case: Case) -> tuple[int, ...]:
     )
 
 
-def find_causes(failures: Iterable[Failure], world: int) -> list[Cause]:
+def find_causes(failures: Iterable[Failure]) -> list[Cause]:
     """The best supported first."""
     by_op = defaultdict(list)
     for failure in failures:
@@ -134,9 +151,8 @@ def find_causes(failures: Iterable[Failure], world: int) -> list[Cause]:
     found = [cause for each in by_op.values() for cause in _causes_in_op(each)]
     causes: list[Cause] = []
     for cause in sorted(found, key=_best_first):
-        if twin := next((each for each in causes if _same_across_ops(each, cause, world)), None):
-            twin.failures += cause.failures
-            twin.witnesses += cause.witnesses * (cause.kind == twin.kind)
+        if twin := next((each for each in causes if is_same_fault(each, cause)), None):
+            twin.absorb(cause)
         else:
             causes.append(cause)
     return sorted(causes, key=_best_first)
@@ -203,8 +219,11 @@ def _is_side_effect(cause: Cause, known: Cause) -> bool:
     by_chance = 6 * cause.support < known.support and all(each.sighting.wrong_bits <= 32 for each in cause.witnesses)
     by_chance &= min(each.sighting.wrong_bits for each in known.witnesses) <= 32
     same_calls = {id(each.failure) for each in cause.witnesses} <= {id(each.failure) for each in known.witnesses}
-    return same_calls or (
-        overlaps and (cause.kind in parts or other_reductions or tiny or by_chance or cause.kind == UNEXPLAINED)
+    slight = tiny and all(max((r.score for r in each.sighting.readings), default=0) < 64 for each in cause.witnesses)
+    return (
+        same_calls
+        or slight
+        or (overlaps and (cause.kind in parts or other_reductions or tiny or by_chance or cause.kind == UNEXPLAINED))
     )
 
 
@@ -234,16 +253,15 @@ def _nearest(causes: list[Cause], failure: Failure) -> Cause:
     return min(causes, key=lambda cause: min(map(distance, cause.witnesses[:: 1 + len(cause.witnesses) // 200])))
 
 
-def _same_across_ops(known: Cause, cause: Cause, world: int) -> bool:
-    """One fault beneath the ops, as on a wire, shows in several: in the same way, from about the same size."""
-    ops = {failure.case.op for failure in known.failures}
-    if cause.failures[0].case.op in ops or any(varied_axes(each.exhibit.failure.case) for each in (known, cause)):
+def is_same_fault(known: Cause, cause: Cause) -> bool:
+    """One fault beneath the ops, as on a wire, shows in several of them in the same way."""
+    if any(varied_axes(each.exhibit.failure.case) for each in (known, cause)):
         return False
-    low, high = sorted((known.onset, cause.onset))
+    ops, op = {failure.case.op for failure in known.failures}, cause.failures[0].case.op
     sometimes = any(failure.wrong_calls < failure.calls for failure in cause.failures)
-    if high > 4 * world * low + 256 and not sometimes:
+    everyone_receives = op not in ROOTED_OPS and op != "send_recv" and not ops <= {*ROOTED_OPS, "send_recv"}
+    if everyone_receives and not sometimes and set(known.ranks).isdisjoint(cause.ranks):
         return False
     if cause.kind == UNEXPLAINED and known.kind != UNEXPLAINED:
-        return len(ops) > 1 and cause.failures[0].case.op in REDUCING_OPS
-    signatures = {each.reading.signature if each.reading else "" for each in (known, cause)}
-    return cause.kind == known.kind and (len(signatures) == 1 or sometimes or not cause.support)
+        return op not in ops and len(ops) > 1 and (op in REDUCING_OPS or not cause.support)
+    return cause.kind == known.kind and (known.signature == cause.signature or sometimes or not cause.support)

@@ -49,8 +49,8 @@ def copy_guesses(inquiry: Inquiry, calls: list[Call], start: int) -> list[Guess]
     return [_as_guess(inquiry, lead) for lead in _best(chain(leads, _near_leads(inquiry, origins, start)))]
 
 
-def share_guesses(inquiry: Inquiry, calls: list[Call], start: int) -> Iterator[Guess]:
-    """Takes the other ranks' shares off a wrong sum, and looks for what is left."""
+def share_guesses(inquiry: Inquiry, calls: list[Call], start: int) -> Iterator[list[Guess]]:
+    """For each share in turn, takes the other ranks' off a wrong sum, and looks for what is left."""
     payload, dtype, damage = inquiry.payload, inquiry.dtype, inquiry.damage
     if inquiry.case.reduce != "sum" or dtype.family == "bool" or payload.size > _MOST_RANKS_IN_A_SUM:
         return
@@ -72,8 +72,7 @@ def share_guesses(inquiry: Inquiry, calls: list[Call], start: int) -> Iterator[G
             origins += (
                 each for call in calls[:16] if call not in related for each in _own_input(inquiry, call, ranks[0])
             )
-        for lead in _best(_leads(inquiry, origins, apparent, start))[:3]:
-            yield _as_share(inquiry, lead, ranks, others)
+        yield [_as_share(inquiry, lead, ranks, others) for lead in _best(_leads(inquiry, origins, apparent, start))]
 
 
 def _own_input(inquiry: Inquiry, call: Call, rank: int) -> Iterator[Origin]:
@@ -188,7 +187,7 @@ def _as_share(inquiry: Inquiry, lead: _Lead, ranks: tuple[int, ...], others: Seg
 
     def say(start: int, stop: int) -> str:
         if len(ranks) == 1:
-            return f"summed with {share.words(start, stop)} in place of rank {whose[0]}'s share"
+            return f"rank {whose[0]}'s share of the sum was taken from {share.words(start, stop)}"
         span = name_span(start + lead.shift, stop + lead.shift, dtype.size)
         return f"the partial sum of {name_ranks(whose)} was that of their {span}{_name_call(inquiry, lead.origin.call)}"
 

@@ -131,7 +131,7 @@ class _Search:
             inquiry, [call for call in self._calls if call.payload.tables == inquiry.payload.tables], start
         )
         yield [*flip_guesses(inquiry, start), *precision_guesses(sample), *input_flip_guesses(sample)]
-        yield list(share_guesses(inquiry, self._calls, start))
+        yield from share_guesses(inquiry, self._calls, start)
         yield copy_guesses(
             inquiry, [call for call in self._calls if call.payload.tables != inquiry.payload.tables], start
         )

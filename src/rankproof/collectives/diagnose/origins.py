@@ -14,7 +14,7 @@ from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import Segment
 
 _RECENT_TRIALS, _CALLS_A_TRIAL, _SAME_SIZE_TRIALS = 12, 24, 12
-_NEEDLES = ((0, 64), (0, 16), (16, 16), (0, 8), (48, 16), (0, 4))
+_NEEDLES = ((0, (4, 8, 16, 64)), (16, (16, 48)))
 _MOST_HITS = 4
 _LONGEST_RUN = 1 << 17
 
@@ -84,19 +84,30 @@ def inputs_of(call: Call, ranks: range) -> Iterator[Origin]:
 
 
 def find_in(table: bytes, data: Array) -> list[Hit]:
-    """Where the start of `data` occurs, by the longest needle that does."""
-    for skip, length in _NEEDLES:
-        needle, position = data[skip : skip + length].tobytes(), -1
-        hits: list[Hit] = []
-        if len(needle) < length or len(set(needle)) == 1:
-            continue
-        while len(hits) < _MOST_HITS and (position := table.find(needle, position + 1)) >= 0:
-            theirs = np.frombuffer(table, np.uint8)[position : position + min(len(data) - skip, _LONGEST_RUN)]
-            differs = theirs != data[skip : skip + len(theirs)]
-            hits.append(Hit(skip, position, int(differs.argmax()) if differs.any() else len(theirs)))
-        if hits:
-            return hits
+    """Where the start of `data` occurs. If it does not, it may straddle two windows, so a later part is tried."""
+    for skip, lengths in _NEEDLES:
+        positions: list[int] = []
+        # Short needles first: most searches fail, and then no longer one can succeed.
+        for length in (length for length in lengths if skip + length <= len(data)):
+            needle, found = data[skip : skip + length].tobytes(), [positions[0] - 1 if positions else -1]
+            while len(found) <= _MOST_HITS and (position := table.find(needle, found[-1] + 1)) >= 0:
+                found.append(position)
+            positions = found[1:] or positions
+            if len(found) <= _MOST_HITS:
+                break
+        if hits := [_follow(table, data, skip, position) for position in positions]:
+            # A few bytes that occur by chance must not hide the real run further on.
+            later = (
+                find_in(table, data[16:80]) if skip == 0 and len(data) > 80 and max(h.length for h in hits) < 8 else []
+            )
+            return hits + [_follow(table, data, 16 + hit.skip, hit.position) for hit in later]
     return []
+
+
+def _follow(table: bytes, data: Array, skip: int, position: int) -> Hit:
+    theirs = np.frombuffer(table, np.uint8)[position : position + min(len(data) - skip, _LONGEST_RUN)]
+    differs = theirs != data[skip : skip + len(theirs)]
+    return Hit(skip, position, int(differs.argmax()) if differs.any() else len(theirs))
 
 
 def offsets_of(origin: Origin, hit: Hit) -> Iterator[tuple[int, bool]]:

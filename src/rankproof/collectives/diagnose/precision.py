@@ -38,7 +38,8 @@ def precision_guesses(sample: Sample) -> list[Guess]:
     candidates: list[tuple[Formula, Guess]] = []
     # A float's own sign and exponent are never cut. Every number of cut bits is screened in one call.
     cuts = np.arange(1, dtype.digits + dtype.is_integer)
-    for stage in _stages(inquiry):
+    narrowed = not (_bits(dtype, sample.observed[:4]) & 7).any() and bool(_bits(dtype, sample.observed[:4]).any())
+    for stage in _stages(inquiry, narrowed=narrowed):
         for mode in ("truncation", "rounding", "rounding half up"):
             lengths = sample.agreement(stage.apply(partial(_cut, dtype, mode, cuts[:, None]), sample))
             for cut in map(int, cuts[lengths == max(1, lengths.max())][-3:]):
@@ -99,7 +100,8 @@ def _like(dtype: DType, kept: int) -> str:
     return f", as many as in {names[kept]}" if kept in names and not dtype.is_integer else ""
 
 
-def _stages(inquiry: Inquiry) -> Iterator[_Stage]:
+def _stages(inquiry: Inquiry, *, narrowed: bool = False) -> Iterator[_Stage]:
+    """`narrowed` says that the results themselves end in zeros."""
     case, size = inquiry.case, inquiry.payload.size
     yield _Stage("the result" if case.reduce else "each value", 0, lambda change, operands: change(operands.right))
     if case.reduce is None or size > _MOST_RANKS_TO_REFOLD:
@@ -110,15 +112,18 @@ def _stages(inquiry: Inquiry) -> Iterator[_Stage]:
         inputs = (change(each) if only in (None, rank) else each for rank, each in enumerate(operands.each()))
         return fold(reduction, inputs, size)
 
-    def on_every_step(change: Change, operands: Operands) -> Array:
+    def on_every_step(order: list[int], inputs_too: bool, change: Change, operands: Operands) -> Array:
         step = "sum" if reduction == "avg" else reduction
-        total = reduce(lambda a, b: change(fold(step, (a, b), 2)), map(change, operands.each()))
-        return fold(reduction, [total], size)
+        inputs = (change(operands.of(rank)) if inputs_too or rank == order[0] else operands.of(rank) for rank in order)
+        return fold(reduction, [reduce(lambda a, b: change(fold(step, (a, b), 2)), inputs)], size)
 
     yield _Stage("the inputs", 1, partial(on_inputs, None))
     yield _Stage("the inputs and the result", 2, lambda change, operands: change(on_inputs(None, change, operands)))
-    if size > 2:
-        yield _Stage("the inputs and each partial result", 3, on_every_step)
+    # Rounded partial sums depend on their order: round a ring, from any rank and in either direction.
+    rings = [[(first + way * step) % size for step in range(size)] for way in (1, -1) for first in range(min(size, 8))]
+    for order in rings[: None if size <= 8 else 1] if narrowed and size > 2 else ():
+        yield _Stage("the inputs and each partial result", 4, partial(on_every_step, order, True))
+        yield _Stage("each partial result", 4, partial(on_every_step, order, False))
     for rank in range(size if size <= _MOST_RANKS_TO_SINGLE_OUT else 0):
         yield _Stage(f"rank {case.world_rank(rank)}'s input", 2 + log2(size), partial(on_inputs, rank), rank)
 

@@ -9,7 +9,7 @@ from math import prod
 
 import msgspec
 
-from rankproof.cases import OPS
+from rankproof.cases import DTYPES, OPS
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Switch:
     at: tuple[int, ...]
     source: str
     ops: tuple[str, ...] = OPS
+    dtypes: tuple[str, ...] = tuple(DTYPES)
     unit: str = "bytes"
     times: tuple[str, ...] = ()
     total: bool = False

@@ -6,7 +6,15 @@ from dataclasses import replace
 from math import ceil
 
 from rankproof.cases import DTYPES, OPS, ROOTED_OPS, Case
-from rankproof.collectives.diagnose.causes import Cause, Shape, Witness, find_causes, resettle, varied_axes
+from rankproof.collectives.diagnose.causes import (
+    Cause,
+    Shape,
+    Witness,
+    find_causes,
+    is_same_fault,
+    resettle,
+    varied_axes,
+)
 from rankproof.collectives.evidence import Particulars, Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
@@ -28,7 +36,7 @@ _CALLS_A_PROBE = 3
 
 def investigate(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
     """Sets the ledger's causes."""
-    ledger.causes = causes = find_causes(ledger.failures.values(), crew.offer.size)
+    ledger.causes = causes = find_causes(ledger.failures.values())
     prober = Prober(crew, ledger, options.seed)
     budget = _SHARE_OF_TIME * options.explain_time - ledger.explain_seconds
     while (waiting := [cause for cause in causes[:_MOST_CAUSES] if cause.shape is None]) and not prober.interrupted:
@@ -40,13 +48,19 @@ def investigate(crew: Crew, options: Options, ledger: Ledger, publish: Callable[
         with suppress(OutOfTimeError):
             shrinker.run()
         cause.shape = shrinker.shape()
-        _regroup(causes, cause, shrinker.conditions, crew)
+        _regroup(causes, cause, shrinker.conditions)
     ledger.explain_seconds += prober.spent
 
 
-def _regroup(causes: list[Cause], cause: Cause, conditions: list[Condition] | None, crew: Crew) -> None:
+def _regroup(causes: list[Cause], cause: Cause, conditions: list[Condition] | None) -> None:
     """A cause whose conditions are known takes in the failures that meet them, and gives up those that do not."""
     if not conditions:
+        # Further calls may have shown it to be a fault that is known already.
+        if twin := next(
+            (each for each in causes if each.shape and each is not cause and is_same_fault(each, cause)), None
+        ):
+            twin.absorb(cause)
+            causes[:] = [each for each in causes if each is not cause]
         return
     op = cause.exhibit.failure.case.op
 
@@ -59,7 +73,7 @@ def _regroup(causes: list[Cause], cause: Cause, conditions: list[Condition] | No
     if mine := [failure for failure in everything if meets(failure.case)]:
         cause.shown, cause.failures = cause.exhibit, mine
         cause.witnesses = [each for each in cause.witnesses if meets(each.failure.case)]
-        rest = find_causes((failure for failure in everything if not meets(failure.case)), crew.offer.size)
+        rest = find_causes(failure for failure in everything if not meets(failure.case))
         causes[:] = [each for each in causes if not any(each is other for other in unsettled)] + rest
 
 
@@ -173,7 +187,8 @@ class _Shrinker:
         if words := pattern.words(item, case.group_size(self._ranks)):
             self._lines.append(words)
             self._facts |= {"modulus": pattern.modulus, "remainders": sorted(pattern.remainders)}
-        self._show(sorted({smallest, *(count for count in (*alike, start) if count < case.count)})[:4])
+        near = (smallest + steps * pattern.modulus for steps in (0, 1, 3, 15))
+        self._show([count for count in near if count < case.count])
         most = max(self._ledger.ops[case.op].sizes, default=0) // item
         if (last := find_end(self._fails_at, max([anchor, *alike]), most, pattern)) is not None:
             self._facts["largest_failing_bytes"] = last * item
@@ -188,13 +203,14 @@ class _Shrinker:
             each
             for each in switches()
             if case.op in each.ops
+            and case.dtype in each.dtypes
             and any(low <= count <= high for count in each.counts(case.group_size(self._ranks), case.itemsize))
         ]
         if high > 2 and (own := [each for each in there if each.belongs_to(library, case.op)]):
             self._facts.setdefault("switch", own[0].name)
             return f": {own[0].name} lies there ({own[0].source})"
-        there = [each for each in there if each.ops != OPS]
-        if there and low * case.itemsize >= KIB:
+        there = [each for each in there if each.ops != OPS and each.unit == "bytes"]
+        if there and low * case.itemsize >= 16 * KIB:
             owner, size = there[0].library.strip("*"), exact_size(low * case.itemsize)
             return f": no switch of {library} is on record at {size}, but {owner} has {there[0].name} there"
         return ""
@@ -207,7 +223,7 @@ class _Shrinker:
                 return
             failure = self._prober.run([case], self._calls, explain=True).get(case)
             witnesses = [Witness(failure, sighting) for sighting in failure.sightings] if failure else []
-            if plain := [each for each in witnesses if each.shows(cause.kind)]:
+            if plain := [each for each in witnesses if each.shows(cause.kind, cause.signature)]:
                 cause.shown = plain[0]
                 return
 
@@ -225,8 +241,9 @@ class _Shrinker:
             first = min(each.serial for each in failures)
             self._lines.append(f"it began part-way, after {plural(first, 'call')}: int32 passed before, and fails now")
         elif right and len(right) >= len(struck) + len(now):
+            others = " and others" * (len(right) > 4)
             self._lines.append(
-                f"only {', '.join([*struck, *sorted(now)])}: {', '.join(right[:4])}{' and others' * (len(right) > 4)} came out right"
+                f"only {', '.join([*struck, *sorted(now)])}: {', '.join(right[:4])}{others} came out right"
             )
         elif right:
             self._lines.append(f"not in {', '.join(right)}")

@@ -38,7 +38,7 @@ def lone_rank(options: Options) -> SweepReport:
 def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | None = None) -> SweepReport:
     libraries = ledger.roster.libraries if ledger.roster else ()
     setting = Setting(options, ranks, libraries[0] if libraries else None, ledger)
-    causes = find_causes(ledger.failures.values(), ranks) if ledger.causes is None else ledger.causes
+    causes = find_causes(ledger.failures.values()) if ledger.causes is None else ledger.causes
     halts = [halt for halt in ledger.halts if halt.kind not in _UNDECIDED]
     findings = (*(describe_cause(cause, setting) for cause in causes), *describe_halts(halts, setting))
     counts = count_cases(list(ledger.ops.values()))

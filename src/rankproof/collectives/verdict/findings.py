@@ -155,7 +155,8 @@ def _spans(spans: Spans) -> str:
 
 def _extent(cause: Cause, ops: tuple[str, ...], dtypes: tuple[str, ...], setting: Setting) -> str:
     roster, ranks = setting.ledger.roster, cause.ranks
-    who = roster.name(ranks) if roster and len(roster.holders("host")) > 1 else name_ranks(ranks)
+    several_hosts = roster and len(roster.holders("host")) > 1 and len(ranks) < setting.ranks
+    who = roster.name(ranks) if roster and several_hosts else name_ranks(ranks)
     types = ", ".join(dtypes) if len(dtypes) <= 4 else f"{len(dtypes)} dtypes"
     calls = "every op" if len(ops) == len(OPS) else ", ".join(ops)
     decoded = len({id(each.failure) for each in cause.witnesses})
