@@ -1,0 +1,53 @@
+"""Narrows a failing call from many ranks to a few, halving the group in each round."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rankproof.collectives.blame.judge import Hosts
+
+Group = tuple[int, ...]
+PANEL = 8
+"""The most ranks of which every pair is tried."""
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    group: Group
+    """The smallest that was seen to fail."""
+    disjoint: bool
+    """Whether two groups with no rank in common both failed."""
+
+
+def narrow(ranks: Group, failing: Callable[[list[Group]], list[Group]]) -> Narrowed:
+    """`failing` runs one round. If neither half fails, the fault needs a rank of each, and both sides are halved."""
+    disjoint = False
+    while len(ranks) > 2:
+        halves = _halves(ranks)
+        if not (failed := failing([half for half in halves if len(half) > 1])):
+            return Narrowed(_narrow_across(halves[0], halves[1], failing), disjoint)
+        ranks, disjoint = failed[0], disjoint or len(failed) > 1
+    return Narrowed(ranks, disjoint)
+
+
+def _narrow_across(left: Group, right: Group, failing: Callable[[list[Group]], list[Group]]) -> Group:
+    while len(left) + len(right) > 2:
+        sides = {a + b: (a, b) for a in _halves(left) for b in _halves(right)}
+        if not (failed := failing(list(sides))):
+            break
+        left, right = sides[failed[0]]
+    return left + right
+
+
+def _halves(ranks: Group) -> list[Group]:
+    middle = len(ranks) // 2
+    return [half for half in (ranks[:middle], ranks[middle:]) if half]
+
+
+def choose_panel(suspects: Sequence[int], hosts: Hosts) -> Group:
+    """The suspects, a second rank of each one's host, and witnesses from far away, to tell all culprits apart."""
+    size = len(hosts.names)
+    mates = [next((r for r in hosts.ranks_on(hosts.names[each]) if r != each), each) for each in suspects[:2]]
+    near = {hosts.names[rank] for rank in suspects}
+    far = [rank for rank in range(size) if hosts.names[rank] not in near] or list(range(size))
+    spread = [far[len(far) * part // 4] for part in range(4)]
+    return tuple(sorted(list(dict.fromkeys([*suspects, *mates, *spread, *range(min(size, PANEL))]))[:PANEL]))
