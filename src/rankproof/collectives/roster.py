@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from rankproof.backends.protocol import Library
+from rankproof.collectives.evidence import Halt
 from rankproof.collectives.options import Options
-from rankproof.units import Spans, members, merge_spans, name_ranks
+from rankproof.units import Spans, members, merge_spans, name_ranks, spans_of
 from rankproof.version import __version__
 
 _STEERING = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO|MPIR_CVAR|MPICH|I_MPI|UCX|UCC|FI|JACCL|MLX_JACCL|MLX_METAL)_\w+|XLA_FLAGS"
     r"|OMPI_MCA_(coll|btl|pml|mtl|op|mpi_yield)(_\w+)?"
 )
-_PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CRED|COOKIE|_RANK$|COORDINATOR|HOSTNAME|_DEVICES$", re.IGNORECASE)
+_PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASS|PWD|AUTH|CRED|COOKIE|_RANK$|COORDINATOR|HOSTNAME|IBV_DEVICES$", re.I)
+_LOGIN = re.compile(r"//[^/\s]*@")
 _PER_RANK_OPTIONS = ("ranks", "timeout")
 
 
@@ -31,8 +33,9 @@ class Roster:
     def merge(self, other: "Roster") -> "Roster":
         facts = {name: dict(values) for name, values in self.facts.items()}
         for name, values in other.facts.items():
+            known = facts.setdefault(name, {})
             for value, ranks in values.items():
-                facts.setdefault(name, {})[value] = merge_spans(facts.get(name, {}).get(value, ()) + ranks)
+                known[value] = merge_spans(known.get(value, ()) + ranks)
         return Roster(self.size, self.libraries, facts)
 
     def holders(self, fact: str) -> dict[str, tuple[int, ...]]:
@@ -52,6 +55,12 @@ class Roster:
         sides = [f"{value} on {self.name(ranks)}" for value, ranks in list(self.holders(fact).items())[:4]]
         return f"{fact.partition(':')[2]} is {', but '.join(sides)}"
 
+    def objection(self) -> str | None:
+        """Why some rank cannot run the sweep, if any cannot."""
+        for reason, ranks in sorted(self.facts.get("objection", {}).items()):
+            return reason if len(members(ranks)) == self.size else f"on {self.name(members(ranks))}: {reason}"
+        return None
+
     def name(self, ranks: Sequence[int]) -> str:
         """The ranks with their hosts."""
         wanted = set(ranks)
@@ -59,18 +68,31 @@ class Roster:
         return f"{name_ranks(ranks)} ({', '.join(hosts[:3])}{', ...' if len(hosts) > 3 else ''})"
 
 
-def introduce(ranks: Spans, size: int, device: str, libraries: Sequence[Library], options: Options) -> Roster:
+def introduce(
+    ranks: Spans, size: int, device: str, libraries: Sequence[Library], options: Options, objection: str | None = None
+) -> Roster:
     """These ranks' own entry. Facts under "plan:" must agree; those under "software:" and "variable:" should."""
     facts = {"host": socket.gethostname(), "device": device, "plan:rankproof's version": __version__}
     facts |= {f"software:{library.name}": library.version for library in libraries}
     facts["software:Python"] = platform.python_version()
+    facts |= {"objection": objection} if objection else {}
     for option in fields(options):
         if option.name not in _PER_RANK_OPTIONS:
             facts[f"plan:--{option.name.replace('_', '-')}"] = _spell(getattr(options, option.name))
     for name, value in os.environ.items():
         if _STEERING.fullmatch(name) and not _PRIVATE.search(name):
-            facts[f"variable:{name}"] = value[:200].encode(errors="replace").decode()
+            facts[f"variable:{name}"] = _LOGIN.sub("//", value)[:200].encode(errors="replace").decode()
     return Roster(size, tuple(libraries), {name: {value: ranks} for name, value in facts.items()})
+
+
+def find_disagreement(roster: Roster) -> Halt | None:
+    """Ranks with different plans would make different calls, and hang."""
+    if not (differences := roster.differing("plan:")):
+        return None
+    first, *others = (roster.describe(fact) for fact in differences)
+    odd = spans_of(rank for fact in differences for rank in roster.odd_ranks(fact))
+    advice = "no case was run: start every rank with the same flags and the same release of rankproof"
+    return Halt("disagreement", f"the ranks were started differently: {first}", odd, details=(*others, advice))
 
 
 def _spell(value: object) -> str:

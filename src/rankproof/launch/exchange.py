@@ -21,6 +21,7 @@ T = TypeVar("T")
 _COPIES = 3
 _FAN_IN = 8
 _FRAME = 256
+_ROUTES = (("all_gather", "uint8", None), ("all_reduce", "int32", "sum"), ("all_reduce", "uint8", "max"))
 
 
 class ExchangeError(RankproofError):
@@ -39,11 +40,18 @@ def wrap(body: bytes) -> bytes:
 
 def unwrap(message: bytes) -> bytes:
     length = len(message) // _COPIES
-    for start in range(0, length * _COPIES, length or 1):
-        body = message[start + 4 : start + length]
-        if message[start : start + 4] == struct.pack("<I", zlib.crc32(body, 1)):
-            return body
+    copies = [message[number * length : (number + 1) * length] for number in range(_COPIES)]
+    for copy in copies:
+        if _is_intact(copy):
+            return copy[4:]
+    a, b, c = (np.frombuffer(copy, np.uint8) for copy in copies)
+    if _is_intact(voted := bytes(a & b | a & c | b & c)):
+        return voted[4:]
     raise ExchangeError("a message between the ranks failed its checksum")
+
+
+def _is_intact(copy: bytes) -> bool:
+    return copy[:4] == struct.pack("<I", zlib.crc32(copy[4:], 1))
 
 
 class FolderMailbox:
@@ -139,14 +147,15 @@ class InBandExchange:
         return [frames[rank] for rank in range(len(labels))]
 
     def _by_every_route(self, message: bytes) -> Iterator[np.ndarray]:
-        backend, uint8 = self._backend, DTYPES["uint8"]
-        for op, reduction in (("all_gather", None), ("all_reduce", "sum"), ("all_reduce", "max")):
+        backend = self._backend
+        for op, name, reduction in _ROUTES:
+            dtype = DTYPES[name]
             rows = np.zeros((backend.size, len(message)), np.uint8)
             rows[backend.rank] = np.frombuffer(message, np.uint8)
             sent = (rows if reduction else rows[backend.rank]).flatten()
-            case = Case(op, "uint8", sent.size, reduction)
+            case = Case(op, name, sent.size // dtype.size, reduction)
             received = sent if backend.works_in_place(case) else np.zeros(rows.size, np.uint8)
-            views = (View(array, 0, uint8, (array.size,), (1,)) for array in (sent, received))
+            views = (View(array, 0, dtype, (array.size // dtype.size,), (1,)) for array in (sent, received))
             pieces = () if reduction else [len(message)] * backend.size
             with backend.bind([Request(case, next(views), next(views), (), pieces)]) as call:
                 call()

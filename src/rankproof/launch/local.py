@@ -100,7 +100,7 @@ class LocalJob:
         return child.returncode
 
     def how_it_ended(self, rank: int) -> str:
-        status = self.exit_status(rank, wait=2)
+        status = self.exit_status(rank, wait=1)
         if status is None:
             return "ended"
         if None in self._children:
@@ -111,6 +111,10 @@ class LocalJob:
         with suppress(KeyError, psutil.Error):
             return self._processes[rank].status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
+
+    def signal(self, rank: int, number: int) -> None:
+        with suppress(KeyError, psutil.Error):
+            self._processes[rank].send_signal(number)
 
     def new_output(self) -> list[str]:
         """The whole lines that the ranks have printed since the last call."""

@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 from rankproof.backends.protocol import Backend
 from rankproof.collectives.diagnose.examiner import Examiner
-from rankproof.collectives.evidence import Failure, Halt
+from rankproof.collectives.evidence import Failure
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.roster import Roster, introduce
+from rankproof.collectives.roster import Roster, find_disagreement, introduce
 from rankproof.collectives.run.crew import HaltError
 from rankproof.collectives.run.pulse import Phase, Pulse
 from rankproof.collectives.run.rank import RankCrew
 from rankproof.collectives.run.session import run_session
 from rankproof.errors import UsageError
 from rankproof.launch.exchange import Exchange
-from rankproof.units import plural, spans_of
+from rankproof.units import plural
 
 
 def library_timeout(options: Options) -> float:
@@ -30,6 +30,11 @@ def check_world(backend: Backend, name: str, expected: int | None) -> None:
         )
 
 
+def check_device(options: Options) -> None:
+    if options.device is not None and options.backend not in ("gloo", "nccl"):
+        raise UsageError(f"--device is for gloo and nccl, not {options.backend}: add --backend gloo or leave it out")
+
+
 def take_part(
     backend: Backend,
     exchange: Exchange,
@@ -37,24 +42,22 @@ def take_part(
     options: Options,
     ledger: Ledger,
     *,
+    objection: str | None = None,
     publish: Callable[[], None],
     interrupted: Callable[[], bool],
     keep_pending: Callable[[list[Failure]], None],
 ) -> None:
-    """Returns with the ranks in step and the same ledger on each."""
+    """Returns with the ranks in step and the same ledger on each. If any rank has an objection, all raise it."""
     rank = backend.rank
-    mine = introduce(((rank, rank + 1),), backend.size, backend.device, backend.libraries, options)
+    mine = introduce(((rank, rank + 1),), backend.size, backend.device, backend.libraries, options, objection)
     pulse.mark(0, Phase.EXCHANGING)
     ledger.roster = roster = exchange.combine(mine, Roster.merge)
     pulse.mark(0, Phase.CHECKING)
+    if (refusal := roster.objection()) is not None:
+        raise UsageError(refusal)
     publish()
-    if differences := roster.differing("plan:"):
-        first, *others = (roster.describe(fact) for fact in differences)
-        odd = spans_of(rank for fact in differences for rank in roster.odd_ranks(fact))
-        advice = "no case was run: start every rank with the same flags and the same release of rankproof"
-        ledger.add_halt(
-            Halt("disagreement", f"the ranks were started differently: {first}", odd, details=(*others, advice))
-        )
+    if (halt := find_disagreement(roster)) is not None:
+        ledger.add_halt(halt)
         return
     examiner = Examiner(backend.size, options.explain_time)
     crew = RankCrew(backend, exchange, pulse, examiner, interrupted=interrupted, keep_pending=keep_pending)

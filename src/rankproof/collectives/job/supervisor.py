@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping
 
 from rankproof.collectives.evidence import Failure, Halt
 from rankproof.collectives.job.folder import SUPERVISOR, JobFolder
-from rankproof.collectives.job.halts import explain_crash, explain_stall, patience
+from rankproof.collectives.job.halts import INTERRUPTED, explain_crash, explain_stall, patience
+from rankproof.collectives.job.member import check_device
+from rankproof.collectives.job.reporter import Reporter
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.run.pulse import Phase
@@ -28,6 +30,7 @@ _MOST_LAUNCHES = 25
 def supervise(options: Options, progress: Progress, environ: Mapping[str, str] | None = None) -> Ledger:
     """`deep` launches anew after a hang, a crash or an error, and goes on with the remaining cases."""
     assert options.ranks is not None
+    check_device(options)
     if warning := exposure(options.backend):
         progress.say(f"note: {warning}")
     ledger = Ledger()
@@ -52,6 +55,7 @@ class _Watch:
         self._folder = JobFolder(job.folder, SUPERVISOR)
         self._pulses = [self._folder.open_pulse(rank) for rank in range(job.ranks)]
         self._output: deque[str] = deque(maxlen=5)
+        self._reporter = Reporter(ledger, options, progress, 0, job.ranks)
         self._beats: list[int] = []
         self._idle = 0.0
         self._asked_at: float | None = None
@@ -91,6 +95,8 @@ class _Watch:
             self._relay_output()
         self._ledger = ledger = self._folder.receive("ledger") or self._ledger
         self._progress.update(ledger.status, ledger.fraction, 1)
+        self._reporter.ledger = ledger
+        self._reporter.keep_up()
 
     def _relay_output(self) -> None:
         for line in self._job.new_output():
@@ -117,9 +123,8 @@ class _Watch:
             )
         how = job.how_it_ended(dead[0])
         self._output.extend(line for line in job.new_output() if line.strip("= "))
-        return explain_crash(
-            dead[0], how, self._pulses[dead[0]].read(), tuple(f"| {line[:200]}" for line in self._output)
-        )
+        output = tuple(f"| {line[:200]}" for line in self._output)
+        return explain_crash(dead[0], how, self._pulses[dead[0]].read(), output)
 
     def _find_interrupt(self) -> Halt | None:
         if not (count := self._interrupts()):
@@ -129,7 +134,7 @@ class _Watch:
             self._folder.ask_to_stop()
         starting = any(pulse.phase == Phase.STARTING for pulse in self._pulses)
         if count > 1 or starting or time.monotonic() - self._asked_at > _SECONDS_TO_STOP:
-            return Halt("interrupt", "the sweep was interrupted")
+            return INTERRUPTED
         return None
 
     def _find_stall(self, elapsed: float) -> Halt | None:
@@ -137,13 +142,9 @@ class _Watch:
         beats = [pulse.beat for pulse in pulses]
         self._idle = self._idle + elapsed if beats == self._beats else 0.0
         self._beats = beats
-        limit = patience(
-            self._options.timeout,
-            starting=any(pulse.beat >> 3 == 0 and pulse.phase != Phase.DONE for pulse in pulses),
-            erred=any(pulse.has_error for pulse in pulses),
-            allowance=max(pulse.allowance for pulse in pulses),
-        )
-        if self._idle < limit:
+        if self._idle < min(self._options.timeout, 1):
             return None
         heard = {rank: pulse.read() for rank, pulse in enumerate(pulses) if not self._job.is_stopped(rank)}
+        if self._idle < (limit := patience(self._options.timeout, heard.values())):
+            return None
         return explain_stall(range(len(pulses)), heard, limit, silent="is stopped, as by SIGSTOP or a debugger")

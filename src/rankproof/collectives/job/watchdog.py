@@ -1,4 +1,8 @@
-"""Ends a job that another launcher started when a call hangs, with one report if the ranks can still be reached."""
+"""Ends a job that another launcher started when a call hangs, with one report if the ranks can still be reached.
+
+A rank in trouble alarms rank 0, which calls the roll and reports. If rank 0 is silent the last rank does so, and a
+rank that hears from neither reports alone.
+"""
 
 import faulthandler
 import os
@@ -8,138 +12,284 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, Protocol, Self
 
 import msgspec
 
-from rankproof.backends.protocol import Mailbox
+from rankproof.backends.protocol import Backend, Mailbox
 from rankproof.collectives.evidence import Failure, Halt
-from rankproof.collectives.job.halts import explain_stall, patience
-from rankproof.collectives.run.pulse import Pulse, Whereabouts
-from rankproof.launch.exchange import unwrap, wrap
+from rankproof.collectives.job.halts import INTERRUPTED, OWN_WORK_SECONDS, explain_departure, explain_stall, patience
+from rankproof.collectives.run.pulse import Phase, Pulse, Whereabouts
+from rankproof.launch.courier import Courier
+from rankproof.launch.gforker import is_under_gforker
+from rankproof.launch.siblings import end_stopped_siblings
+from rankproof.launch.streams import drain_output
+from rankproof.units import members, name_ranks
 
-_TICK = 0.1
-_SECONDS_TO_ANSWER = 1.5
-_SECONDS_TO_STOP = 2.0
-_SECONDS_TO_REPORT = 1.5
+_TICK = 0.05
+_RESTLESS_AFTER = 0.15
+_SECONDS_TO_ANSWER = 2.0
+# A launcher may kill the ranks a quarter of a second after it has signalled them, so what is known by then is stored.
+_FIRST_ANSWERS = 0.08
+_SECONDS_TO_STOP = 3.0
+_SECONDS_TO_REPORT = 3.0
 
-Conclude = Callable[[Halt, list[Failure], bool], int]
-"""Reports a halt and the failures not yet merged, for all ranks or (True) this one alone. Returns the exit status."""
+
+class Reporter(Protocol):
+    """`pending` are the failures that single ranks saw and had not yet merged."""
+
+    def keep(self, halt: Halt, pending: list[Failure]) -> None:
+        """Store what will stand if this process is killed."""
+
+    def report(self, halt: Halt, pending: list[Failure], *, alone: bool) -> int:
+        """Give the last word, for all ranks or this one alone. Returns the exit status."""
 
 
 @dataclass(frozen=True)
-class _LastWords:
+class _Answer:
     where: Whereabouts
-    pending: list[Failure]
+    idle: float
+    signalled: float
+    """Seconds since a signal asked this rank to stop, or 0."""
     halt: Halt | None
+    pending: list[Failure]
+
+
+@dataclass(frozen=True)
+class _Call:
+    """From the rank that leads: a request to answer or, with a status, to exit."""
+
+    leader: int
+    status: int | None = None
+    missing: tuple[int, ...] = ()
 
 
 class Watchdog:
     """A thread, because a blocked call releases the GIL but runs no signal handler."""
 
     def __init__(
-        self, pulse: Pulse, rank: int, timeout: float, interrupts: Callable[[], int], conclude: Conclude
+        self,
+        pulse: Pulse,
+        rank: int,
+        size: int,
+        timeout: float,
+        reporter: Reporter,
+        *,
+        arrival: float = OWN_WORK_SECONDS,
+        owns_process: bool = True,
     ) -> None:
-        self.size = rank + 1
-        self.mailbox: Mailbox | None = None
-        self.abort: Callable[[int], NoReturn] = os._exit
+        """`arrival` is how long the other ranks may take to join."""
+        self.size = size
+        self.interrupts: Callable[[], int] = lambda: 0
         self.pending: list[Failure] = []
-        self._pulse, self._rank, self._timeout = pulse, rank, timeout
-        self._interrupts, self._conclude = interrupts, conclude
+        self._pulse, self._rank, self._timeout, self._arrival = pulse, rank, timeout, arrival
+        self._reporter, self._owns_process = reporter, owns_process
+        self._abort: Callable[[int], NoReturn] = os._exit
+        self._courier: Courier | None = None
         self._halt: Halt | None = None
         self._status: int | None = None
+        # Counted in short steps, so that time in which the whole job was suspended is left out.
+        self._clock, self._ticked = 0.0, time.monotonic()
+        self._beat, self._moved_at = -1, 0.0
+        self._signalled_at: float | None = None
+        self._troubled_at: float | None = None
+        self._asked_at = self._alarmed_at = self._listened_at = self._armed_at = -1e9
         self._dismissed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
-    def __enter__(self) -> "Watchdog":
+    def __enter__(self) -> Self:
         self._thread.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._dismissed.set()
         self._thread.join()
+        if self._courier is not None:
+            self._courier.close(_SECONDS_TO_ANSWER)
+
+    def abort_with(self, backend: Backend) -> None:
+        if not is_under_gforker():
+            self._abort = backend.abort
+
+    def connect(self, mailbox: Mailbox | None) -> None:
+        self._courier = None if mailbox is None else Courier(mailbox)
 
     def give_up(self, halt: Halt) -> NoReturn:
         """From the main thread, when it cannot go on."""
         self._halt = halt
         self._thread.join()
-        self.abort(1)
+        self._abort(1)
 
     def reported(self, status: int) -> None:
         """The verdict stands from here on: a hang on the way out only ends the process."""
         self._status = status
 
+    @property
+    def _window(self) -> float:
+        return _SECONDS_TO_ANSWER + self.size / 500
+
     def _watch(self) -> None:
-        beat, idle, stopping = -1, 0.0, 0.0
-        while not self._dismissed.wait(_TICK):
-            pulse = self._pulse
-            beat, idle = pulse.beat, idle + _TICK if pulse.beat == beat else 0.0
-            stopping += _TICK * bool(self._interrupts())
-            limit = patience(self._timeout, starting=beat >> 3 == 0, erred=pulse.has_error, allowance=pulse.allowance)
-            self._arm_last_resort(limit + 30)
-            if stopping > _SECONDS_TO_STOP and not pulse.has_error:
-                self._halt = self._halt or Halt("interrupt", "the sweep was interrupted")
-            if self._halt or idle > limit or stopping > _SECONDS_TO_STOP or self._take("alarm") is not None:
-                if self._status is not None:
-                    self.abort(self._status)
-                self.abort(self._report(limit) if self._rank == 0 else self._answer(limit))
-        faulthandler.cancel_dump_traceback_later()
+        while self._tick():
+            troubled = self._is_in_trouble()
+            if self._status is not None:
+                # Until rank 0 is done, it may still be writing the report.
+                written = self._rank == 0 and self._pulse.phase == Phase.DONE
+                if self._clock - self._moved_at > self._timeout + (_SECONDS_TO_REPORT if written else OWN_WORK_SECONDS):
+                    self._leave(self._status)
+                continue
+            alarmed = self._listen(troubled)
+            if not (troubled or alarmed):
+                self._troubled_at = None
+                continue
+            if self._troubled_at is None:
+                self._troubled_at = self._clock
+            self._act(self._clock - max(self._troubled_at, self._asked_at))
+        if self._owns_process:
+            faulthandler.cancel_dump_traceback_later()
 
-    def _arm_last_resort(self, seconds: float) -> None:
-        """If a call hangs with the GIL held, or our own messages do, this shows where and exits 1."""
-        with suppress(OSError, ValueError, RuntimeError):
-            faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or 2)
+    def _tick(self) -> bool:
+        if self._dismissed.wait(_TICK):
+            return False
+        now = time.monotonic()
+        self._clock, self._ticked = self._clock + min(now - self._ticked, 0.5), now
+        if self._pulse.beat != self._beat:
+            self._beat, self._moved_at = self._pulse.beat, self._clock
+        if self._signalled_at is None and self.interrupts():
+            self._signalled_at = self._clock - _TICK
+        if self._owns_process and self._clock - self._armed_at > 1:
+            # If a call hangs with the GIL held, no thread of ours runs. This shows where, and exits 1.
+            self._armed_at = self._clock
+            with suppress(OSError, ValueError, RuntimeError):
+                limit = self._patience([self._pulse.read()]) + 30
+                faulthandler.dump_traceback_later(limit, exit=True, file=sys.__stderr__ or 2)
+        return True
 
-    def _report(self, waited: float) -> int:
-        """Rank 0 asks every rank where it is."""
-        words = {0: self._last_words()}
-        others = range(1, self.size)
-        for rank in others:
-            self._put(rank, "alarm", b"")
-        deadline = time.monotonic() + _SECONDS_TO_ANSWER + self.size / 500
-        while self.mailbox and len(words) < self.size and time.monotonic() < deadline:
-            time.sleep(0.02)
-            for rank in others:
-                if rank not in words and (message := self._take(f"last-{rank}")) is not None:
-                    words[rank] = msgspec.json.decode(message, type=_LastWords)
-        status = self._settle(words, waited, alone=False)
-        for rank in others:
-            self._put(rank, "over", bytes([status]))
-        time.sleep(_TICK)
-        return status
+    def _patience(self, ranks: list[Whereabouts]) -> float:
+        return patience(self._timeout, ranks, self._arrival)
 
-    def _answer(self, waited: float) -> int:
-        mine = self._last_words()
-        self._put(0, "alarm", b"")
-        self._put(0, f"last-{self._rank}", msgspec.json.encode(mine))
-        # Exiting sooner would make the launcher kill rank 0 before it has written the report.
-        deadline = time.monotonic() + _SECONDS_TO_ANSWER + _SECONDS_TO_REPORT + self.size / 500
-        while time.monotonic() < deadline:
-            if (status := self._take("over")) is not None:
-                return status[0]
-            time.sleep(0.02)
-        return self._settle({self._rank: mine}, waited, alone=True)
+    def _is_in_trouble(self) -> bool:
+        idle = self._clock - self._moved_at
+        if self._halt is not None or (self._signalled_at is not None and idle > _RESTLESS_AFTER):
+            return True
+        return idle > _TICK and idle > self._patience([self._pulse.read()])
 
-    def _last_words(self) -> _LastWords:
-        return _LastWords(self._pulse.read(), self.pending, self._halt)
+    def _listen(self, troubled: bool) -> bool:
+        """Answers a roll call, and says whether another rank has raised the alarm."""
+        restless = troubled or self._signalled_at is not None or self._clock - self._moved_at > _RESTLESS_AFTER
+        pause = self.size / 2000 if restless else self._window / 4
+        if self._courier is None or self._clock - self._listened_at < pause:
+            return False
+        self._listened_at = self._clock
+        mail = self._courier.fetch(["call", "alarm"] if self._rank == 0 else ["call"])
+        if "call" in mail:
+            call = msgspec.json.decode(mail["call"], type=_Call)
+            if call.status is not None:
+                self._leave(call.status, call.missing, follows=True)
+            self._asked_at = self._clock
+            self._courier.send([call.leader], f"answer-{self._rank}", msgspec.json.encode(self._answer()))
+        return "alarm" in mail
 
-    def _settle(self, words: dict[int, _LastWords], waited: float, *, alone: bool) -> int:
-        heard = {rank: each.where for rank, each in words.items()}
-        # With no side channel, or no rank 0 to ask round, nothing is known of the others.
-        asked = range(self.size) if self.mailbox and not alone else [*heard, *([0] if self.mailbox else [])]
-        given = [each.halt for each in words.values() if each.halt]
-        halt = given[0] if given and not any(where.error for where in heard.values()) else None
-        pending = [failure for each in words.values() for failure in each.pending]
-        return self._conclude(halt or explain_stall(asked, heard, waited), pending, alone)
+    def _act(self, unasked: float) -> None:
+        """`unasked` is how long this rank has been in trouble with no word from a leader."""
+        hurried = self._signalled_at is not None
+        # A leader that has been heard from needs time to finish its roll call and to report.
+        led = self._clock - self._asked_at < 4 * self._window + 2 * _SECONDS_TO_REPORT
+        turn = self._window + (self._window + _SECONDS_TO_REPORT) * led
+        if self._rank == 0:
+            self._lead()
+        elif self._courier is None:
+            # Exiting sooner would make the launcher kill rank 0 before it has written the report.
+            if unasked > _SECONDS_TO_REPORT:
+                self._settle({self._rank: self._answer()}, {self._rank}, alone=True)
+        elif self._rank == self.size - 1 and unasked > turn:
+            self._lead()
+        elif unasked > turn + self._window + _SECONDS_TO_REPORT:
+            self._settle({self._rank: self._answer()}, {0, self._rank}, alone=True)
+        elif self._clock - self._alarmed_at > self._window / 2:
+            self._alarmed_at = self._clock
+            self._courier.send([0], "alarm", b"")
+        elif hurried and not led and self._rank == self.size - 1 and 0 < unasked - 2 * _FIRST_ANSWERS < 3 * _TICK:
+            self._keep({self._rank: self._answer()}, [0])
 
-    def _put(self, to: int, topic: str, message: bytes) -> None:
-        # The side channel may have died with another rank; whatever it raises, we must still report.
-        with suppress(Exception):
-            if self.mailbox is not None:
-                self.mailbox.put(to, topic, wrap(message))
+    def _lead(self) -> None:
+        answers = self._call_roll()
+        if answers and self._status is None and not self._dismissed.is_set():
+            # If nobody answers the last rank, the side channel has died with rank 0, and tells nothing of the rest.
+            cut_off = self._courier is None or (self._rank and len(answers) == 1)
+            self._settle(answers, {0, self._rank} if cut_off else set(range(self.size)), alone=False)
+        for _ in range(int(self._window / 8 / _TICK)):
+            self._tick()
 
-    def _take(self, topic: str) -> bytes | None:
-        with suppress(Exception):
-            if self.mailbox is not None and (message := self.mailbox.take(topic)) is not None:
-                return unwrap(message)
-        return None
+    def _call_roll(self) -> dict[int, _Answer]:
+        answers: dict[int, _Answer] = {}
+        if self._courier is not None:
+            topics = {f"answer-{rank}": rank for rank in range(self.size) if rank != self._rank}
+            self._courier.send(list(topics.values()), "call", msgspec.json.encode(_Call(self._rank)))
+            started, kept = self._clock, False
+            while topics and self._clock - started < self._window and self._tick():
+                for topic, message in self._courier.fetch(list(topics)).items():
+                    answers[topics.pop(topic)] = msgspec.json.decode(message, type=_Answer)
+                if self._rank and self._is_overruled():
+                    return {}
+                late = not topics or self._clock - started > _FIRST_ANSWERS
+                if late and not kept and self._signalled_at is not None and self._status is None:
+                    kept = True
+                    self._keep(answers | {self._rank: self._answer()}, list(topics.values()))
+        return answers | {self._rank: self._answer()}
+
+    def _is_overruled(self) -> bool:
+        """Whether rank 0 turns out to be there after all."""
+        asked_at = self._asked_at
+        self._listen(True)
+        return self._asked_at != asked_at
+
+    def _answer(self) -> _Answer:
+        signalled = 0.0 if self._signalled_at is None else self._clock - self._signalled_at
+        return _Answer(self._pulse.read(), self._clock - self._moved_at, signalled, self._halt, self.pending)
+
+    def _keep(self, answers: dict[int, _Answer], unheard: list[int]) -> None:
+        """So soon, a silent rank may only be slow, which makes no finding."""
+        silent = Halt("silence", f"a signal ended the job, and {name_ranks(unheard)} did not answer")
+        self._reporter.keep(silent if unheard else INTERRUPTED, _pending(answers))
+
+    def _settle(self, answers: dict[int, _Answer], asked: set[int], *, alone: bool) -> None:
+        """Ends the process, unless the job turns out to be slow and not stuck."""
+        if (halt := self._judge(answers, asked)) is None:
+            return
+        status = self._reporter.report(halt, _pending(answers), alone=alone)
+        drain_output()
+        missing = members(halt.missing)
+        if self._courier is not None and not alone:
+            others = [rank for rank in answers if rank != self._rank]
+            self._courier.send(others, "call", msgspec.json.encode(_Call(self._rank, status, missing)))
+            self._courier.close(self._window / 2)
+            time.sleep(4 * _TICK)
+        self._leave(status, missing)
+
+    def _judge(self, answers: dict[int, _Answer], asked: set[int]) -> Halt | None:
+        heard = {rank: each.where for rank, each in sorted(answers.items())}
+        unheard = sorted(asked.difference(heard))
+        erred = any(where.error for where in heard.values())
+        given = next((each.halt for _, each in sorted(answers.items()) if each.halt), None)
+        signalled = max(each.signalled for each in answers.values())
+        idle, limit = min(each.idle for each in answers.values()), self._patience(list(heard.values()))
+        if unheard and (given or erred or (signalled and idle > self._window / 2)):
+            started = any(where.trial for where in heard.values())
+            return explain_departure(unheard, heard) if started or not given else given
+        if given and not erred:
+            return given
+        if given or idle > limit:
+            return explain_stall(asked, heard, limit)
+        return INTERRUPTED if signalled > _SECONDS_TO_STOP and not erred else None
+
+    def _leave(self, status: int, missing: tuple[int, ...] = (), *, follows: bool = False) -> NoReturn:
+        end_stopped_siblings(missing)
+        if follows:
+            time.sleep(10 * _TICK)  # The leader's abort ends us too, with one message and not one a rank.
+        # An abort that itself hangs, with the GIL held, must not keep the job alive.
+        faulthandler.dump_traceback_later(_SECONDS_TO_REPORT, exit=True, file=os.open(os.devnull, os.O_WRONLY))
+        self._abort(status)
+
+
+def _pending(answers: dict[int, _Answer]) -> list[Failure]:
+    return [failure for each in answers.values() for failure in each.pending]

@@ -12,7 +12,7 @@ from rankproof.collectives.meaning import buffer_counts
 from rankproof.units import KIB, MIB
 
 PULSE_BYTES = 64 * KIB
-_HEADER = struct.Struct("qqdii")
+_HEADER = struct.Struct("qqdiiq")
 _ERROR_AT, _TRIAL_AT = _HEADER.size, 2 * KIB
 # A call gets more time than the timeout for its size, at a rate that even a crowded machine keeps up.
 _SLOWEST_BYTES_A_SECOND = 16 * MIB
@@ -34,6 +34,8 @@ class Whereabouts:
     trial: Trial | None
     serial: int
     error: str | None
+    allowance: float = 0.0
+    """Seconds beyond the timeout that the current call may take."""
 
 
 class Pulse:
@@ -43,7 +45,7 @@ class Pulse:
 
     def begin(self, trial: Trial, step: int, world: int) -> None:
         """`step` is that of the trial's first call."""
-        encoded = msgspec.json.encode(trial)
+        encoded = msgspec.json.encode(trial)[: PULSE_BYTES - _TRIAL_AT]
         case = trial.case
         moved = max(buffer_counts(case, case.group_size(world))) * case.itemsize * case.depth
         self._memory[_TRIAL_AT : _TRIAL_AT + len(encoded)] = encoded
@@ -55,7 +57,7 @@ class Pulse:
     def mark_error(self, message: str) -> None:
         encoded = message.encode(errors="replace")[: _TRIAL_AT - _ERROR_AT]
         self._memory[_ERROR_AT : _ERROR_AT + len(encoded)] = encoded
-        struct.pack_into("i", self._memory, _HEADER.size - 4, len(encoded))
+        struct.pack_into("=iq", self._memory, _HEADER.size - 12, len(encoded), self.beat >> 3)
 
     @property
     def beat(self) -> int:
@@ -66,25 +68,13 @@ class Pulse:
     def phase(self) -> Phase:
         return Phase(self.beat & 7)
 
-    @property
-    def allowance(self) -> float:
-        """Seconds beyond the timeout that the current call may take."""
-        return float(_HEADER.unpack_from(self._memory)[2])
-
-    @property
-    def has_error(self) -> bool:
-        return bool(_HEADER.unpack_from(self._memory)[4])
-
     def read(self) -> Whereabouts:
-        beat, first_step, _, trial_length, error_length = _HEADER.unpack_from(self._memory)
+        beat, first_step, allowance, trial_length, error_length, error_step = _HEADER.unpack_from(self._memory)
         try:
             trial = msgspec.json.decode(self._memory[_TRIAL_AT : _TRIAL_AT + trial_length], type=Trial)
         except msgspec.DecodeError:
             trial = None  # None has begun, or the rank was cut off while writing it.
         error = bytes(self._memory[_ERROR_AT : _ERROR_AT + error_length]).decode(errors="replace")
-        step = beat >> 3
+        step = error_step if error else beat >> 3
         serial = trial.serial + max(0, min(step - first_step, trial.calls - 1)) * trial.case.depth if trial else 0
-        return Whereabouts(Phase(beat & 7), step, trial, serial, error or None)
-
-    def release(self) -> None:
-        self._words.release()
+        return Whereabouts(Phase(beat & 7), step, trial, serial, error or None, allowance)

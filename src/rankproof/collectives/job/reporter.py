@@ -1,0 +1,66 @@
+"""Reports from a sweep that has not ended in order: kept on disk in case of a kill, or given after a halt."""
+
+import threading
+import time
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+
+from rankproof.collectives.evidence import Failure, Halt
+from rankproof.collectives.ledger import Ledger
+from rankproof.collectives.options import Options
+from rankproof.collectives.results import SweepReport
+from rankproof.collectives.verdict.conclude import conclude
+from rankproof.errors import UsageError
+from rankproof.progress import Progress
+
+_UNFINISHED = Halt("silence", "the sweep has not ended: it is still running, or its processes were killed")
+_KEEP_SECONDS = 5.0
+# Drawing a report from many failures is slow, and must not eat into the sweep.
+_WORK_FOR_EACH_KEEP = 50
+
+
+class Reporter:
+    def __init__(self, ledger: Ledger, options: Options, progress: Progress, rank: int, size: int) -> None:
+        self.ledger, self.size = ledger, size
+        self._options, self._progress, self._rank = options, progress, rank
+        self._lock = threading.Lock()
+        self._due = 0.0
+        self._closed = False
+
+    def keep_up(self) -> None:
+        """Call as often as you like: now and then it stores the report so far, which is never a pass."""
+        started = time.monotonic()
+        if started >= self._due:
+            self.keep(_UNFINISHED, [])
+            self._due = started + max(_KEEP_SECONDS, _WORK_FOR_EACH_KEEP * (time.monotonic() - started))
+
+    def keep(self, halt: Halt, pending: list[Failure]) -> None:
+        # The ledger may change under the watchdog's thread, and then a later report will do.
+        with self._lock, suppress(RuntimeError):
+            if not self._closed:
+                self._progress.keep(self._draw(halt, pending, alone=False))
+
+    def report(self, halt: Halt, pending: list[Failure], *, alone: bool) -> int:
+        with self._lock:
+            report = self._draw(halt, pending, alone=alone)
+            self._closed = True
+            try:
+                self._progress.finish_alone(report, self._rank) if alone else self._progress.finish(report)
+            except (UsageError, OSError) as error:
+                with suppress(OSError):
+                    self._progress.say(str(error))
+        return report.exit_status
+
+    def finish(self, report: SweepReport) -> None:
+        with self._lock:
+            closed, self._closed = self._closed, True
+            if not closed:
+                self._progress.finish(report)
+
+    def _draw(self, halt: Halt, pending: list[Failure], *, alone: bool) -> SweepReport:
+        old = self.ledger
+        ledger = replace(old, ops=deepcopy(old.ops), failures=dict(old.failures), halts=list(old.halts))
+        ledger.add_pending(pending)
+        ledger.add_halt(halt)
+        return conclude(ledger, self._options, self.size, only_rank=self._rank if alone else None)

@@ -1,0 +1,107 @@
+"""`rankproof.preflight`: a short sweep of the process group that a program already has."""
+
+import io
+import sys
+from typing import Any
+
+from rankproof.backends.existing import adopt_group
+from rankproof.backends.protocol import Backend
+from rankproof.collectives.job.joined import Post, sweep_at
+from rankproof.collectives.job.member import check_device
+from rankproof.collectives.job.reporter import Reporter
+from rankproof.collectives.job.watchdog import Watchdog
+from rankproof.collectives.ledger import Ledger
+from rankproof.collectives.options import Options, check_number, check_timeout
+from rankproof.collectives.results import SweepReport
+from rankproof.collectives.run.pulse import PULSE_BYTES, Pulse
+from rankproof.collectives.verdict.conclude import lone_rank
+from rankproof.errors import RankproofError, choose
+from rankproof.findings import Report
+from rankproof.launch.exchange import open_exchange
+from rankproof.progress import Progress
+from rankproof.units import KIB, MIB
+
+__all__ = ["PreflightError", "preflight"]
+
+# NCCL opens, and keeps, a connection to every peer for these, which a job that does not use them should not pay for.
+_POINT_TO_POINT = ("all_to_all", "send_recv")
+_OPS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
+# One element past the commonest switches, so that each algorithm runs with a tail.
+_SIZES = (140, 32 * KIB + 4, 64 * KIB + 4, MIB + 4)
+_LARGEST_BUFFER = 32 * MIB
+_EXPLAIN_SECONDS = 3.0
+# Ranks reach the call at different times, as when one is still loading data.
+_SECONDS_TO_ARRIVE = 1800.0
+
+
+class PreflightError(RankproofError):
+    """The process group returned wrong bytes, or could not be checked. `report` has the findings."""
+
+    def __init__(self, report: SweepReport) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return _spell(self.report)
+
+
+class _ToStandardError(Progress):
+    def finish(self, report: Report) -> None:
+        print(_spell(report).encode("ascii", "backslashreplace").decode(), file=sys.stderr, flush=True)
+
+    def finish_alone(self, report: Report, rank: int) -> None:
+        self.finish(report)
+
+
+def preflight(
+    group: Any = None, *, timeout: str | float | None = None, seed: int = 0, device: str | None = None
+) -> SweepReport:
+    """Check the process group of this torch, mpi4py or MLX program. Every rank must call it.
+
+    `group` is an mpi4py communicator or an MLX group; by default, all ranks. A fault raises `PreflightError` on every
+    rank. No exception can leave a call that hangs, so after `timeout` seconds (30 by default) a hang prints its
+    finding and ends the process with status 1. A group of one rank gives an inconclusive report.
+    """
+    limit, seed = check_timeout(timeout), check_number("seed", seed, 0, 2**64 - 1)
+    arrival = _SECONDS_TO_ARRIVE if timeout is None else limit
+    device = None if device is None else choose("device", device, ("cpu", "cuda"))
+    pulse = Pulse(bytearray(PULSE_BYTES))
+    with adopt_group(group, 4 * limit + 600, device) as (name, backend):
+        options = _options(name, backend, limit, seed, device)
+        check_device(options)
+        if backend.size == 1:
+            return lone_rank(options)
+        reporter = Reporter(Ledger(), options, _ToStandardError(), backend.rank, backend.size)
+        watchdog = Watchdog(pulse, backend.rank, backend.size, limit, reporter, arrival=arrival, owns_process=False)
+        with watchdog:
+            watchdog.abort_with(backend)
+            watchdog.connect(mailbox := backend.mailbox())
+            exchange = open_exchange(backend, mailbox)
+            report = sweep_at(Post(pulse, reporter, watchdog), backend, exchange, options, Progress())
+    if report.verdict != "pass":
+        raise PreflightError(report)
+    return report
+
+
+def _options(name: str, backend: Backend, timeout: float, seed: int, device: str | None) -> Options:
+    return Options(
+        backend=name,
+        profile="quick",
+        ops=_OPS if name == "nccl" else (*_OPS, *_POINT_TO_POINT),
+        dtypes=("int32", "float32", "bfloat16"),
+        reductions=("sum",),
+        sizes=tuple(size for size in _SIZES if size == _SIZES[0] or size * backend.size <= _LARGEST_BUFFER),
+        timeout=timeout,
+        seed=seed,
+        explain_time=_EXPLAIN_SECONDS,
+        device=device,
+    )
+
+
+def _spell(report: Report) -> str:
+    text = io.StringIO()
+    print(f"rankproof's preflight: {report.verdict}: {report.summary}", file=text, end="")
+    for finding in report.findings[:4]:
+        lines = (f"{finding.kind}: {finding.summary}", *finding.details)
+        print(f"\n{finding.title}", *lines, sep="\n  ", file=text, end="")
+    return text.getvalue()

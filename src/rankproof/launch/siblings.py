@@ -1,0 +1,39 @@
+"""Ends stopped ranks of our own job, on which mlx.launch would wait for ever and torchrun for half a minute."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+import psutil
+
+from rankproof.errors import UsageError
+from rankproof.launch.gforker import is_under_gforker
+from rankproof.launch.launchers import Launcher, find_launcher
+
+_JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID")
+_SECONDS_APART = 10
+
+
+def end_stopped_siblings(ranks: Collection[int]) -> None:
+    """Only processes that our own parent started along with us, with our command line, as one of these ranks."""
+    me = psutil.Process()
+    with suppress(psutil.Error):
+        parent = me.parent()
+        for other in parent.children() if parent and ranks else ():
+            with suppress(psutil.Error, UsageError):
+                if other.status() == psutil.STATUS_STOPPED and _is_twin(me, other):
+                    launcher = find_launcher(other.environ())
+                    if launcher is not None and launcher.rank in ranks and _waits_for_it(launcher):
+                        other.kill()
+
+
+def _waits_for_it(launcher: Launcher) -> bool:
+    return launcher.name in ("torchrun", "mlx.launch") or is_under_gforker()
+
+
+def _is_twin(me: psutil.Process, other: psutil.Process) -> bool:
+    mine, theirs = me.environ(), other.environ()
+    return (
+        other.cmdline() == me.cmdline()
+        and abs(other.create_time() - me.create_time()) < _SECONDS_APART
+        and all(mine.get(name) == theirs.get(name) for name in _JOB_VARIABLES)
+    )

@@ -1,0 +1,1 @@
+"""A pytest plugin that runs a test on real ranks."""
