@@ -4,7 +4,7 @@ from rankproof.collectives.sim import mechanisms as m
 from rankproof.collectives.sim.fault import Entry, Fault, Stage
 from rankproof.collectives.sim.settings import HOW, KEYS, Settings, read_settings
 from rankproof.errors import UsageError, choose
-from rankproof.units import KIB, MIB
+from rankproof.units import MIB
 
 _REDUCING = "op=all_reduce+reduce_scatter+reduce"
 _FLOAT_SUMS = "dtype=float32,reduce=sum"
@@ -122,7 +122,7 @@ _REPORTED = (
           "sums are wrong only above a size, and only between hosts"),
     Entry("nccl-2001", "stale", Stage.OUTPUT, m.deliver_earlier,
           "op=all_reduce,above=768KiB,upto=1MiB,rate=30%,start=-64KiB,ago=1,pool=one",
-          "wrong in about 30% of calls near 1 MiB", shows_by=768 * KIB),
+          "wrong in about 30% of calls near 1 MiB"),
     Entry("nccl-tests-172", "bit-flip", Stage.WIRE, m.flip_bit, "host=1,rate=2%,bit=9",
           "one host corrupts data now and then"),
     Entry("rccl-1556", "miscounted", Stage.RESULT, m.keep_own, "op=all_reduce,past=128",

@@ -1,73 +1,107 @@
 """Fits a sweep's plan to one process that plays every rank, wherever the user has not chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from math import ceil, inf
 
 from rankproof.cases import DTYPES, OPS, REDUCTIONS, Case
 from rankproof.collectives.meaning import buffer_counts
 from rankproof.collectives.options import Options
-from rankproof.collectives.plan.profiles import largest_size
+from rankproof.collectives.plan.choice import plan_sweep
+from rankproof.collectives.plan.profiles import largest_size, why_unsupported
 from rankproof.collectives.sim.cluster import JACCL_OPS, Cluster
 from rankproof.collectives.sim.crew import EVERY_RANK_UP_TO
 from rankproof.collectives.sim.fault import Fault
-from rankproof.collectives.sim.settings import DIRECT, MESH
+from rankproof.collectives.sim.settings import DIRECT, MESH, RING
 from rankproof.errors import UsageError
-from rankproof.units import KIB, plural, rough_size
+from rankproof.units import KIB, MIB, plural, rough_size
 
 _LARGEST = 128 * KIB
 _FEW_RANKS = 8
-_DTYPES = ("int32", "float32", "bfloat16")
-_DTYPES_AT_SCALE = ("int32", "bfloat16")
+_OPS = ("all_reduce", "all_gather", "send_recv")
+_DTYPES, _DTYPES_AT_SCALE = ("int32", "float32"), ("int32", "bfloat16")
 _SIZES_AT_SCALE = (4, 140, KIB + 4)
+_PAST_ONSET = 132
+_STRIKES_WANTED = 6
+_MOST_CALLS = 200_000
 # A call's inputs are copied once, and a fault works on up to three copies of an output.
 _SPARE_BUFFERS = 4
 
 
-def fit_plan(options: Options, cluster: Cluster, faults: Sequence[Fault]) -> tuple[Options, list[str]]:
-    """The options to run, and the flags that were chosen for the user."""
-    chosen = [f"-n {cluster.size}"] if options.ranks is None else []
+def fit_plan(options: Options, cluster: Cluster, faults: Sequence[Fault]) -> Options:
+    """An ordinary plan, cut down to take seconds, that reaches the sizes and makes the calls that the faults need."""
     options = replace(options, ranks=cluster.size)
     if options.replay:
-        return options, []
+        return options
     faults = [fault for fault in faults if fault.entry.mechanism is not None]
-    crowded = cluster.size > _FEW_RANKS
-    if options.ops is None and cluster.transport != DIRECT:
-        options = replace(options, ops=JACCL_OPS)
-        chosen.append(f"--ops {','.join(JACCL_OPS)}")
+    fitted = _narrow(options, cluster, faults, rare=False)
+    if options.repeat is None and options.duration is None and _repeat_needed(fitted, cluster, faults):
+        fitted = _narrow(options, cluster, faults, rare=True)
+        return replace(fitted, repeat=_repeat_needed(fitted, cluster, faults))
+    return fitted
+
+
+def spell_choices(asked: Options, fitted: Options) -> str:
+    """The flags that `fit_plan` added."""
+    flags = {"ranks": "-n", "reductions": "--reduce", "max_size": "--max-size"}
+    words = []
+    for name in ("ranks", "ops", "dtypes", "reductions", "sizes", "max_size", "repeat"):
+        if (value := getattr(fitted, name)) != getattr(asked, name):
+            value = rough_size(value).replace(" ", "") if name == "max_size" else value
+            words += [flags.get(name, f"--{name}"), ",".join(map(str, value)) if isinstance(value, tuple) else value]
+    return " ".join(map(str, words))
+
+
+def _narrow(options: Options, cluster: Cluster, faults: Sequence[Fault], *, rare: bool) -> Options:
+    """A rare fault gets few cases, so that each can be called often."""
+    crowded, jaccl = cluster.size > _FEW_RANKS, cluster.transport != DIRECT
+
+    def named(key: str, usual: Iterable[str], order: Iterable[str]) -> tuple[str, ...]:
+        asked = [getattr(fault.settings, key) for fault in faults]
+        wanted = set().union(*asked, () if rare and all(asked) else usual)
+        return tuple(name for name in order if name in wanted)
+
+    if options.ops is None and (faults or jaccl):
+        options = replace(options, ops=named("op", _OPS if faults else JACCL_OPS, OPS))
     if options.dtypes is None and (faults or crowded):
-        wanted = {
-            *(_DTYPES_AT_SCALE if crowded else _DTYPES),
-            *(name for fault in faults for name in fault.settings.dtype),
-        }
-        if any(size % DTYPES[name].size for size in options.sizes or () for name in wanted) or options.max_size == 1:
-            wanted.add("uint8")
-        options = replace(options, dtypes=tuple(name for name in DTYPES if name in wanted))
-        chosen.append(f"--dtypes {','.join(options.dtypes or ())}")
-    if options.reductions is None and crowded:
-        wanted = {"sum", *(name for fault in faults for name in fault.settings.reduce)}
-        options = replace(options, reductions=tuple(name for name in REDUCTIONS if name in wanted))
-        chosen.append(f"--reduce {','.join(options.reductions or ())}")
-    if options.sizes is None and options.max_size is None:
-        onsets = [_onset(fault) for fault in faults]
-        if crowded:
-            item = max(4, *(DTYPES[name].size for name in options.dtypes or ()))
-            sizes = {*_SIZES_AT_SCALE, *(onset + 132 for onset in onsets if onset >= KIB)}
-            options = replace(options, sizes=tuple(sorted({-(-size // item) * item for size in sizes})))
-            chosen.append(f"--sizes {','.join(map(str, options.sizes or ()))}")
-        else:
-            largest = max([_LARGEST, *(1 << onset.bit_length() for onset in onsets)])
-            options = replace(options, max_size=largest)
-            chosen.append(f"--max-size {rough_size(largest).replace(' ', '')}")
-    return options, chosen
+        usual = _DTYPES[:1] if rare else _DTYPES_AT_SCALE if crowded else _DTYPES
+        bytewise = any(size % 4 for size in options.sizes or ()) or (options.max_size or 4) < 4
+        options = replace(options, dtypes=named("dtype", [*usual, *["uint8"] * bytewise], DTYPES))
+    if options.reductions is None and (faults or crowded) and options.profile != "deep":
+        options = replace(options, reductions=named("reduce", ["sum"], REDUCTIONS))
+    if options.sizes is not None or options.max_size is not None:
+        return options
+    onsets = [_onset(fault) for fault in faults]
+    if not (crowded or rare):
+        return replace(options, max_size=max([_LARGEST, *(1 << onset.bit_length() for onset in onsets)]))
+    item = max(4, *(DTYPES[name].size for name in options.dtypes or ()))
+    sizes = [min(onset + _PAST_ONSET, f.settings.upto or inf) for onset, f in zip(onsets, faults, strict=True)]
+    sizes += [] if rare else _SIZES_AT_SCALE
+    return replace(options, sizes=tuple(sorted({max(1, int(size) // item) * item for size in sizes})))
 
 
 def _onset(fault: Fault) -> int:
-    """The size up to which a fault cannot show."""
+    """The size up to which a fault may be unable to show."""
     settings = fault.settings
-    start, by = (0 if offset.percent else offset.amount for offset in (settings.start, settings.by))
-    frames = settings.frame and settings.frame >= 2 and settings.frame * 1024 * KIB * settings.wires
-    wires = 512 * KIB * (settings.on == MESH) + 64 * KIB if settings.wire or settings.direction else 0
-    return max(fault.entry.shows_by, settings.above or 0, start, abs(by), frames or 0, wires)
+    offsets = (abs(offset.amount) for offset in (settings.start, settings.by) if not offset.percent)
+    # The ring cuts a message into a slice for each wire and direction, and only a slice above 1 MiB has a third frame.
+    frames = max(0, (settings.frame or 0) - 1) * settings.wires * (2 * MIB if settings.on == RING else MIB)
+    wires = (512 * KIB if settings.on == MESH else 64 * KIB) if settings.names_frames else 0
+    return max(fault.entry.shows_by, settings.above or 0, *offsets, frames, wires)
+
+
+def _repeat_needed(options: Options, cluster: Cluster, faults: Sequence[Fault]) -> int | None:
+    """The calls of each case with which every fault strikes several times, if the plan's own are too few."""
+    waits = {f: f.settings.after + _STRIKES_WANTED * f.settings.every / f.settings.rate for f in faults}
+    if all(wait == _STRIKES_WANTED for wait in waits.values()):
+        return None
+    plan = [trial for trial in plan_sweep(options, cluster) if why_unsupported(trial.case, cluster) is None]
+    repeats = []
+    for fault, wait in waits.items():
+        fitting = [trial.calls for trial in plan if fault.fits(trial.case)]
+        if 0 < sum(fitting) < wait:
+            repeats.append(min(ceil(wait / len(fitting)), max(3, _MOST_CALLS // len(plan))))
+    return max(repeats, default=None)
 
 
 def check_fits(options: Options, cluster: Cluster, faults: Sequence[Fault], available: int) -> None:

@@ -16,7 +16,7 @@ from rankproof.collectives.run.session import run_session
 from rankproof.collectives.sim.catalogue import CATALOGUE, NONE, read_fault
 from rankproof.collectives.sim.cluster import Cluster, build_cluster
 from rankproof.collectives.sim.crew import EVERY_RANK_UP_TO, SimCrew
-from rankproof.collectives.sim.defaults import check_fits, fit_plan
+from rankproof.collectives.sim.defaults import check_fits, fit_plan, spell_choices
 from rankproof.collectives.sim.fault import Fault, Stage
 from rankproof.collectives.sim.settings import CLUSTER, HOW, MAX_RANKS, WHEN, WHERE, WHO
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
@@ -38,7 +38,7 @@ def simulate(options: Options, progress: Progress) -> SweepReport:
     cluster = build_cluster(faults, None if options.ranks is None else check_number("-n", options.ranks, 1, MAX_RANKS))
     if cluster.size == 1:
         return replace(lone_rank(options), simulated=True)
-    options, chosen = fit_plan(options, cluster, faults)
+    asked, options = options, fit_plan(options, cluster, faults)
     check_fits(options, cluster, faults, available_memory())
     progress.say(f"simulating {plural(cluster.size, 'rank')} in this process")
     ledger = Ledger(roster=_roster(cluster, faults, options.seed))
@@ -51,7 +51,7 @@ def simulate(options: Options, progress: Progress) -> SweepReport:
                 SimCrew(cluster, faults, examiner, options.timeout, lambda: interrupts() > 0), options, ledger, progress
             )
         report = conclude(ledger, options, cluster.size)
-    return replace(report, notes=(*report.notes, *_notes(report, options, faults, chosen)))
+    return replace(report, notes=(*report.notes, *_notes(report, options, faults, spell_choices(asked, options))))
 
 
 def _run(crew: SimCrew, options: Options, ledger: Ledger, progress: Progress) -> None:
@@ -86,12 +86,12 @@ def _disagreement(ledger: Ledger) -> Halt | None:
     return Halt("disagreement", text, spans_of(ledger.roster.odd_ranks("plan:--seed")))
 
 
-def _notes(report: SweepReport, options: Options, faults: Sequence[Fault], chosen: list[str]) -> Iterator[str]:
+def _notes(report: SweepReport, options: Options, faults: Sequence[Fault], chosen: str) -> Iterator[str]:
     for spec, fault in zip(options.faults, faults, strict=True):
         if fault.entry is not NONE:
             yield f"planted {spec}" + ("" if ":" in spec else f": {fault.entry.summary}")
-    if chosen:
-        yield f"chosen to suit the simulator: {' '.join(chosen)}"
+    if chosen and not options.replay:
+        yield f"chosen to suit the simulator: {chosen}"
     if report.ranks > EVERY_RANK_UP_TO:
         yield "in each call one rank was computed for all that no fault reaches, and two for all that a fault does"
     if report.verdict == "pass" and not options.replay and any(fault.entry is not NONE for fault in faults):
