@@ -8,7 +8,7 @@ from functools import cache
 
 import pytest
 from support import planted
-from support.catalogue import ENDS_THE_JOB, RANKS, as_flags, narrow_plan
+from support.catalogue import ENDS_THE_JOB, RANKS, as_flags, narrow_plan, replay_status
 from support.command import BIN, needs
 from support.command import rankproof as command
 
@@ -42,8 +42,8 @@ def test_a_simulated_fault_is_caught_and_its_token_fails_with_it_and_passes_with
     assert report.exit_status == 1
     # Ranks that were started differently make no call, so there is none to replay.
     for finding in (each for each in report.findings if each.kind != "disagreement"):
-        assert replay(finding.replay).exit_status == 1
-        assert replay(finding.replay, fault=["none"]).exit_status == 0
+        assert replay_status(finding.replay) == 1
+        assert replay_status(finding.replay, with_fault=False) == 0
 
 
 def test_95_percent_of_simulated_faults_get_their_true_kind_first():
@@ -55,8 +55,10 @@ def sweep_beneath_mpi(plans, folder):
     needs(launcher.exists(), "MPICH")
     (folder / "plans").write_text(json.dumps(plans))
     subprocess.run(
-        [launcher, "-n", str(RANKS), sys.executable, planted.__file__, folder / "plans", folder / "results"],
-        env=os.environ | {"UCX_TLS": "self,sm", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OPENBLAS_NUM_THREADS": "1"},
+        [launcher, "-n", str(RANKS), sys.executable, "-m", "support.planted", folder / "plans", folder / "results"],
+        env=os.environ
+        | {"PYTHONPATH": planted.python_path()}
+        | {"UCX_TLS": "self,sm", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OPENBLAS_NUM_THREADS": "1"},
         stdin=subprocess.DEVNULL,
         check=True,
         timeout=3600,

@@ -24,12 +24,16 @@ from rankproof.collectives.sim.fault import Stage
 from rankproof.collectives.sim.peers import HeldPeers, read_view, write_view
 from rankproof.collectives.sim.sabotage import Saboteur
 
-VARIABLE = "RANKPROOF_TEST_FAULT"
+VARIABLE = "PLANTED_FAULT"
+
+
+def python_path(*first):
+    folders = [*first, Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(str(each) for each in folders if each)
 
 
 def beneath_mpi(spec):
-    folders = [Path(__file__).with_name("beneath_mpi"), Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
-    return {VARIABLE: spec, "PYTHONPATH": os.pathsep.join(str(each) for each in folders if each)}
+    return {VARIABLE: spec, "PYTHONPATH": python_path(Path(__file__).with_name("beneath_mpi"))}
 
 
 class Planted:
@@ -104,14 +108,12 @@ def install():
 def _sweep_and_replay(spec, plan, rank):
     import numpy as np
 
-    from rankproof.collectives.api import execute, sweep
-    from rankproof.collectives.options import Options
-    from rankproof.collectives.tokens import decode
-    from rankproof.progress import Progress
+    from rankproof.collectives.api import sweep
+    from support.catalogue import replay_status
 
     def replay(token, planted):
         os.environ[VARIABLE] = planted
-        return execute(Options(backend="mpi", replay=decode(token).trials), Progress()).exit_status
+        return replay_status(token)
 
     fault = read_fault(spec)
     os.environ[VARIABLE] = spec

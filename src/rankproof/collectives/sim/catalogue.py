@@ -18,7 +18,7 @@ _INVENTED = (
           "a copy is three bytes short"),
     Entry("unwritten-tail", "unwritten", Stage.WIRE, m.skip_copy, "op=all_gather+gather,past=16",
           "gathers send whole 16-byte words only"),
-    Entry("unwritten-odd", "unwritten", Stage.OUTPUT, m.skip_copy, "op=all_reduce,dtype=int32,count=odd,start=-4",
+    Entry("unwritten-odd", "unwritten", Stage.OUTPUT, m.skip_copy, "op=all_reduce,dtype=int32+float32,count=odd,start=-4",
           "a loop over pairs misses the odd element"),
     Entry("zeroed", "zeroed", Stage.OUTPUT, m.clear, "rank=1,start=50%", "the second half of the output is cleared"),
     Entry("zeroed-page", "zeroed", Stage.OUTPUT, m.clear, "rank=1,start=8KiB,length=4KiB",

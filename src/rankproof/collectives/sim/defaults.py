@@ -71,7 +71,7 @@ def _narrow(options: Options, cluster: Cluster, faults: Sequence[Fault], *, rare
         options = replace(options, reductions=named("reduce", ["sum"], REDUCTIONS))
     if options.sizes is not None or options.max_size is not None:
         return options
-    onsets = [_onset(fault) for fault in faults]
+    onsets = [onset_of(fault) for fault in faults]
     if not (crowded or rare):
         return replace(options, max_size=max([_LARGEST, *(1 << onset.bit_length() for onset in onsets)]))
     item = max(4, *(DTYPES[name].size for name in options.dtypes or ()))
@@ -80,7 +80,7 @@ def _narrow(options: Options, cluster: Cluster, faults: Sequence[Fault], *, rare
     return replace(options, sizes=tuple(sorted({max(1, int(size) // item) * item for size in sizes})))
 
 
-def _onset(fault: Fault) -> int:
+def onset_of(fault: Fault) -> int:
     """The size up to which a fault may be unable to show."""
     settings = fault.settings
     offsets = (abs(offset.amount) for offset in (settings.start, settings.by) if not offset.percent)

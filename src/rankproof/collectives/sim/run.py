@@ -40,9 +40,9 @@ def simulate(options: Options, progress: Progress) -> SweepReport:
         return replace(lone_rank(options), simulated=True)
     asked, options = options, fit_plan(options, cluster, faults)
     check_fits(options, cluster, faults, available_memory())
-    progress.say(f"simulating {plural(cluster.size, 'rank')} in this process")
     ledger = Ledger(roster=_roster(cluster, faults, options.seed))
     with catch_interrupts() as interrupts:
+        progress.say(f"simulating {plural(cluster.size, 'rank')} in this process")
         if halt := _disagreement(ledger):
             ledger.add_halt(halt)
         else:
