@@ -81,13 +81,13 @@ def _narrow(options: Options, cluster: Cluster, faults: Sequence[Fault], *, rare
 
 
 def onset_of(fault: Fault) -> int:
-    """The size up to which a fault may be unable to show."""
+    """The size up to which a fault may be unable to show, in whole elements of any dtype."""
     settings = fault.settings
     offsets = (abs(offset.amount) for offset in (settings.start, settings.by) if not offset.percent)
     # The ring cuts a message into a slice for each wire and direction, and only a slice above 1 MiB has a third frame.
     frames = max(0, (settings.frame or 0) - 1) * settings.wires * (2 * MIB if settings.on == RING else MIB)
     wires = (512 * KIB if settings.on == MESH else 64 * KIB) if settings.names_frames else 0
-    return max(fault.entry.shows_by, settings.above or 0, *offsets, frames, wires)
+    return ceil(max(fault.entry.shows_by, settings.above or 0, *offsets, frames, wires) / 16) * 16
 
 
 def _repeat_needed(options: Options, cluster: Cluster, faults: Sequence[Fault]) -> int | None:
