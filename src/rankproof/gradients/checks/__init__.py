@@ -1,0 +1,1 @@
+"""From records to findings. Nothing here imports torch."""

@@ -1,0 +1,70 @@
+"""The clipping check: all shards of a gradient must be clipped by one factor."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankproof.gradients.checks.shares import compare
+from rankproof.gradients.checks.steps import Step, at_stage, norm
+from rankproof.gradients.checks.weights import Weighing
+from rankproof.gradients.checks.words import distinct, some
+from rankproof.gradients.results import GradFinding, Outcome, not_applied
+from rankproof.units import plural
+
+
+def check_clipping(steps: Sequence[Step], weighings: Sequence[Weighing]) -> Outcome:
+    unclipped = {each.system.step.number for each in weighings if each.stage == "final" and each.is_right}
+    measured = [step for step in steps if any(g.reads for held in step.parameters for g in held.holders.values())]
+    if not measured:
+        return not_applied("clipping", "the script does not clip")
+    judged = 0
+    for step in measured:
+        factors = _factors(step)
+        if factors is None:
+            continue
+        judged += 1
+        tolerance = max(1e-3, *(2 * held.any.eps for held in step.parameters))
+        uneven = {
+            name: each for name, each in factors.items() if min(each.values()) < max(each.values()) * (1 - tolerance)
+        }
+        if uneven and step.number not in unclipped:
+            return Outcome("clipping", "each rank's factor", findings=(_explain(step, uneven),))
+    if not judged:
+        return not_applied("clipping", "the script clips single values, not by a norm")
+    return Outcome("clipping", f"one factor for all copies and shards of a gradient, in {plural(judged, 'step')}")
+
+
+def _factors(step: Step) -> dict[str, dict[int, float]] | None:
+    """For each sharded parameter, what each rank multiplied it by. None if that is not all that it did."""
+    factors: dict[str, dict[int, float]] = {}
+    for held in step.parameters:
+        for rank, each in held.holders.items():
+            before = at_stage(each, "last read")
+            if each.final and before and np.isfinite(before.vector).all() and norm(before.vector):
+                factor, residual = compare(each.final.vector, before.vector)
+                if residual > max(1e-4, 2 * each.eps):
+                    return None
+                if each.final.part:
+                    factors.setdefault(held.name, {})[rank] = factor
+    return factors
+
+
+def _explain(step: Step, uneven: dict[str, dict[int, float]]) -> GradFinding:
+    factors = next(iter(uneven.values()))
+    sites = distinct(each.clipped_at for held in step.parameters for each in held.holders.values())
+    said = some([f"{factor:.3f} on rank {rank}" for rank, factor in factors.items()])
+    return GradFinding(
+        kind="clipped-by-local-norm",
+        check="clipping",
+        title=f"clipping  step {step.number}  {plural(len(uneven), 'parameter')}",
+        summary=f"each rank clips its shard by its own norm, not by the whole gradient's: by {said}",
+        details=(
+            f"parameters: {some(list(uneven))}",
+            f"clipped at {some(sites)}",
+            "repair: call `torch.nn.utils.clip_grad_norm_` on the sharded parameters, or all_reduce the squared norm",
+        ),
+        step=step.number,
+        ranks=tuple(factors),
+        parameters=tuple(uneven),
+        sites=sites,
+    )

@@ -1,0 +1,139 @@
+"""The collectives check: the ranks of a group must make the same calls, on the same kind of tensor, in one order."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from rankproof.gradients.checks.matching import Matched, Mismatch, Wait
+from rankproof.gradients.records import Call, Halt, Trace
+from rankproof.gradients.results import GradFinding, Outcome, not_applied
+from rankproof.units import name_ranks, plural
+
+_NEARBY = 16
+_REPAIRS = {
+    "op": "make every rank of the group call the same collectives in the same order, outside any `if rank` branch",
+    "order": "reduce in one order on every rank: sort the keys, and keep the calls out of `if rank` branches",
+    "dtype": "give the tensor one dtype on every rank; an int on one rank and a float on another is the usual cause",
+    "reduction": "pass the same ReduceOp on every rank",
+    "root": "pass the same source or destination rank on every rank",
+    "size": "pad to one size, or exchange the sizes first",
+    "split sizes": "exchange the sizes first, so that each rank expects what the other sends",
+    "shape": "give the tensor one shape on every rank",
+    "layout": "call `.contiguous()` first: the elements are paired by their place in memory",
+}
+
+
+def spell(call: Call) -> str:
+    parts = [f"{call.dtype} {list(call.shapes[0])}" if call.shapes else "", call.reduction]
+    parts += [f"of {len(call.shapes)} tensors"] * (len(call.shapes) > 1)
+    parts += [call.layout] * (call.layout != "contiguous") + [f"rank {call.root}"] * (call.root is not None)
+    name = f" of `{call.variables[0]}`" if call.variables else ""
+    by = f" by {call.via}" if call.via not in ("", "autograd") else ""
+    return f"{call.op}({', '.join(filter(None, parts))}){name}{by} at {call.site}"
+
+
+def check_collectives(traces: Sequence[Trace], matched: Matched, halt: Halt) -> Outcome:
+    findings = [*_gaps(traces)][:1]
+    if mismatch := matched.mismatch or next(_swaps(matched), None):
+        findings.insert(0, _mismatch(mismatch))
+    elif stranded := _stranded(traces, matched.waits, halt):
+        findings.insert(0, stranded)
+    count = sum(map(len, matched.groups))
+    if not findings and (not count or len(traces) == 1):
+        return not_applied("collectives", "the ranks made no collective together")
+    return Outcome("collectives", f"{plural(count, 'call')} compared between ranks", findings=tuple(findings))
+
+
+def _mismatch(mismatch: Mismatch) -> GradFinding:
+    (a, b), (first, second) = mismatch.ranks, mismatch.calls
+    sizes = [
+        f"rank {r} sends {list(c.splits[0])} and expects {list(c.splits[1])} elements"
+        for r, c in ((a, first), (b, second))
+        if c.splits and mismatch.what == "split sizes"
+    ]
+    return GradFinding(
+        kind="collective-mismatch",
+        check="collectives",
+        title=f"collectives  {mismatch.what}",
+        summary=f"the ranks' calls differ in {mismatch.what}: rank {a} calls {spell(first)}, "
+        f"where rank {b} calls {spell(second)}",
+        details=(*sizes, f"repair: {_REPAIRS[mismatch.what]}"),
+        ranks=tuple(sorted({a, b})),
+        sites=(first.site, second.site),
+    )
+
+
+def _swaps(matched: Matched) -> Iterator[Mismatch]:
+    """Calls of one size in a different order: each of two ranks passes, elsewhere, what the other passes here."""
+    for met in matched.groups:
+        for index, calls in enumerate(met):
+            (a, first), *rest = calls.items()
+            for b, second in rest:
+                if first.op not in ("all_reduce", "reduce", "broadcast", "all_gather") or not _unlike(first, second):
+                    continue
+                later = [
+                    each
+                    for each in met[index + 1 : index + _NEARBY]
+                    if (each[a].op, each[a].root) == (first.op, first.root) and _unlike(each[a], each[b])
+                ]
+                if any(_alike(first, each[b]) for each in later) and any(_alike(second, each[a]) for each in later):
+                    yield Mismatch("order", (a, b), (first, second))
+
+
+def _alike(a: Call, b: Call) -> bool:
+    return a.variables[0] == b.variables[0] if a.variables and b.variables else a.site == b.site
+
+
+def _unlike(a: Call, b: Call) -> bool:
+    # A rank with nothing to add passes zeros, under any name.
+    if a.via or b.via or a.slots or b.slots or (a.op != "broadcast" and (a.zeros or b.zeros)):
+        return False
+    if a.variables and b.variables:
+        # Ranks often pass their own place in a list, such as `parts[rank]`.
+        return a.variables[0] != b.variables[0] and not re.search(r"\[\d+\]$", a.variables[0])
+    return a.site != b.site
+
+
+def _gaps(traces: Sequence[Trace]) -> Iterator[GradFinding]:
+    for trace in traces:
+        for call in trace.calls:
+            if call.layout.startswith("gapped") and call.op in ("all_reduce", "reduce", "broadcast", "scatter"):
+                yield GradFinding(
+                    kind="collective-layout",
+                    check="collectives",
+                    title="collectives  layout",
+                    summary=f"rank {trace.rank} calls {spell(call)} on a view that is not contiguous",
+                    details=(
+                        "gloo then misses elements of the view and changes others outside it, with no error",
+                        "repair: pass a contiguous copy, and copy the result back",
+                    ),
+                    ranks=(trace.rank,),
+                    sites=(call.site,),
+                )
+
+
+def _stranded(traces: Sequence[Trace], waits: Sequence[Wait], halt: Halt) -> GradFinding | None:
+    """A call that its partners never make, unless we stopped them or they crashed first."""
+    for wait in waits:
+        gone = [rank for rank in wait.absent if traces[rank].ending == "finished"]
+        stuck = halt == "timeout" or (halt == "stuck" and all(trace.ending == "cut" for trace in traces))
+        if not gone and not (stuck and all(traces[rank].ending == "cut" for rank in wait.absent)):
+            continue
+        other = (gone or wait.absent)[0]
+        last = traces[other].calls[-1] if traces[other].calls else None
+        made = [len({update.round for update in traces[rank].updates}) for rank in (other, wait.rank)]
+        why = f"it ended after {plural(made[0], 'step')}" if gone else "it is held up elsewhere"
+        return GradFinding(
+            kind="hang",
+            check="collectives",
+            title="collectives  a call with no partner",
+            summary=f"rank {wait.rank} waits in {spell(wait.call)}, which {name_ranks(gone or wait.absent)} "
+            f"never calls: {why}",
+            details=(
+                f"rank {other}'s last call was {spell(last)}" if last else f"rank {other} made no call",
+                "repair: make the same calls on every rank; for uneven numbers of batches, use DDP's `join()` "
+                "or give the ranks equal shares",
+            ),
+            ranks=tuple(sorted({wait.rank, other})),
+            sites=(wait.call.site, *([last.site] if last else [])),
+        )
+    return None

@@ -1,0 +1,186 @@
+"""Runs the checks in the order of cause and effect, and makes the report."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rankproof.findings import Counts, Verdict
+from rankproof.gradients.checks import replay
+from rankproof.gradients.checks.clipping import check_clipping
+from rankproof.gradients.checks.collectives import check_collectives
+from rankproof.gradients.checks.matching import match_calls
+from rankproof.gradients.checks.names import check_names
+from rankproof.gradients.checks.replicas import check_replicas, disagree
+from rankproof.gradients.checks.samples import check_samples
+from rankproof.gradients.checks.steps import Run, line_up
+from rankproof.gradients.checks.tables import tabulate, worst_steps
+from rankproof.gradients.checks.weights import Weighing, check_weights, weigh
+from rankproof.gradients.checks.words import distinct, some
+from rankproof.gradients.options import Options
+from rankproof.gradients.records import Halt, Trace
+from rankproof.gradients.results import Check, GradFinding, GradReport, Outcome, not_applied
+from rankproof.units import name_ranks, plural
+
+Replayer = Callable[[Sequence[int]], Trace]
+"""Runs the script on one rank, with the joined batches of the ranks given."""
+
+_ON_GRADIENTS = ("replicas", "weights", "clipping", "replay")
+
+
+def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Replayer | str) -> GradReport:
+    """`replayer` may be the reason why there is none."""
+    run, matched = line_up(traces), match_calls(traces)
+    names, collectives = check_names(run, matched), check_collectives(traces, matched, halt)
+    if names.findings and matched.mismatch and matched.mismatch.calls[0].slots:
+        collectives = not_applied("collectives", "the ranks reduce different parameters")
+    garbled = bool(names.findings or matched.mismatch)
+    # A rank that a mismatch or a finished partner brings down has not crashed by itself.
+    explained = bool(matched.mismatch) or any(each.kind == "hang" for each in collectives.findings)
+    crashes = () if explained else _crash(traces)
+    weighings: list[Weighing] = []
+    if garbled or not run.steps:
+        reason = "the ranks' reductions do not match" if garbled else "no optimizer step was completed"
+        gradients = [not_applied(name, reason) for name in _ON_GRADIENTS]
+    else:
+        weighings = [] if disagree(run) else weigh(run)
+        broken = bool(crashes or collectives.findings or halt in ("interrupted", "timeout"))
+        gradients = _check_gradients(run, weighings, "the run did not end well" if broken else replayer)
+    outcomes = [collectives, names, *gradients, check_samples(run, weighings, options.strict)]
+    findings = (*crashes, *(finding for each in outcomes for finding in each.findings))
+    checks = tuple(map(_as_check, outcomes))
+    verdict, summary = _verdict(options, run, halt, outcomes, findings)
+    weights = tuple(weight for each in outcomes for weight in each.weights)
+    parameters = worst_steps([parameter for each in outcomes for parameter in each.parameters])
+    statuses = [check.status for check in checks]
+    return GradReport(
+        command="grad",
+        title=f"grad  {options.script}  {plural(len(traces), 'rank')}  {plural(len(run.steps), 'step')}",
+        verdict=verdict,
+        summary=summary,
+        counts=Counts(
+            statuses.count("passed") + statuses.count("warned"),
+            statuses.count("failed") + len(crashes),
+            statuses.count("not applied"),
+        ),
+        findings=findings,
+        warnings=tuple(warning for each in outcomes for warning in each.warnings),
+        notes=(*(note for each in outcomes for note in each.notes), *_run_notes(options, run)),
+        tables=tabulate(checks, weights, parameters),
+        script=options.script,
+        ranks=len(traces),
+        steps=len(run.steps),
+        checks=checks,
+        weights=weights,
+        parameters=parameters,
+    )
+
+
+def _check_gradients(run: Run, weighings: list[Weighing], replayer: Replayer | str) -> list[Outcome]:
+    replicas = check_replicas(run)
+    if disagree(run):
+        reason = "the ranks have no one gradient to judge"
+        return [replicas, *(not_applied(name, reason) for name in _ON_GRADIENTS[1:])]
+    weights, clipping = check_weights(run, weighings), check_clipping(run.steps, weighings)
+    # Half a squared error and a second division by 2 ranks look alike, until one rank gives the same.
+    doubtful = all(each.kind == "divided-twice" for each in weights.findings) and all(
+        each.reading.status != "scaled" or _may_be_half_squares(each) for each in weighings
+    )
+    if replicas.findings or clipping.findings or not doubtful:
+        replayed = not_applied("replay", "the fault was found without it")
+    elif isinstance(replayer, str):
+        replayed = not_applied("replay", replayer)
+    elif reason := replay.obstacle(run, weighings):
+        replayed = not_applied("replay", reason)
+    else:
+        replayed = replay.check_replay(run, weighings, replayer(replay.feeders(weighings)))
+    if weights.findings and replayed.applied and not replayed.findings and not replayed.notes:
+        note = "the weights total 0.5 on one rank too, so that is a constant of the loss"
+        weights = replace(weights, findings=(), parameters=(), notes=(*weights.notes, note))
+    elif weights.findings:
+        replayed = replace(replayed, findings=(), detail="the fault was found without it", applied=False)
+    gathers = distinct(call.site for call in run.traces[0].calls if call.drops_graph and call.phase == "forward")
+    if gathers and not replayed.applied:
+        note = f"the all_gather at {some(gathers)} carries no gradient: that is a fault if its result enters the loss"
+        replayed = replace(replayed, notes=(note,))
+    return [replicas, weights, clipping, replayed]
+
+
+def _may_be_half_squares(weighing: Weighing) -> bool:
+    reading = weighing.reading
+    squares = all(each.term.op in ("MseLoss", "mean", "sum") for each in reading.counted)
+    return (
+        squares
+        and abs(reading.total - 0.5) < 0.01
+        and all(each.term.mass != 1 for each in reading.counted)
+        and (reading.depth != 2)
+    )
+
+
+def _crash(traces: Sequence[Trace]) -> tuple[GradFinding, ...]:
+    """The first crash: the others usually follow from it."""
+    ends = sorted((t.end.time, t.rank, t.end.text) for t in traces if t.end and t.ending == "crashed")
+    if not ends:
+        return ()
+    # A death without a traceback is noticed late, but is what broke the others' connections.
+    _, rank, text = next((end for end in ends if end[2].startswith(("it was killed", "it exited"))), ends[0])
+    ranks = sorted(other for _, other, same in ends if same == text)
+    lines = text.splitlines() or ["it gave no reason"]
+    steps = len({update.round for update in traces[rank].updates})
+    finding = GradFinding(
+        kind="crash",
+        check="script",
+        title=f"the script failed on {name_ranks(ranks)}",
+        summary=f"the script failed after {plural(steps, 'optimizer step')}: {lines[-1][:300]}",
+        details=(text,) if len(lines) > 1 else (),
+        ranks=tuple(ranks),
+    )
+    return (finding,)
+
+
+def _as_check(outcome: Outcome) -> Check:
+    if outcome.findings:
+        return Check(outcome.name, "failed", outcome.detail)
+    if not outcome.applied:
+        return Check(outcome.name, "not applied", outcome.detail)
+    return Check(outcome.name, "warned" if outcome.warnings else "passed", outcome.detail)
+
+
+def _verdict(
+    options: Options, run: Run, halt: Halt, outcomes: Sequence[Outcome], findings: Sequence[GradFinding]
+) -> tuple[Verdict, str]:
+    applied = [each.name for each in outcomes if each.applied]
+    if findings:
+        return "fail", findings[0].summary
+    if halt == "interrupted":
+        return "inconclusive", f"interrupted after {plural(len(run.steps), 'step')}"
+    if halt == "timeout":
+        return "inconclusive", f"the script made no progress for {options.timeout:g} s; --timeout waits longer"
+    if not any(trace.updates for trace in run.traces):
+        return "inconclusive", (
+            "the script never stepped an optimizer (a torch.optim.Optimizer, in the process that was started), "
+            "so there is no gradient to judge"
+        )
+    if idle := [trace.rank for trace in run.traces if not trace.updates and trace.ending != "finished"]:
+        return "inconclusive", f"{name_ranks(idle)} never stepped an optimizer"
+    if len(run.traces) == 1:
+        return "inconclusive", "nothing is wrong on one rank, but aggregation between ranks needs -n 2 or more"
+    if not set(applied) & {"replicas", "weights", "replay"}:
+        return "inconclusive", "no check of the gradients applies to this script"
+    scope = f"in {plural(len(run.steps), 'step')} on {len(run.traces)} ranks ({', '.join(applied)})"
+    if {"weights", "replay"} & set(applied):
+        return "pass", f"the optimizer received the gradient of the whole batch {scope}"
+    return "pass", f"the ranks agree on the gradient {scope}; its weights and scale could not be checked"
+
+
+def _run_notes(options: Options, run: Run) -> tuple[str, ...]:
+    made = {
+        trace.rank: len({update.round for update in trace.updates})
+        for trace in run.traces
+        if trace.ending == "finished"
+    }
+    notes = [
+        f"the script ended by itself after {plural(count, 'step')} on "
+        f"{name_ranks(rank for rank in made if made[rank] == count)}, and is judged on those"
+        for count in sorted(set(made.values()))
+        if 0 < count < options.steps
+    ]
+    return (*notes, *distinct(gap for trace in run.traces if trace.end for gap in trace.end.gaps))

@@ -1,0 +1,216 @@
+"""The replay check: one rank, given the same weights and the joined batch, must get the same gradient.
+
+The gradients are compared only if the losses agree, which shows that both runs computed one function.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankproof.gradients.checks.shares import compare
+from rankproof.gradients.checks.steps import Held, Run, line_up, norm
+from rankproof.gradients.checks.weights import Weighing, weigh
+from rankproof.gradients.checks.words import distinct, percent, some
+from rankproof.gradients.records import FLOAT32_EPS, Trace, Vector
+from rankproof.gradients.results import GradFinding, Outcome, Parameter, not_applied
+from rankproof.units import plural
+
+
+@dataclass(frozen=True)
+class _Pair:
+    ranks: Held
+    alone: Held
+    actual: Vector
+    expected: Vector
+
+
+def obstacle(run: Run, weighings: Sequence[Weighing]) -> str:
+    """Why a replay could not be compared, known before running it."""
+    first = [each for each in weighings if each.system.step.number == 1]
+    if len(run.traces) == 1:
+        return "there is only one rank"
+    if not first or not all(each.fit for each in first) or len(run.steps[0].updates) < len(run.traces):
+        return "the first step's gradient could not be traced to its microbatches"
+    if any(" on rank" in held.name for held in run.steps[0].parameters):
+        return "the ranks hold different weights under one name, which one process cannot"
+    backwards = [microbatch.backward for each in first for microbatch in each.system.microbatches]
+    if any(each.loss is None for each in backwards):
+        return "the loss is not one number on each rank"
+    return next((each.unrepeatable for each in backwards if each.unrepeatable), "")
+
+
+def feeders(weighings: Sequence[Weighing]) -> list[int]:
+    return sorted({each.ranks[0] for each in weighings[0].system.microbatches})
+
+
+def check_replay(run: Run, weighings: Sequence[Weighing], trace: Trace) -> Outcome:
+    alone = weigh(line_up([trace]))
+    if not alone:
+        last = trace.end.text.strip().splitlines()[-1:] if trace.end else []
+        reason = (
+            f"the script does not run on one rank with the joined batch ({last[0][:200]})"
+            if last and trace.ending == "crashed"
+            else "".join(last)
+        )
+        return not_applied("replay", reason or "on one rank the script made no optimizer step")
+    outcomes = [
+        _compare(run, mine, theirs)
+        for theirs in alone
+        for mine in weighings
+        if mine.system.step.number == theirs.system.step.number
+        and {held.name for held in mine.system.parameters} & {held.name for held in theirs.system.parameters}
+    ]
+    applied = [each for each in outcomes if each.applied]
+    if not applied:
+        return outcomes[0] if outcomes else not_applied("replay", "on one rank the script trains other parameters")
+    parameters = tuple(parameter for each in applied for parameter in each.parameters)
+    worst = max(each.residual for each in parameters)
+    return Outcome(
+        "replay",
+        f"{plural(len(parameters), 'parameter')} against one rank with the joined batch: residual {worst:.1g} at most",
+        findings=tuple(finding for each in applied for finding in each.findings)[:1],
+        notes=distinct(note for each in applied for note in each.notes),
+        parameters=parameters,
+    )
+
+
+def _objective(weighing: Weighing) -> float:
+    if weighing.fit is None:
+        return math.nan
+    terms = zip(weighing.system.microbatches, weighing.fit.shares, strict=True)
+    return sum(float(share) * (each.backward.loss or 0.0) for each, share in terms if abs(share) > 1e-9)
+
+
+def _compare(run: Run, mine: Weighing, theirs: Weighing) -> Outcome:
+    backwards = [each.backward for weighing in (mine, theirs) for each in weighing.system.microbatches]
+    if reason := next((each.unrepeatable for each in backwards if each.unrepeatable), ""):
+        return not_applied("replay", reason)
+    eps = max(FLOAT32_EPS, *(each.eps for each in backwards))
+    replicas = len({each.ranks for each in mine.system.microbatches})
+    together, alone = _objective(mine), _objective(theirs)
+    ratio = together / alone if alone else math.nan
+    factor = min((1.0, 1 / replicas, float(replicas)), key=lambda each: abs(ratio / each - 1))
+    noise = abs(ratio / factor - 1)
+    allowed = 40 * eps if eps == FLOAT32_EPS else max(eps / 4, *(2 * each.loss_eps for each in backwards))
+    if not noise <= allowed + (mine.fit.residuals[mine.fit.explained].max() if mine.fit else 0):
+        return not_applied(
+            "replay", f"on one rank the script computes another loss ({alone:.7g}, where the ranks' is {together:.7g})"
+        )
+    pairs = _pairs(mine, theirs)
+    if not pairs:
+        return not_applied("replay", "on one rank the script has other weights")
+    # One activation on the other side of a ReLU's kink moves a small gradient by about a percent.
+    tolerance = max(0.02, 16 * eps, min(100 * noise, 0.2))
+    floor = max(1e-3, 4 * eps) * max(norm(pair.expected) for pair in pairs)
+    summed = factor != 1 and (mine.reading.status == "summed" or not _is_mean(mine))
+    actual, expected = (np.concatenate(each) for each in zip(*((p.actual, p.expected) for p in pairs), strict=True))
+    scale, residual = compare(actual, expected)
+    right = factor if summed and abs(scale / factor - 1) < abs(scale - 1) else 1.0
+    errors = {p.ranks.name: norm(p.actual / right - p.expected) / max(norm(p.expected), floor, 1e-300) for p in pairs}
+    off = norm(actual / right - expected) / (norm(expected) or 1)
+    wrong = [name for name, error in errors.items() if error > tolerance]
+    step = mine.system.step.number
+    parameters = tuple(
+        Parameter(name=pair.ranks.name, check="replay", step=step, scale=fitted[0] / right, residual=fitted[1])
+        for pair in pairs
+        if norm(pair.expected) > floor and math.isfinite((fitted := compare(pair.actual, pair.expected))[0])
+    )
+    findings: tuple[GradFinding, ...] = ()
+    if off > tolerance or (eps == FLOAT32_EPS and max(errors.values()) > 5 * tolerance):
+        findings = (_explain(run, mine, wrong, off, scale / right, residual < tolerance),)
+    elif right == 1:
+        findings = _after_clipping(mine, pairs, tolerance)
+    notes = (f"the gradient is {right:.3g} of the summed loss's on one rank",) * (right != 1)
+    return Outcome("replay", "", applied=bool(parameters), findings=findings, notes=notes, parameters=parameters)
+
+
+def _is_mean(weighing: Weighing) -> bool:
+    return any(each.term.form == "mean" for each in weighing.reading.counted)
+
+
+def _pairs(mine: Weighing, theirs: Weighing) -> list[_Pair]:
+    others = {held.name: held for held in theirs.system.step.parameters}
+    weighed = {held.name for held in theirs.system.parameters}
+    pairs = []
+    for held in mine.system.step.parameters:
+        if held.name not in weighed:
+            continue
+        other = others[held.name]
+        values = [each.whole(lambda gradient: gradient.value) for each in (held, other)]
+        if other.any.shape != held.any.shape or values[0] is None or values[1] is None:
+            return []
+        if norm(values[0] - values[1]) > 1e-4 * norm(values[0]):
+            return []
+        actual, expected = held.gradient(mine.stage), other.gradient(theirs.stage)
+        if actual is not None and expected is not None:
+            pairs.append(_Pair(held, other, actual, expected))
+    return pairs
+
+
+def _explain(run: Run, mine: Weighing, wrong: list[str], off: float, scale: float, is_scale: bool) -> GradFinding:
+    calls = [
+        call
+        for call in run.traces[0].calls
+        if call.via == "" and call.phase == "forward" and call.dtype.startswith(("float", "bfloat"))
+    ]
+    gathers = [call for call in calls if call.drops_graph] or [call for call in calls if call.op == "all_gather"]
+    sites = distinct(each.backward.site for each in mine.system.microbatches)
+    replicas = len({each.ranks for each in mine.system.microbatches})
+    if gathers:
+        kind, sites = "gather-without-gradient", distinct(call.site for call in gathers)
+        summary = (
+            f"the gradient is {percent(off)} off the whole batch's, with the same loss: "
+            f"the all_gather at {some(sites)} carries no gradient back to the other ranks"
+        )
+        repair = "gather with `torch.distributed.nn.all_gather`, which is differentiable"
+    elif is_scale:
+        twice = replicas > 1 and abs(scale * replicas - 1) < 0.02
+        kind = "divided-twice" if twice else "wrong-scale"
+        cause = f"divided by the {replicas} ranks twice" if twice else "its scale depends on the number of ranks"
+        summary = f"every gradient is {scale:.3f} of the right one: {cause}"
+        repair = "divide by the number of ranks exactly once"
+    else:
+        kind = "replay-differs"
+        summary = f"the gradient is {percent(off)} off that of one rank with the joined batch and the same loss"
+        repair = "check that each collective in the forward pass has the matching one in the backward pass"
+        sites = distinct((*(call.site for call in calls), *sites))
+    return GradFinding(
+        kind=kind,
+        check="replay",
+        title=f"replay  step {mine.system.step.number}  {plural(len(wrong), 'parameter')}",
+        summary=summary,
+        details=(f"parameters: {some(wrong)}", f"see {some(sites)}", f"repair: {repair}"),
+        step=mine.system.step.number,
+        ranks=tuple(mine.system.step.updates),
+        parameters=tuple(wrong),
+        sites=sites,
+        scale=scale,
+    )
+
+
+def _after_clipping(mine: Weighing, pairs: list[_Pair], tolerance: float) -> tuple[GradFinding, ...]:
+    """The gradients agreed before clipping, so their norms did, and so must what clipping made of them."""
+    finals = [(pair.ranks.gradient("final"), pair.alone.gradient("final")) for pair in pairs]
+    actual, expected = (np.concatenate(each) for each in zip(*finals, strict=True))
+    off = norm(actual - expected) / (norm(expected) or 1)
+    sites = distinct(each.clipped_at for pair in pairs for each in pair.ranks.holders.values())
+    if off <= tolerance or not sites or mine.reading.status == "summed":
+        return ()
+    finding = GradFinding(
+        kind="clipped-by-wrong-norm",
+        check="replay",
+        title=f"replay  step {mine.system.step.number}",
+        summary=f"the gradient is right until it is clipped, and then {percent(off)} off: "
+        "the norm is not that of the whole gradient",
+        details=(
+            f"clipped at {some(sites)}",
+            "repair: count each shard once and each replicated parameter once in the norm",
+        ),
+        step=mine.system.step.number,
+        ranks=tuple(mine.system.step.updates),
+        parameters=tuple(pair.ranks.name for pair in pairs),
+        sites=sites,
+    )
+    return (finding,)

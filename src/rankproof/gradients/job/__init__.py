@@ -1,0 +1,1 @@
+"""Starts the ranks, follows their records and ends them."""

@@ -1,0 +1,206 @@
+"""What a rank writes down as the script runs. Each record is written at once, so a hang or a crash loses none."""
+
+import struct
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = NDArray[np.float64]
+Ending = Literal["finished", "stopped", "cut", "crashed"]
+"""The script returned; made its steps; was ended while it waited; or failed."""
+Halt = Literal["", "stuck", "timeout", "interrupted"]
+"""Why a job was ended before every rank had."""
+
+FLOAT32_EPS = 2.0**-23
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    pass
+
+
+class Name(msgspec.Struct, frozen=True, order=True):
+    owner: str
+    """The script's variable for the model."""
+    path: str
+
+    def __str__(self) -> str:
+        return ".".join(part for part in (self.owner, self.path) if part)
+
+
+class Piece(msgspec.Struct, frozen=True):
+    """A linear sketch of this rank's part of a tensor. The sketches of distinct parts add up to the whole's."""
+
+    part: str
+    """Empty for the whole tensor, and equal on ranks that hold the same part."""
+    data: bytes
+
+    @property
+    def vector(self) -> Vector:
+        return np.frombuffer(self.data, np.float32).astype(np.float64)
+
+
+class Term(msgspec.Struct, frozen=True, kw_only=True):
+    """One summand of a loss."""
+
+    op: str
+    form: Literal["mean", "sum", "weighted", "opaque"]
+    standard: bool = False
+    """One of torch's own losses."""
+    tokens: float = 1.0
+    rows: tuple[float, ...] = ()
+    """Coarser counts that a sum may rightly be divided by, such as the batch size."""
+    mass: float = 0.0
+    """The sum of its tokens' weights in this backward pass."""
+
+
+class Backward(Record, frozen=True, kw_only=True):
+    index: int
+    site: str
+    loss: float | None
+    terms: tuple[Term, ...]
+    inputs: int
+    """A checksum of what the model was given."""
+    forward_site: str
+    eps: float
+    """The coarsest precision in the graph."""
+    loss_eps: float
+    batches: int
+    """How many its loaders have given so far."""
+    ddp: Literal["", "synced", "no_sync", "bypassed", "late"]
+    unrepeatable: str
+    """Why a joined batch would not compute the same thing."""
+
+
+class Gradient(msgspec.Struct, frozen=True, kw_only=True):
+    name: Name
+    shape: tuple[int, ...]
+    eps: float
+    managed: Literal["", "ddp", "ignored", "fsdp", "dtensor"]
+    value: Piece
+    final: Piece | None
+    """What the optimizer received."""
+    reads: tuple[Piece, ...]
+    """The gradient each time that the script measured it, as clipping does."""
+    local: dict[int, Piece]
+    """What each backward pass gave, before any hook, sum or reduction."""
+    since: int
+    """The round of its last update."""
+    scaled_at: str
+    clipped_at: str
+
+
+class Update(Record, frozen=True, kw_only=True):
+    """One optimizer's step. Steps with no backward pass between them share a round."""
+
+    round: int
+    mark: int
+    """How many collectives of the whole job came before it."""
+    site: str
+    gradients: tuple[Gradient, ...]
+    join: Literal["", "initial", "active"]
+    """Under DDP's join, the number of ranks that it divides by."""
+
+
+class Call(Record, frozen=True, kw_only=True):
+    op: str
+    group: str
+    members: tuple[int, ...]
+    site: str
+    via: str
+    """DDP, FSDP, DTensor and so on; empty for the script's own call."""
+    phase: Literal["forward", "backward", "other"]
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: str
+    layout: str
+    reduction: str
+    root: int | None
+    splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    """For all_to_all, the elements sent to and expected from each member."""
+    slots: tuple[Name, ...] = ()
+    """The parameters whose gradients it carries."""
+    variables: tuple[str, ...] = ()
+    zeros: bool = False
+    drops_graph: bool = False
+
+
+class Wrapped(Record, frozen=True, kw_only=True):
+    """The parameters of a DistributedDataParallel, in its order."""
+
+    members: tuple[int, ...]
+    names: tuple[Name, ...]
+
+
+class Epoch(Record, frozen=True, kw_only=True):
+    """One pass over a training loader, with the batches that were still to come."""
+
+    site: str
+    sampler: str
+    dataset: int
+    """Its length."""
+    content: int | None
+    """A checksum of a few samples."""
+    sizes: tuple[int, ...]
+    indices: bytes
+    used: int
+    whole: bool
+    batches: int | None
+
+
+class End(Record, frozen=True, kw_only=True):
+    how: Ending
+    text: str = ""
+    time: float = 0.0
+    gaps: tuple[str, ...] = ()
+    """What could not be watched."""
+    model_bytes: int = 0
+
+
+_DECODER = msgspec.msgpack.Decoder(Backward | Update | Call | Wrapped | Epoch | End)
+_LENGTH = struct.Struct("<I")
+
+
+def frame(record: Record) -> bytes:
+    body = msgspec.msgpack.encode(record)
+    return _LENGTH.pack(len(body)) + body
+
+
+@dataclass
+class Trace:
+    """One rank's records so far."""
+
+    rank: int
+    backwards: dict[int, Backward] = field(default_factory=dict)
+    updates: list[Update] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    wrapped: list[Wrapped] = field(default_factory=list)
+    epochs: list[Epoch] = field(default_factory=list)
+    end: End | None = None
+    _rest: bytearray = field(default_factory=bytearray)
+
+    def feed(self, data: bytes) -> None:
+        self._rest += data
+        while len(self._rest) >= 4 and len(self._rest) >= (stop := 4 + _LENGTH.unpack_from(self._rest)[0]):
+            self.add(_DECODER.decode(bytes(self._rest[4:stop])))
+            del self._rest[:stop]
+
+    def add(self, record: Record) -> None:
+        match record:
+            case Backward():
+                self.backwards[record.index] = record
+            case Update():
+                self.updates.append(record)
+            case Call():
+                self.calls.append(record)
+            case Wrapped():
+                self.wrapped.append(record)
+            case Epoch():
+                self.epochs.append(record)
+            case End():
+                self.end = self.end or record
+
+    @property
+    def ending(self) -> Ending:
+        return self.end.how if self.end else "cut"

@@ -1,0 +1,1 @@
+"""What runs inside a rank, beside the script, and writes its records."""

@@ -1,0 +1,123 @@
+"""Sees every collective, whoever makes it, through kernels for the c10d operators at the BackendSelect key."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from rankproof.gradients.records import Call, Name
+from rankproof.gradients.watch import sites
+from rankproof.gradients.watch.sketch import tensors_in, unseen
+
+# Each operator's plain name, and the argument whose form must agree between ranks.
+_OPERATORS = {
+    "allreduce_": ("all_reduce", 0),
+    "allreduce_coalesced_": ("all_reduce", 0),
+    "broadcast_": ("broadcast", 0),
+    "reduce_": ("reduce", 0),
+    "allgather_": ("all_gather", 1),
+    "_allgather_base_": ("all_gather", 1),
+    "allgather_coalesced_": ("all_gather", 1),
+    "allgather_into_tensor_coalesced_": ("all_gather", 1),
+    "reduce_scatter_": ("reduce_scatter", 1),
+    "_reduce_scatter_base_": ("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
+    "gather_": ("gather", 1),
+    "scatter_": ("scatter", 0),
+    "alltoall_": ("all_to_all", 1),
+    "alltoall_base_": ("all_to_all", 1),
+    "barrier": ("barrier", None),
+    "monitored_barrier_": ("barrier", None),
+    "send": ("send", 0),
+    "recv_": ("recv", 0),
+    "recv_any_source_": ("recv", 0),
+}
+_REDUCTIONS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
+Phase = Literal["forward", "backward", "other"]
+Listener = Callable[[str, dict[str, Any]], None]
+
+
+def listen(listener: Listener) -> Any:
+    """The kernels last as long as the library that this returns."""
+    library = torch.library.Library("c10d", "IMPL")
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def register(name: str, operator: Any) -> None:
+        names = [argument.name for argument in operator._schema.arguments]
+
+        def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            listener(name, dict(zip(names, args, strict=False)) | kwargs)
+            return operator.redispatch(keyset & below, *args, **kwargs)
+
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+    for name in _OPERATORS:
+        if hasattr(torch.ops.c10d, name):
+            register(name, getattr(torch.ops.c10d, name).default)
+    return library
+
+
+def describe(
+    operator: str, arguments: dict[str, Any], phase: Phase, slots: Callable[[list[Any]], tuple[Name, ...]]
+) -> Call | None:
+    """None for a call on fake tensors, which a compiler makes as it traces."""
+    op, position = _OPERATORS[operator]
+    values = list(arguments.values())
+    tensors = [] if position is None else list(tensors_in(values[position]))
+    if any(tensor.is_meta or type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") for tensor in tensors):
+        return None
+    group = dist.ProcessGroup.unbox(arguments["process_group"])
+    members = tuple(dist.get_process_group_ranks(group))
+    frame, via = sites.caller()
+    root = next((arguments[key] for key in ("root_rank", "dst", "src") if key in arguments), None)
+    own = frame is not None and not via and len(tensors) == 1
+    drops_graph = op == "all_gather" and torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    with unseen():
+        dense = all(tensor.layout == torch.strided for tensor in tensors)
+        if operator == "allgather_":
+            # Ranks may give different amounts, so long as each expects what the others give.
+            splits = ((tensors[0].numel(),) * len(members), tuple(each.numel() for each in tensors_in(values[0])))
+        else:
+            splits = _splits(arguments, len(members)) if op == "all_to_all" else None  # type: ignore[assignment]
+        return Call(
+            op=op,
+            group=f"{group.group_name}/{arguments['tag']}" if "tag" in arguments else group.group_name,
+            members=members,
+            site=sites.site(),
+            via=via,
+            phase=phase,
+            shapes=tuple(tuple(tensor.shape) for tensor in tensors),
+            dtype=str(tensors[0].dtype).removeprefix("torch.") if tensors else "",
+            layout=_layout(tensors[0]) if tensors and dense else "",
+            reduction=_REDUCTIONS.get(arguments["reduce_op"].op(), "") if "reduce_op" in arguments else "",
+            root=None if root is None else members[root],
+            splits=splits,
+            slots=slots(tensors) if "reduce_op" in arguments else (),
+            variables=tuple(name for name, value in sites.variables(frame) if value is tensors[0])
+            if own and frame
+            else (),
+            zeros=own and dense and tensors[0].device.type == "cpu" and not bool(tensors[0].any()),
+            drops_graph=drops_graph and not via,
+        )
+
+
+def _splits(arguments: dict[str, Any], ranks: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def amounts(side: str) -> tuple[int, ...]:
+        if side not in arguments:
+            return tuple(tensor.numel() for tensor in arguments[f"{side}_tensors"])
+        tensor, rows = arguments[side], arguments[f"{side}_split_sizes"]
+        return tuple(each * math.prod(tensor.shape[1:]) for each in rows) or (tensor.numel() // ranks,) * ranks
+
+    return amounts("input"), amounts("output")
+
+
+def _layout(tensor: Any) -> str:
+    if tensor.is_contiguous():
+        return "contiguous"
+    dims = [dim for dim in range(tensor.dim()) if tensor.shape[dim] > 1]
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    strides = tuple(tensor.stride(dim) for dim in dims)
+    return f"{'permuted' if tensor.permute(order).is_contiguous() else 'gapped'}, strides {strides}"

@@ -1,0 +1,208 @@
+"""Reads a loss from its autograd graph: its summands, and the weight that each gives its tokens.
+
+The walk goes down from the root through sums and constant factors. A hook on the node where it stops sees the
+gradient that arrives there, which is the weight.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal
+
+import torch
+
+from rankproof.gradients.records import Term
+from rankproof.gradients.watch.sketch import eps_of, is_whole, local, unseen
+
+_SAME = frozenset(
+    "Neg ToCopy Clone View UnsafeView Reshape ReshapeAlias Squeeze Unsqueeze Alias Expand Transpose Permute T "
+    "_ToTorchTensor _FromTorchTensor Redistribute".split()
+)
+_PASSED_THROUGH = ("_DDPSink", "RegisterPostBackwardFunction")
+_MASKS = ("MaskedFill", "Where", "Index", "MaskedSelect", "Slice")
+_NONE, _MEAN = 0, 1
+_MOST_TERMS = 2048
+
+
+def _kind(node: Any) -> str:
+    return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+
+
+def _edges(node: Any) -> list[tuple[Any, int]]:
+    return [edge for edge in node.next_functions if edge[0] is not None]
+
+
+def _shape(node: Any, output: int) -> tuple[int, ...]:
+    return tuple(node._input_metadata[output].shape)
+
+
+def _saved(node: Any, name: str) -> Any:
+    """None where unpacking would run a hook: activation checkpointing allows that only once."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is not None and getattr(raw, "unpack_hook", None) is not None:
+        return None
+    return getattr(node, f"_saved_{name}", None)
+
+
+def _is_linear(node: Any) -> bool:
+    kind, edges = _kind(node), _edges(node)
+    return len(edges) == 1 and (
+        kind in _SAME or kind == "Mul" or (kind == "Div" and node.next_functions[0][0] is not None)
+    )
+
+
+def _constant(node: Any) -> float | None:
+    other = _saved(node, "other") if _kind(node) == "Mul" else None
+    return None if other is None or not is_whole(other) else float(local(other))
+
+
+class Loss:
+    def __init__(self, roots: tuple[Any, ...]) -> None:
+        self.eps = 0.0
+        self._terms: list[Term] = []
+        self._handles: list[Any] = []
+        self._seen: set[Any] = set()
+        pending = [(root.grad_fn, root.output_nr, False) for root in reversed(roots) if root.grad_fn is not None]
+        with unseen():
+            while pending and len(self._terms) < _MOST_TERMS:
+                pending += reversed(self._visit(*pending.pop()))
+        if pending:
+            self._terms.append(Term(op="many terms", form="opaque"))
+
+    def close(self) -> tuple[Term, ...]:
+        for handle in self._handles:
+            handle.remove()
+        self._seen.clear()
+        return tuple(self._terms)
+
+    def _visit(self, node: Any, output: int, halved: bool) -> list[tuple[Any, int, bool]]:
+        if (node, output) in self._seen:
+            return []
+        self._seen.add((node, output))
+        kind, edges = _kind(node), _edges(node)
+        if kind == "AccumulateGrad" or math.prod(_shape(node, output)) != 1:
+            self._terms.append(Term(op=kind, form="opaque"))
+        elif kind in _PASSED_THROUGH and len(node.next_functions) == len(node._input_metadata):
+            below, at = node.next_functions[output]
+            return [(below, at, halved)] if below is not None else []
+        elif hasattr(node, "_saved_reduction"):
+            self._add_standard(node, 2.0 if halved and kind == "MseLoss" else 1.0)
+        elif kind == "Add" and (smoothed := _smoothed(node)):
+            self._add_standard(*smoothed)
+        elif kind in ("Add", "Sub", "Rsub") or _is_linear(node):
+            return [(*edge, halved or _constant(node) == 0.5) for edge in edges]
+        elif kind in ("Mean", "Sum"):
+            below, shape = edges[0][0], _shape(*edges[0])
+            if _kind(below) in ("Stack", "Cat") and len(below.next_functions) == math.prod(shape):
+                return [(*edge, halved) for edge in _edges(below)]
+            if math.prod(shape) == 1 and (not shape or _kind(below) in _SAME):
+                return [(*edges[0], halved)]
+            if kind == "Sum":
+                self._add_elements(*edges[0])
+            else:
+                # Half a squared error is a convention, and no division by two ranks.
+                factor = 2.0 if halved and _kind(below) in ("Pow", "MseLoss") else 1.0
+                self._add_reduced(node, "mean", "mean", False, math.prod(shape), (), factor)
+        else:
+            self._terms.append(Term(op=kind, form="opaque"))
+        return []
+
+    def _watch(self, node: Any, output: int, describe: Callable[[Any], Term]) -> None:
+        slot = len(self._terms)
+        self._terms.append(Term(op=_kind(node), form="opaque"))
+
+        def arrived(gradients: tuple[Any, ...]) -> None:
+            # A term that cannot be read stays opaque.
+            with unseen(), suppress(RuntimeError, TypeError, ValueError):
+                if (gradient := gradients[output]) is not None and is_whole(gradient):
+                    self.eps = max(self.eps, eps_of(gradient.dtype))
+                    self._terms[slot] = describe(local(gradient))
+
+        self._handles.append(node.register_prehook(arrived))
+
+    def _add_reduced(
+        self,
+        node: Any,
+        op: str,
+        form: Literal["mean", "sum"],
+        standard: bool,
+        tokens: float,
+        rows: tuple[float, ...],
+        factor: float,
+    ) -> None:
+        def describe(gradient: Any) -> Term:
+            mass = abs(float(gradient)) * factor * (tokens if form == "sum" else 1)
+            return Term(op=op, form=form, standard=standard, tokens=tokens, rows=rows, mass=mass)
+
+        self._watch(node, 0, describe)
+
+    def _add_standard(self, node: Any, factor: float) -> None:
+        kind, shape = _kind(node), _shape(*_edges(node)[0])
+        rows: tuple[float, ...] = ()
+        if kind.startswith("NllLoss"):
+            counts = _counts(node)
+            if counts is None:
+                self._terms.append(Term(op=kind, form="opaque"))
+                return
+            tokens = float(counts.sum())
+            rows = (shape[0],) if len(shape) > 2 else ()
+        elif kind.startswith("Multi"):
+            tokens = shape[0] if len(shape) > 1 else 1
+        else:
+            tokens = math.prod(shape)
+            rows = tuple(math.prod(shape[:dims]) for dims in range(1, len(shape)))
+        self._add_reduced(node, kind, "mean" if node._saved_reduction == _MEAN else "sum", True, tokens, rows, factor)
+
+    def _add_elements(self, node: Any, output: int) -> None:
+        while _is_linear(node) or (_kind(node) in _MASKS and len(_edges(node)) == 1):
+            if _kind(_edges(node)[0][0]) == "AccumulateGrad":
+                break
+            node, output = _edges(node)[0]
+        kind, standard = _kind(node), getattr(node, "_saved_reduction", None) == _NONE
+        counts = _counts(node) if standard and kind.startswith("NllLoss") else None
+
+        def describe(gradient: Any) -> Term:
+            weights = gradient.abs().float()
+            if counts is not None:
+                weights = weights * (counts.view_as(weights) != 0)
+            used = weights != 0
+            tokens, mass = float(used.sum()), float(weights.sum(dtype=torch.float64))
+            even = float(weights.max()) * tokens <= mass * (1 + 1e-5)
+            rows = tuple(float(used.flatten(dims).any(-1).sum()) for dims in range(1, used.dim()))
+            form: Literal["sum", "weighted"] = "sum" if even else "weighted"
+            return Term(
+                op=kind if standard else "sum", form=form, standard=standard, tokens=tokens, rows=rows, mass=mass
+            )
+
+        self._watch(node, output, describe)
+
+
+def _counts(node: Any) -> Any:
+    """What each target adds to a negative log likelihood's divisor."""
+    target, classes = _saved(node, "target"), _saved(node, "weight")
+    if target is None:
+        return None
+    if not is_whole(target):
+        return torch.ones(target.shape)
+    # The node gives its signed argument back unsigned.
+    ignored = (node._saved_ignore_index + (1 << 63)) % (1 << 64) - (1 << 63)
+    target = local(target).long()
+    used = target != ignored
+    return used if classes is None else local(classes)[target * used].double() * used
+
+
+def _smoothed(node: Any) -> tuple[Any, float] | None:
+    """Label smoothing is built as (1 - e) * nll + e / classes * rest, over one log_softmax. It is one loss."""
+    edges = _edges(node)
+    if len(edges) != 2 or not all(_kind(each) == "Mul" and len(_edges(each)) == 1 for each, _ in edges):
+        return None
+    likelihood, rest, kept = _edges(edges[0][0])[0][0], edges[1][0], _constant(edges[0][0])
+    if not kept or not _kind(likelihood).startswith("NllLoss"):
+        return None
+    source = _edges(likelihood)[0][0]
+    while _kind(source) in _SAME:
+        source = _edges(source)[0][0]
+    while rest is not source and len(_edges(rest)) == 1:
+        rest = _edges(rest)[0][0]
+    return (likelihood, 1 / kept) if rest is source else None

@@ -1,0 +1,81 @@
+"""Keeps a second run of the script from touching what the first one wrote."""
+
+import builtins
+import io
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from rankproof.gradients.watch import sites
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_APPEND
+# Each audit event that changes a file, and how many of its first arguments are paths.
+_CHANGES = {"os.remove": 1, "os.rmdir": 1, "os.truncate": 1, "os.rename": 2, "shutil.rmtree": 1, "sqlite3.connect": 1}
+_PROGRAMS = ("subprocess.Popen", "os.system", "os.exec")
+
+
+def protect_outputs(scratch: Path, give_up: Callable[[str], None]) -> None:
+    """Files opened for writing go to `scratch`. Any other change to a file calls `give_up` first."""
+    scratch.mkdir()
+    os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
+    sys.dont_write_bytecode = True
+    stand_ins: dict[str, str] = {}
+    numbers = itertools.count()
+    real_open, real_save = builtins.open, torch.save
+
+    def is_outside(path: Any) -> bool:
+        if not isinstance(path, str | bytes | os.PathLike) or path == ":memory:":
+            return False
+        return not os.path.abspath(os.fsdecode(path)).startswith((str(scratch), os.devnull, "/dev/shm/torch_"))
+
+    def stand_in(path: Any, keep: bool = False) -> Any:
+        if not is_outside(path):
+            return path
+        whole = os.path.abspath(os.fsdecode(path))
+        if whole not in stand_ins:
+            stand_ins[whole] = str(scratch / f"output-{next(numbers)}")
+            if keep and os.path.isfile(whole):
+                shutil.copyfile(whole, stand_ins[whole])
+        return stand_ins[whole]
+
+    def open_aside(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if set(mode) & set("wax+"):
+            file = stand_in(file, keep="r" in mode)
+        elif is_outside(file):
+            file = stand_ins.get(os.path.abspath(os.fsdecode(file)), file)
+        return real_open(file, mode, *args, **kwargs)
+
+    def save_aside(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        real_save(obj, stand_in(f), *args, **kwargs)
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        paths = args[:1] if event == "open" and args[2] & _WRITING else args[: _CHANGES.get(event, 0)]
+        if event in ("os.remove", "os.rmdir") and args[1] not in (None, -1):
+            return  # A step of an rmtree, whose root has been checked.
+        for path in filter(is_outside, paths):
+            give_up(f"it was stopped before the script could change {os.fsdecode(path)}")
+        if event in _PROGRAMS:
+            outer = (sites.origin(frame) for frame in sites.frames() if not _is_standard(frame))
+            if next(outer, "") == "user":
+                give_up("it was stopped before the script could start another program")
+
+    builtins.open = io.open = open_aside
+    # These two write from native code, which raises no audit event.
+    torch.save = torch.serialization.save = save_aside
+    for module in (safetensors, sys.modules.get("safetensors.torch"), sys.modules.get("safetensors.numpy")):
+        if module is not None:
+            vars(module)["serialize_file"] = lambda *args, **kwargs: None
+    sys.addaudithook(audit)
+
+
+def _is_standard(frame: Any) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in (*sys.stdlib_module_names, "rankproof")

@@ -1,0 +1,114 @@
+"""Runs the script in this process as Python would, with a recorder beside it."""
+
+import atexit
+import gc
+import io
+import os
+import random
+import runpy
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rankproof.gradients.options import Options
+from rankproof.gradients.records import Ending
+from rankproof.gradients.watch.outputs import protect_outputs
+from rankproof.gradients.watch.recorder import Recorder
+from rankproof.gradients.watch.tape import CannotReplay, Tape
+
+_OURS = os.path.dirname(__file__)
+
+
+def watch_script(
+    options: Options,
+    file: int,
+    steps: int,
+    tape: Tape,
+    on_cut: Callable[[Callable[[], None]], None],
+    scratch: Path | None,
+) -> NoReturn:
+    """Never returns: the other ranks may still need this one's connections. `scratch` marks a second run."""
+    pid = os.getpid()
+
+    def leave(how: Ending, text: str = "") -> NoReturn:
+        if os.getpid() != pid:
+            os._exit(how == "crashed")
+        _flush_files()
+        recorder.end(how, text)
+        while True:
+            threading.Event().wait()
+
+    recorder = Recorder(file, steps, tape, lambda: leave("stopped"))
+    on_cut(lambda: recorder.end("cut"))
+    # As in separate processes, unseeded ranks draw different numbers; but the same ones in each run.
+    seed = options.seed * 65_537 + int(os.environ["RANK"]) + 1_000_003
+    random.seed(seed)
+    np.random.seed(seed % (1 << 32))
+    torch.manual_seed(seed)
+    recorder.install()
+    if scratch is not None:
+        protect_outputs(scratch, lambda reason: leave("cut", reason))
+        _refuse_more_ranks()
+    atexit._clear()
+    try:
+        run_script(options)
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            leave(
+                "crashed", f"it exited with status {ending.code}" if isinstance(ending.code, int) else str(ending.code)
+            )
+    except CannotReplay as reason:
+        leave("cut", str(reason))
+    except BaseException as error:
+        leave("crashed", _traceback(error))
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread() and "ThreadPool" not in thread.name:
+            thread.join(10)
+    atexit._run_exitfuncs()
+    leave("finished")
+
+
+def run_script(options: Options) -> None:
+    """The script's globals stay alive in `__main__`: gloo can hang when they are freed."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.argv = [options.script, *options.args]
+    if options.module:
+        sys.path.insert(0, os.getcwd())
+        runpy._run_module_as_main(options.script)  # type: ignore[attr-defined]
+        return
+    main.__file__ = os.path.abspath(options.script)
+    sys.path.insert(0, os.path.dirname(os.path.realpath(options.script)))
+    exec(compile(Path(options.script).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
+
+
+def _traceback(error: BaseException) -> str:
+    told = traceback.TracebackException.from_exception(error)
+    told.stack[:] = [entry for entry in told.stack if not entry.filename.startswith(_OURS)]
+    return "".join(told.format()).rstrip()
+
+
+def _flush_files() -> None:
+    for each in (sys.stdout, sys.stderr, *gc.get_objects()):
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError, RuntimeError):
+                each.flush()
+
+
+def _refuse_more_ranks() -> None:
+    start = dist.init_process_group
+
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("world_size", -1) > 1:
+            raise CannotReplay(f"the script asks for {kwargs['world_size']} ranks whatever WORLD_SIZE says")
+        return start(*args, **kwargs)
+
+    dist.init_process_group = init_process_group

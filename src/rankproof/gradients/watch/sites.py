@@ -1,0 +1,98 @@
+"""Where in the user's own code something happens, and what that code calls it."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+_TRAINERS = ("transformers", "accelerate", "lightning", "pytorch_lightning", "lightning_fabric")
+_MACHINERY = {
+    "nn/parallel/": "DDP",
+    "distributed/algorithms/": "DDP",
+    "distributed/fsdp/": "FSDP",
+    "distributed/tensor/": "DTensor",
+    "distributed/optim/": "the optimizer",
+}
+_LONGEST_CONTAINER = 256
+
+
+@cache
+def _origin(path: str, package: str) -> str:
+    if path.startswith((_TORCH, _OURS, "<")):
+        return "inner"
+    if package != "__main__" and (package in _TRAINERS or any(part in path for part in _LIBRARIES)):
+        return "library"
+    return "inner" if path.startswith(_STANDARD) and package != "__main__" else "user"
+
+
+def origin(frame: FrameType) -> str:
+    return _origin(frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0])
+
+
+def frames() -> Iterator[FrameType]:
+    """From the innermost out to the script's top level."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (frame.f_code.co_name == "run_script" and origin(frame) == "inner"):
+        yield frame
+        frame = frame.f_back
+
+
+@cache
+def _short(path: str) -> str:
+    near = os.path.relpath(path)
+    return os.path.join(*path.split(os.sep)[-2:]) if near.startswith("..") else near
+
+
+def _line(frame: FrameType) -> str:
+    return printable(f"{_short(frame.f_code.co_filename)}:{frame.f_lineno}")
+
+
+def printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def site() -> str:
+    """The user's innermost line, and the library's line below it if there is one."""
+    library = ""
+    for frame in frames():
+        if origin(frame) == "user":
+            return _line(frame) + (f" (in {library})" if library else "")
+        if origin(frame) == "library" and not library:
+            library = _line(frame)
+    return library or "an unknown line"
+
+
+def caller() -> tuple[FrameType | None, str]:
+    """The nearest frame outside torch, and the part of torch that acts for it."""
+    via = ""
+    for frame in frames():
+        path = frame.f_code.co_filename
+        if origin(frame) != "inner":
+            return frame, via
+        if path.startswith(_TORCH):
+            inside = path[len(_TORCH) :]
+            via = next((name for prefix, name in _MACHINERY.items() if inside.startswith(prefix)), via)
+            if frame.f_code.co_name == "_engine_run_backward":
+                return None, via or "DDP"
+            if frame.f_code.co_name == "apply" and inside == "autograd/function.py":
+                via = via or "autograd"
+    return None, via
+
+
+def variables(frame: FrameType) -> Iterator[tuple[str, object]]:
+    """What a frame can name, the items of its lists and dicts first: a loop's variable says less."""
+    scope = [(name, value) for name, value in list(frame.f_locals.items()) if not name.startswith("__")]
+    for name, value in scope:
+        if type(value) in (list, tuple) and len(value) <= _LONGEST_CONTAINER:
+            yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
+        elif issubclass(type(value), dict) and len(value) <= _LONGEST_CONTAINER:
+            yield from ((f"{name}[{key!r}]", item) for key, item in dict.items(value) if type(key) in (str, int))
+    yield from scope

@@ -1,0 +1,43 @@
+"""Checks many scripts after one import of torch, which takes far longer than checking a small script does.
+
+As a program it reads a JSON list of Options' fields, and writes each report into a folder.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+def check_all(jobs, env=None, timeout=1500):
+    """`jobs` maps any key to Options' fields. Returns the reports under the same keys."""
+    with tempfile.TemporaryDirectory() as folder:
+        ran = subprocess.run(
+            [sys.executable, "-P", __file__, folder],
+            input=json.dumps(list(jobs.values()), default=str),
+            cwd=folder,
+            env=env,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert ran.returncode == 0, ran.stderr[-5000:]
+        return {key: json.loads(Path(folder, f"{index}.json").read_text()) for index, key in enumerate(jobs)}
+
+
+def main(folder):
+    from rankproof.gradients.api import Options, check_script
+    from rankproof.progress import Progress
+    from rankproof.report.saving import save_report
+
+    class Saving(Progress):
+        def finish(self, report):
+            save_report(Path(folder, f"{index}.json"), report)
+
+    for index, fields in enumerate(json.load(sys.stdin)):  # noqa: B007
+        check_script(Options(**fields), Saving())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
