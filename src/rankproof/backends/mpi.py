@@ -11,6 +11,7 @@ from mpi4py import MPI
 
 from rankproof.backends.forms import why_malformed
 from rankproof.backends.mpi_calls import Binding, datatype
+from rankproof.backends.mpi_names import RUN_LAYOUTS
 from rankproof.backends.protocol import Library, Mailbox, Request
 from rankproof.cases import Case
 
@@ -24,7 +25,6 @@ _APIS = {
     "all_to_all": ("v", "w"),
     "send_recv": ("send", "ssend"),
 }
-_RUNS = frozenset({"contiguous", "offset", "unaligned"})
 
 
 class MpiBackend:
@@ -108,7 +108,7 @@ def _needs_mpi_4(case: Case) -> bool:
 
 
 def _lacks_form(case: Case) -> str | None:
-    if case.reduce is not None and not case.layouts <= _RUNS:
+    if case.reduce is not None and not case.layouts <= RUN_LAYOUTS:
         return "MPI's own reductions take no derived datatypes"
     if case.uneven and case.api not in ("v", "w"):
         return "uneven pieces need the v form"

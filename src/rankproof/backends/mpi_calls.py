@@ -9,7 +9,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from rankproof.backends.mpi_names import function_name, in_mode, type_name
+from rankproof.backends.mpi_names import RUN_LAYOUTS, function_name, in_mode, type_name
 from rankproof.backends.protocol import Request, View, neighbours, sends_first
 from rankproof.cases import ROOTED_OPS, Case
 
@@ -43,7 +43,7 @@ class Binding:
                 request.Wait()
 
     def free(self) -> None:
-        if self._made or self._case.mode != "blocking":
+        if self._case.mode != "blocking" or not self._case.layouts <= RUN_LAYOUTS:
             # MPI lets a finished send wait in its sender's queue until the next call, and ours may be a long way off.
             self._comm.Barrier()
         for handle in (*self._persistent, *self._made):

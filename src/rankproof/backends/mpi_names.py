@@ -21,6 +21,8 @@ C_TYPES = {
     "uint32": "UNSIGNED",
     "uint64": "UNSIGNED_LONG",
 }
+RUN_LAYOUTS = frozenset({"contiguous", "offset", "unaligned"})
+"""Those that need no derived datatype."""
 _FUNCTIONS = {
     "all_reduce": "Allreduce",
     "all_gather": "Allgather",

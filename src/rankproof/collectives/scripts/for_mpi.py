@@ -1,13 +1,12 @@
 """A script's lines for mpi4py."""
 
-from rankproof.backends.mpi_names import function_name, in_mode, type_name
+from rankproof.backends.mpi_names import RUN_LAYOUTS, function_name, in_mode, type_name
 from rankproof.backends.protocol import Library
 from rankproof.cases import ROOTED_OPS, Case
 from rankproof.collectives import meaning
 from rankproof.collectives.scripts.dialect import Call, Dialect, neighbours, start_by_mpiexec, views
 from rankproof.collectives.tokens import Replay
 
-_RUNS = frozenset({"contiguous", "offset", "unaligned"})
 _MESSAGE = '''
 def message(view, pieces=1):
     """A view as one item of a derived datatype for each piece."""
@@ -67,7 +66,7 @@ def _call(case: Case, size: int, replay: Replay) -> Call:
 
 
 def _calls(case: Case, size: int) -> list[str]:
-    derived = not case.layouts <= _RUNS or case.api == "w"
+    derived = not case.layouts <= RUN_LAYOUTS or case.api == "w"
 
     def message(view: str, counts: str | None) -> str:
         if counts is not None and case.api in _ROWS:

@@ -38,7 +38,6 @@ def write_script(heading: str, replay: Replay, library: Library, dialect: Dialec
         _CHECKS,
         *(part for trial in replay.trials[:-1] for part in _section(trial, replay, dialect, {})),
         *_section(replay.trials[-1], replay, dialect, planted),
-        "faulthandler.cancel_dump_traceback_later()\n"
         'print(f"rank {world_rank}: " + (wrong[0] if wrong else "right"), flush=True)\n'
         f"{dialect.closing}sys.exit(1 if wrong else 0)",
     ]
@@ -67,7 +66,7 @@ def _section(trial: Trial, replay: Replay, dialect: Dialect, planted: data.Plant
     yield "\n".join([*lines, *filter(None, [call.setup])])
     yield data.write_piece(case, size, planted)
     yield check
-    yield "\n    ".join(_loop(trial, call))
+    yield "\n    ".join(_loop(trial, call)) + "\nfaulthandler.cancel_dump_traceback_later()"
     yield call.teardown
 
 
