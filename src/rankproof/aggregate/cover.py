@@ -74,7 +74,7 @@ def check_cover(shape: Sequence[int], offsets: ArrayLike, sizes: ArrayLike, *, l
     starts, lengths = _points("offsets", offsets, len(extent)), _points("sizes", sizes, len(extent))
     if len(starts) != len(lengths):
         raise UsageError(f"there are {len(starts)} offsets but {len(lengths)} sizes: each box needs one of each")
-    if _is_grid(extent, starts, lengths):
+    if is_grid(extent, starts, lengths):
         return _EXACT
     return _examine(extent, starts, lengths, limit)
 
@@ -90,7 +90,7 @@ def _points(name: str, rows: Any, ndim: int | None) -> list[_Point]:
     return points
 
 
-def _is_grid(extent: _Point, starts: list[_Point], lengths: list[_Point]) -> bool:
+def is_grid(extent: _Point, starts: Sequence[_Point], lengths: Sequence[_Point]) -> bool:
     """The usual case, without numpy's overhead: each axis is cut into pieces, and each combination appears once."""
     boxes = list(zip(starts, lengths, strict=True))
     if any(0 in length for length in lengths):

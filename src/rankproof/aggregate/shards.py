@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rankproof.aggregate.cover import Box, Cover, check_cover
+from rankproof.aggregate.cover import Box, Cover, check_cover, is_grid
 from rankproof.aggregate.values import as_array, as_list, as_record, as_whole, brief
 from rankproof.errors import RankproofError, UsageError
 
@@ -40,10 +40,10 @@ def assemble_shards(shards: Iterable[Any], total: int, *, strict: bool = False) 
         raise UsageError(f"total must not be negative: {total}")
     read = read_shards(shards)
     starts, sizes = [(start,) for start, _ in read], [(len(values),) for _, values in read]
-    cover = check_cover((total,), starts, sizes, limit=_NAMED if strict else 0)
-    if not cover.exact:
+    # In one dimension every exact cover is a grid.
+    if not is_grid((total,), starts, sizes):
         if strict:
-            raise CoverError(cover, total)
+            raise CoverError(check_cover((total,), starts, sizes, limit=_NAMED), total)
         return None
     pieces = [values for _, values in sorted(read, key=lambda shard: shard[0])]
     # An empty shard has no say in the result's type or shape, unless all are empty.

@@ -1,0 +1,77 @@
+"""The checker, for Python callers and for the command."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from rankproof.contracts.calling.outcome import Caller
+from rankproof.contracts.catalogue import CONTRACTS
+from rankproof.contracts.check import examine
+from rankproof.contracts.contract import Contract
+from rankproof.contracts.record import make_record
+from rankproof.contracts.results import ContractReport, RecordReport
+from rankproof.contracts.verdict import conclude
+from rankproof.errors import UsageError, choose
+from rankproof.progress import Progress
+from rankproof.units import parse_duration
+
+DEFAULT_TIMEOUT = 5
+
+
+def check_contract(
+    name: str,
+    function: Callable[..., Any] | str,
+    *,
+    strict: bool = False,
+    seed: int = 0,
+    timeout: float | str = DEFAULT_TIMEOUT,
+    progress: Progress | None = None,
+) -> ContractReport:
+    """Check a function against the contract `name`. `timeout` bounds each call.
+
+    A callable runs in this process. "module:function" runs in a process of its own, where a crash is a finding too.
+    """
+    # Not at the top: the worker process loads this package, and then runs its own module as a program.
+    from rankproof.contracts.calling.process import ProcessCaller
+    from rankproof.contracts.calling.thread import ThreadCaller
+
+    contract, seconds = _contract(name), parse_duration(timeout)
+    with ExitStack() as stack:
+        caller: Caller
+        if isinstance(function, str):
+            label, caller = function, stack.enter_context(ProcessCaller(function))
+        elif callable(function):
+            label, caller = getattr(function, "__name__", type(function).__name__), ThreadCaller(function)
+        else:
+            raise UsageError(f"function must be a callable or 'module:function', not {function!r}")
+        found = examine(contract, caller, strict=strict, seed=seed, timeout=seconds, progress=progress or Progress())
+    printed = isinstance(caller, ProcessCaller) and caller.printed
+    return conclude(contract, label, found, strict=strict, seed=seed, printed=printed)
+
+
+def assert_contract(
+    name: str,
+    function: Callable[..., Any] | str,
+    *,
+    strict: bool = False,
+    seed: int = 0,
+    timeout: float | str = DEFAULT_TIMEOUT,
+) -> None:
+    """`check_contract` for a test: raises AssertionError, with the findings, unless the function passes."""
+    __tracebackhide__ = True
+    report = check_contract(name, function, strict=strict, seed=seed, timeout=timeout)
+    for warning in report.warnings:
+        warnings.warn(f"{warning.summary} ({warning.details[-1]})", stacklevel=2)
+    if report.verdict != "pass":
+        lines = [line for each in report.findings for line in (f"{each.kind}: {each.summary}", *each.details)]
+        raise AssertionError("\n  ".join((report.summary, *lines)))
+
+
+def case_record(name: str) -> RecordReport:
+    """The contract's rule and root cause, with two wrong implementations and the repair, each run now."""
+    return make_record(_contract(name))
+
+
+def _contract(name: str) -> Contract:
+    return CONTRACTS[choose("contract", name, CONTRACTS)]

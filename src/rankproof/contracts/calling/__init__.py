@@ -1,0 +1,1 @@
+"""Calls a function that may print, exit, crash or never return."""

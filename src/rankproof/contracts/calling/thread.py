@@ -1,0 +1,39 @@
+"""Calls a function in this process, where a test's closures and patches are. Forking would hang torch and JAX."""
+
+import ctypes
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Any
+
+from rankproof.contracts.calling.outcome import IMPORT_SECONDS, Outcome, observe
+from rankproof.contracts.contract import Args
+
+
+class ThreadCaller:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def call(self, args: Args, timeout: float) -> Outcome:
+        outcomes: list[Outcome] = []
+
+        def run() -> None:
+            with suppress(SystemExit):
+                outcomes.append(observe(self._function, args))
+
+        thread = threading.Thread(target=copy_context().run, args=(run,), name="rankproof contract", daemon=True)
+        last_chance, loaded = time.monotonic() + IMPORT_SECONDS, len(sys.modules)
+        thread.start()
+        try:
+            thread.join(timeout)
+            while thread.is_alive() and len(sys.modules) > loaded and time.monotonic() < last_chance:
+                loaded = len(sys.modules)
+                thread.join(timeout)
+            return outcomes[0] if outcomes else Outcome("hang", trouble=f"did not return within {timeout:g} s")
+        finally:
+            if thread.is_alive() and thread.ident is not None:
+                # Python has no other way to stop a thread, and a spinning one would slow every later test.
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))

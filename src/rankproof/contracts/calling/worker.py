@@ -1,0 +1,103 @@
+"""The process that imports the user's function and calls it for `process.py`."""
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import reduce
+from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec, spec_from_file_location
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rankproof.contracts.calling.outcome import IMPORT_SECONDS, describe, locate, observe
+from rankproof.errors import UsageError
+
+READY, IMPORTING = "ready", "importing"
+
+
+def main() -> None:
+    line = Connection(int(sys.argv[1]))
+    os.set_inheritable(line.fileno(), False)
+    del sys.argv[1:]
+    lock = threading.Lock()
+
+    def send(message: object) -> None:
+        with lock:
+            line.send(message)
+
+    faulthandler.enable()
+    threading.Thread(target=_watch, args=(os.getppid(), send), daemon=True).start()
+    module, name, sys.path[:] = line.recv()
+    try:
+        function = _find(module, name)
+    except UsageError as error:
+        send(error)
+        return
+    send(READY)
+    while True:
+        args, timeout = line.recv()
+        # If the checker is killed while a loop in C starves the watching thread, this still ends us.
+        signal.alarm(int(min(timeout, 1e6)) + 2 * IMPORT_SECONDS)
+        send(observe(function, args))
+
+
+def _watch(parent: int, send: Callable[[object], None]) -> None:
+    """Says when time is going into imports, and ends this process and its children if the checker has gone."""
+    loaded = len(sys.modules)
+    try:
+        while os.getppid() == parent:
+            time.sleep(0.05)
+            if len(sys.modules) > loaded:
+                loaded = len(sys.modules)
+                send(IMPORTING)
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _find(module_name: str, name: str) -> Callable[..., Any]:
+    try:
+        module = _load(module_name)
+    except BaseException as error:
+        where = "".join(f" ({place})" for place in locate(error))
+        if isinstance(error, ModuleNotFoundError) and not where:
+            where = " in the current folder or the environment"
+        raise UsageError(f"cannot import {module_name}: {describe(error)}{where}") from None
+    try:
+        function = reduce(getattr, name.split("."), module)
+    except Exception:
+        own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise UsageError(f"{module_name} has no function {name!r}; it has: {', '.join(own[:12]) or 'none'}") from None
+    if not callable(function):
+        raise UsageError(f"{module_name}:{name} is not a function: its type is {type(function).__name__}")
+    return function
+
+
+def _load(name: str) -> ModuleType:
+    if name.endswith(".py") and (os.sep in name or os.path.exists(name)):
+        path = Path(name).resolve()
+        sys.path.insert(0, str(path.parent))
+        spec = spec_from_file_location(path.stem, path)
+    elif name in sys.modules and os.path.isfile(f"{name}.py"):
+        # The user's file has the name of a module that we have loaded for ourselves.
+        spec = PathFinder.find_spec(name, [os.getcwd()])
+    else:
+        return import_module(name)
+    assert spec is not None and spec.loader is not None
+    module = module_from_spec(spec)
+    sys.modules.setdefault(spec.name, module)
+    spec.loader.exec_module(module)
+    return module
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,5 @@
+"""The contracts, each with its cases and the mistakes that people make with it."""
+
+from rankproof.contracts.catalogue import assemble_shards, reduce_slots, replica_mean
+
+CONTRACTS = {each.name: each for each in (reduce_slots.CONTRACT, assemble_shards.CONTRACT, replica_mean.CONTRACT)}

@@ -1,0 +1,56 @@
+"""A contract's case record: the failure, the fix that does not work and the repair, each really run."""
+
+import hashlib
+import inspect
+import json
+from dataclasses import asdict
+
+from rankproof.contracts.calling.outcome import observe
+from rankproof.contracts.check import named_cases
+from rankproof.contracts.contract import Contract
+from rankproof.contracts.results import RECORD_FORMAT, CaseRecord, Implementation, RecordReport
+from rankproof.contracts.trial import Trial, judge
+from rankproof.contracts.verdict import COLUMNS
+from rankproof.findings import Counts, Finding, Table
+
+
+def make_record(contract: Contract) -> RecordReport:
+    failure, fix = contract.mistakes[:2]
+    versions = (
+        ("failure", "The failure", failure.mechanism, failure.versions[0]),
+        ("unsuccessful_fix", "The fix that does not work", fix.mechanism, fix.versions[0]),
+        ("repair", "The repair", None, contract.repair),
+    )
+    tables = [Table("", (contract.name, ""), (("rule", contract.rule), ("root cause", contract.root_cause)))]
+    implementations, findings = [], []
+    for role, title, mechanism, function in versions:
+        outcomes = ((case, observe(function, case.args)) for case in named_cases(contract))
+        trials = [Trial(case, outcome, judge(contract, case, outcome)) for case, outcome in outcomes]
+        source = inspect.getsource(function)
+        sha256, passed = _sha256(source), not any(trial.faults for trial in trials)
+        observations = tuple(trial.observation for trial in trials)
+        implementations.append(Implementation(role, mechanism, source, sha256, observations, passed))
+        lines = tuple((line,) for line in source.splitlines())
+        tables.append(Table(f"{title}: {mechanism}" if mechanism else title, (f"source, SHA-256 {sha256}",), lines))
+        tables.append(Table("", COLUMNS, tuple(trial.row for trial in trials)))
+        if passed != (role == "repair"):
+            summary = f"{title} {'passes every' if passed else 'fails a'} case, so this record shows nothing."
+            findings.append(Finding(kind="record-broken", title=f"{contract.name}  {role}", summary=summary))
+    record = CaseRecord(RECORD_FORMAT, contract.name, contract.rule, contract.root_cause, tuple(implementations))
+    digest = _sha256(json.dumps(asdict(record), sort_keys=True, separators=(",", ":")))
+    return RecordReport(
+        command="contract",
+        title=f"Case record: {contract.name}",
+        verdict="fail" if findings else "pass",
+        summary="the record does not hold" if findings else "the repair passes, and both wrong versions fail",
+        counts=Counts(len(versions) - len(findings), len(findings)),
+        findings=tuple(findings),
+        notes=(f"the record's digest is {digest}",),
+        tables=tuple(tables),
+        record=record,
+        digest=digest,
+    )
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

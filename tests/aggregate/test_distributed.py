@@ -1,0 +1,69 @@
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.command import needs
+
+from rankproof import UsageError, distributed
+from rankproof.backends.catalog import is_installed
+from rankproof.backends.gathering import Gatherer
+from rankproof.distributed import sharing
+from rankproof.distributed.encoding import decode, encode
+from rankproof.launch.local import LocalJob
+
+
+@pytest.mark.parametrize("backend", ["mpi", "gloo", "mlx-ring"])
+def test_three_ranks_with_one_empty_all_get_the_single_process_answer(backend):
+    needs(is_installed(backend), backend)
+    with LocalJob(backend, 3, [sys.executable, str(Path(__file__).with_name("rank_program.py")), backend]) as job:
+        deadline = time.monotonic() + 300
+        while not job.finished and time.monotonic() < deadline:
+            job.watch(0.1)
+        assert len(list(job.folder.glob("passed-*"))) == 3, "\n".join(job.new_output())
+
+
+@pytest.mark.parametrize("damaged_call", [0, 2], ids=["header", "message"])
+@pytest.mark.parametrize("damage", [lambda rows: rows ^ 1, lambda rows: rows * 0, lambda rows: rows[::-1]])
+def test_damage_that_one_rank_receives_stops_every_rank(monkeypatch, damaged_call, damage):
+    monkeypatch.setattr(sharing, "open_gatherer", lambda gatherer: gatherer)
+    barrier, posted = threading.Barrier(2, timeout=60), [None, None]
+
+    def take_part(rank):
+        calls = iter(range(10))
+
+        def all_gather(sent):
+            posted[rank] = sent
+            barrier.wait()
+            rows = np.stack(posted)
+            barrier.wait()
+            return (damage(rows) if (next(calls), rank) == (damaged_call, 1) else rows).ravel()
+
+        with pytest.raises(distributed.ExchangeError, match=r"rank 1 received"):
+            distributed.replica_mean(rank, Gatherer(rank, 2, all_gather))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(take_part, range(2)))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        -(2**63) - 1,
+        2**64,
+        {10**30: [("a", None)]},
+        np.array([10**30, 0.5], object),
+        np.zeros((0, 2), ">f4"),
+        np.str_("a"),
+    ],
+)
+def test_a_value_crosses_between_ranks_unchanged(value):
+    assert repr(decode(encode(value))) == repr(value)
+
+
+def test_something_that_is_no_group_is_refused():
+    with pytest.raises(UsageError, match="group must be"):
+        distributed.replica_mean(1, "world")
