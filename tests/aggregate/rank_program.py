@@ -15,7 +15,7 @@ from rankproof.aggregate import CoverError, WorkerError
 from rankproof.backends.catalog import open_backend
 from rankproof.launch.lifeline import hold_lifeline
 
-NOISE = np.random.default_rng(0).normal(size=(3, 20_000))
+NOISE = np.random.default_rng(0).normal(size=(3, 2000))
 ROWS = [
     [[7, "a", 1e16], [2, "a", 10**30], [7, "c", 0.1], [9, "a", NOISE[0]], [3, ("host", 0), Fraction(1, 3)]],
     [],

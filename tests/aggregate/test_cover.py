@@ -56,7 +56,8 @@ def damaged_tilings(draw):
 @given(damaged_tilings())
 def test_the_faults_are_those_that_counting_every_point_finds(small_grid, example):
     shape, boxes = example
-    with mock.patch.multiple(cover_search, _SMALL_GRID=small_grid, _CELLS_PER_BOX=0):
+    halving = mock.patch.multiple(cover_search, _SMALL_GRID=small_grid, _CELLS_PER_BOX=0)
+    with halving, mock.patch("rankproof.aggregate.cover._FEW", small_grid):
         cover, cut_short = check(shape, boxes, limit=1000), check(shape, boxes, limit=1)
     whole = points([0] * len(shape), shape)
     held = [points(*box) for box in boxes]

@@ -1,5 +1,6 @@
 """The contracts against `cases.json`, which states each one's cases and what its two wrong versions return."""
 
+import doctest
 import hashlib
 import json
 from dataclasses import asdict, replace
@@ -79,3 +80,8 @@ def test_every_known_mistake_fails_and_is_told_from_the_others(name, seed):
 def test_the_manual_lists_every_known_mistake():
     manual = (HERE.parents[1] / "docs" / "contracts.md").read_text()
     assert [each.name for one in CONTRACTS.values() for each in one.mistakes if f"`{each.name}`" not in manual] == []
+
+
+def test_the_examples_in_the_manual_are_real():
+    results = doctest.testfile(str(HERE.parents[1] / "docs" / "contracts.md"), module_relative=False)
+    assert results.attempted and not results.failed

@@ -93,8 +93,8 @@ def test_a_failed_import_exits_2_with_one_line(tmp_path):
     result = contract(tmp_path, "import absent")
     assert (result.status, result.report, result.stdout) == (2, None, "")
     assert (
-        result.stderr
-        == "rankproof: cannot import mine: ModuleNotFoundError: No module named 'absent' (at mine.py:1: import absent)\n"
+        result.stderr == "rankproof: cannot import mine: ModuleNotFoundError: No module named 'absent' "
+        "(at mine.py:1: import absent)\n"
     )
 
 

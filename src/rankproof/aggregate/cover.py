@@ -1,6 +1,7 @@
 """Whether boxes cover a shape exactly once, and if not, where they fail to."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import index
 from typing import Any
@@ -58,6 +59,7 @@ class Cover:
 
 
 _EXACT = Cover()
+_FEW = 256
 
 
 def check_cover(shape: Sequence[int], offsets: ArrayLike, sizes: ArrayLike, *, limit: int = 20) -> Cover:
@@ -71,12 +73,24 @@ def check_cover(shape: Sequence[int], offsets: ArrayLike, sizes: ArrayLike, *, l
         raise UsageError(f"shape must not be negative: {extent}")
     if limit < 0:
         raise UsageError(f"limit must not be negative: {limit}")
-    starts, lengths = _points("offsets", offsets, len(extent)), _points("sizes", sizes, len(extent))
+    starts, lengths = _table(offsets, len(extent)), _table(sizes, len(extent))
+    if starts is None or lengths is None:
+        starts, lengths = _points("offsets", offsets, len(extent)), _points("sizes", sizes, len(extent))
     if len(starts) != len(lengths):
         raise UsageError(f"there are {len(starts)} offsets but {len(lengths)} sizes: each box needs one of each")
-    if is_grid(extent, starts, lengths):
+    if isinstance(starts, list) and is_grid(extent, starts, lengths):
         return _EXACT
     return _examine(extent, starts, lengths, limit)
+
+
+def _table(rows: Any, ndim: int) -> Any:
+    """Many boxes as an int64 array. None if they are too few to repay numpy's overhead, or need a closer look."""
+    if isinstance(rows, list | tuple | np.ndarray) and getattr(rows, "ndim", 2) == 2 and len(rows) > _FEW:
+        with suppress(ValueError):
+            table = np.asarray(rows)
+            if table.dtype.kind == "i" and table.shape[1:] == (ndim,):
+                return table.astype(np.int64, copy=False)
+    return None
 
 
 def _points(name: str, rows: Any, ndim: int | None) -> list[_Point]:
@@ -118,12 +132,15 @@ def _within(at: int, end: int) -> bool:
     return 0 <= at <= end
 
 
-def _examine(extent: _Point, starts: list[_Point], lengths: list[_Point], limit: int) -> Cover:
+def _examine(extent: _Point, starts: Any, lengths: Any, limit: int) -> Cover:
     end, low, length = _arrays(extent, starts, lengths)
     high = low + length
     empty = (length == 0).any(axis=1, keepdims=True)
     outside = ((low < 0) | (length < 0) | (np.where(empty, low, high) > end)).any(axis=1)
-    overruns = [Overrun(i, Box(starts[i], lengths[i])) for i in np.flatnonzero(outside)[: limit + 1].tolist()]
+    overruns = [
+        Overrun(at, Box(tuple(low[at].tolist()), tuple(length[at].tolist())))
+        for at in np.flatnonzero(outside)[: limit + 1].tolist()
+    ]
     gaps: list[Box] = []
     overlaps: list[Overlap] = []
     if 0 not in extent:
@@ -144,12 +161,12 @@ def _examine(extent: _Point, starts: list[_Point], lengths: list[_Point], limit:
     return Cover(tuple(gaps[:limit]), tuple(overlaps[:limit]), tuple(overruns[:limit]), truncated)
 
 
-def _arrays(extent: _Point, starts: list[_Point], lengths: list[_Point]) -> list[Any]:
+def _arrays(extent: _Point, starts: Any, lengths: Any) -> list[Any]:
     """As int64 where no sum of two can overflow, else as Python integers. A scalar becomes one element."""
     parts = [[extent], starts, lengths] if extent else [[(1,)], [(0,)] * len(starts), [(1,)] * len(starts)]
     ndim = len(extent) or 1
     try:
-        arrays = [np.array(part, np.int64).reshape(-1, ndim) for part in parts]
+        arrays = [np.asarray(part, np.int64).reshape(-1, ndim) for part in parts]
         if all(array.min(initial=0) > -(2**62) and array.max(initial=0) < 2**62 for array in arrays):
             return arrays
     except OverflowError:

@@ -1,5 +1,6 @@
 """reduce-slots: each value is added to the slot that its row declares."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -33,7 +34,7 @@ def reduce_slots(rows: Iterable[Any], *, workers: Expected | None = None) -> lis
     """
     if columns := _columns(rows):
         slots, sums = reduce_slot_arrays(*columns, workers=workers)
-        return list(map(list, zip(slots.tolist(), sums.tolist() if sums.ndim == 1 else sums, strict=True)))
+        return _pairs(slots.tolist(), sums.tolist() if sums.ndim == 1 else sums)
     declared, senders, values = read_rows(rows)
     groups = defaultdict(list)
     for slot, value in zip(declared, values, strict=True):
@@ -87,6 +88,17 @@ def read_rows(rows: Any) -> tuple[list[Any], list[Any], list[Any]]:
         workers.append(worker.item() if getattr(worker, "ndim", None) == 0 else worker)
         values.append(value if type(value) in PLAIN else as_value(value, f"the value of row {place}"))
     return slots, workers, values
+
+
+def _pairs(slots: Iterable[Any], sums: Iterable[Any]) -> list[list[Any]]:
+    # While a million lists are made, the cycle collector would scan them again and again, tripling the time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return [[slot, total] for slot, total in zip(slots, sums, strict=True)]
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _slot(slot: Any, what: str) -> int | str:
