@@ -35,6 +35,7 @@ class Moment:
     case_number: int
     call: int
     rank: int
+    ranks: int
     index: Array
 
 
@@ -55,7 +56,7 @@ def _random(*key: int) -> np.random.Generator:
 
 def _hashed(at: Moment) -> Array:
     """Exact in a sum, the same in every repeat of a case, and the same at every position of a float avg."""
-    limit = 2 ** DTYPES[at.case.dtype].digits // RANKS
+    limit = 2 ** DTYPES[at.case.dtype].digits // at.ranks
     values = _random(at.case_number, at.rank).integers(1, limit, len(at.index))
     return np.full(len(at.index), values[0]) if at.case.reduce == "avg" else values
 
@@ -66,23 +67,26 @@ def _osu(at: Moment) -> Array:
     return np.full(len(at.index), (at.rank + 1) * (at.call + 1))
 
 
+def _fresh(at: Moment) -> Array:
+    """New in every call, and as wide as an exact sum allows."""
+    limit = 2 ** DTYPES[at.case.dtype].digits // at.ranks
+    return _random(at.case_number, at.call, at.rank).integers(-limit + 1, limit, len(at.index))
+
+
+def _uniform(at: Moment) -> Array:
+    return _random(at.case_number, at.call, at.rank).uniform(0.5, 1, len(at.index))
+
+
+_TOLERANT = Checker("bfloat16, 2%", _uniform, ("bfloat16",), relative=0.02)
+_EXACT = Checker("int32, exact", _fresh, ("int32",))
 CHECKERS = (
     Checker("constant (PARAM)", lambda at: np.ones(len(at.index))),
     Checker("rank only", lambda at: np.full(len(at.index), at.rank + 1)),
     Checker("OSU", _osu, absolute=0.999),
     Checker("IMB", lambda at: 0.1 * (at.rank + 1) + at.index, ("float32",), relative=0.01),
     Checker("nccl-tests", _hashed, gather_grain=16),
-    Checker(
-        "bfloat16, 2%",
-        lambda at: _random(at.case_number, at.call, at.rank).uniform(0.5, 1, len(at.index)),
-        ("bfloat16",),
-        relative=0.02,
-    ),
-    Checker(
-        "int32, exact",
-        lambda at: _random(at.case_number, at.call, at.rank).integers(-(2**29), 2**29, len(at.index)),
-        ("int32",),
-    ),
+    _TOLERANT,
+    _EXACT,
 )
 
 
@@ -114,43 +118,63 @@ def _cases(checker: Checker, plan: Plan) -> Iterator[Case]:
                     )
 
 
-def try_checker(checker: Checker, spec: str) -> str:
+def is_caught(checker: Checker, spec: str, ranks: int = RANKS) -> bool:
     fault = read_fault(spec)
-    plan, saboteur, struck = plan_for(fault), Saboteur([fault], build_cluster([fault], RANKS)), False
+    plan, saboteur = plan_for(fault), Saboteur([fault], build_cluster([fault], ranks))
     for number, case in enumerate(_cases(checker, plan)):
-        dtype = DTYPES[case.dtype]
         for repeat in range(plan.repeat):
-            indices = (np.arange(meaning.input_count(case, RANKS, rank)) for rank in range(RANKS))
-            moments = (Moment(case, number, repeat, rank, index) for rank, index in enumerate(indices))
+            indices = (np.arange(meaning.input_count(case, ranks, rank)) for rank in range(ranks))
+            moments = (Moment(case, number, repeat, rank, ranks, index) for rank, index in enumerate(indices))
             inputs = [
-                checker.fill(at).astype(dtype.numpy) if len(at.index) else np.empty(0, dtype.numpy) for at in moments
+                (checker.fill(at) if len(at.index) else at.index).astype(DTYPES[case.dtype].numpy) for at in moments
             ]
-            peers = HeldPeers(case, [each.view(np.uint8) for each in inputs])
-            exact = HeldPeers(replace(case, dtype="float64"), [each.astype(np.float64) for each in inputs])
-            call = saboteur.begin(case)
-            struck |= bool(call.striking)
-            for rank in (rank for rank in range(RANKS) if meaning.has_output(case, rank)):
-                right = exact.output(case.reduce, meaning.flows(case, RANKS, rank)).view(np.float64)
-                # Cleared before each call, with room around it that nobody looks at.
-                target = View(
-                    np.zeros(len(right) * dtype.size + 2 * _FENCE, np.uint8), _FENCE, dtype, right.shape, (1,)
-                )
-                source = View(inputs[rank].copy().view(np.uint8), 0, dtype, inputs[rank].shape, (1,))
-                saboteur.deliver(call, rank, Request(case, source, target, (), ()), peers)
-                allowed = (checker.relative * abs(right) + checker.absolute) * (not dtype.is_integer)
-                with np.errstate(invalid="ignore"):
-                    if not np.all(abs(target.numpy().astype(np.float64) - right) <= allowed):
-                        return CAUGHT
-    return MISSED if struck else UNREACHED
+            if not all(_judge_call(checker, saboteur, case, inputs)):
+                return True
+    return False
 
 
-def try_rankproof(spec: str) -> list[str]:
+def _judge_call(checker: Checker, saboteur: Saboteur, case: Case, inputs: list[Array]) -> Iterator[bool]:
+    """Whether each rank's output passes."""
+    dtype, ranks, call = DTYPES[case.dtype], len(inputs), saboteur.begin(case)
+    peers = HeldPeers(case, [each.view(np.uint8) for each in inputs])
+    exact = HeldPeers(replace(case, dtype="float64"), [each.astype(np.float64) for each in inputs])
+    for rank in (rank for rank in range(ranks) if meaning.has_output(case, rank)):
+        right = exact.output(case.reduce, meaning.flows(case, ranks, rank)).view(np.float64)
+        # Cleared before each call, with room around it that nobody looks at.
+        target = View(np.zeros(len(right) * dtype.size + 2 * _FENCE, np.uint8), _FENCE, dtype, right.shape, (1,))
+        source = View(inputs[rank].copy().view(np.uint8), 0, dtype, inputs[rank].shape, (1,))
+        saboteur.deliver(call, rank, Request(case, source, target, (), ()), peers)
+        allowed = (checker.relative * abs(right) + checker.absolute) * (not dtype.is_integer)
+        with np.errstate(invalid="ignore"):
+            passes = np.all(abs(target.numpy().astype(np.float64) - right) <= allowed)
+        yield bool(passes)
+
+
+def try_checker(checker: Checker, name: str) -> str:
+    """A fault that changes no output in the checker's dtypes, even of fresh random data, is no miss of its data."""
+    if is_caught(checker, name):
+        return CAUGHT
+    reached = CATALOGUE[name].stage is Stage.MEMORY or is_caught(Checker("", _fresh, checker.dtypes), name)
+    return MISSED if reached else UNREACHED
+
+
+def try_rankproof(spec: str, ranks: int = RANKS, dtypes: str = "int32,float32") -> list[str]:
     """The kinds of its findings."""
-    plan = plan_for(read_fault(spec))
-    report = rankproof.sweep(
-        backend="sim", ranks=RANKS, fault=spec, dtypes="int32,float32", explain_time=1, **vars(plan)
-    )
+    plan = vars(plan_for(read_fault(spec)))
+    report = rankproof.sweep(backend="sim", ranks=ranks, fault=spec, dtypes=dtypes, explain_time=1, **plan)
     return [finding.kind for finding in report.findings]
+
+
+def _tolerance_rows() -> Iterator[list[object]]:
+    """One rank left out of a sum, as the ranks grow. The simulator adds in rank order, rounding as a ring does."""
+    healthy, faulty = "none:op=all_reduce", "miscounted:op=all_reduce"
+    for ranks in (4, 16, 64, 256):
+        row: list[object] = [ranks]
+        for checker in (*(replace(_TOLERANT, relative=share) for share in (0.02, 0.1)), _EXACT):
+            alarm = is_caught(checker, healthy, ranks)
+            row.append("**false alarm**" if alarm else CAUGHT if is_caught(checker, faulty, ranks) else MISSED)
+        alarm = bool(try_rankproof(healthy, ranks, "bfloat16"))
+        yield [*row, "**false alarm**" if alarm else ", ".join(try_rankproof(faulty, ranks, "bfloat16")) or MISSED]
 
 
 def _print_table(columns: list[str], rows: list[list[object]]) -> None:
@@ -164,7 +188,7 @@ def main() -> None:
     ours = {name: try_rankproof(name) for name in DATA_FAULTS}
     totals: list[list[object]] = []
     for checker in CHECKERS:
-        counts, alarm = Counter(theirs[checker.name].values()), try_checker(checker, "none") == CAUGHT
+        counts, alarm = Counter(theirs[checker.name].values()), is_caught(checker, "none")
         totals.append(
             [checker.name, counts[CAUGHT], counts[MISSED], counts[UNREACHED], 0, "fails" if alarm else "passes"]
         )
@@ -180,6 +204,8 @@ def main() -> None:
         [f"`{name}`", CATALOGUE[name].kind, *(each[name] for each in theirs.values()), ", ".join(kinds) or MISSED]
         for name, kinds in ours.items()
     ]
+    columns = ["ranks", "bfloat16, 2%", "bfloat16, 10%", "int32, exact", "rankproof, in bfloat16"]
+    _print_table(columns, list(_tolerance_rows()))
     _print_table(["fault", "true kind", *theirs, "rankproof says"], rows)
 
 

@@ -80,9 +80,7 @@ def report_size(ranks: int, spec: str) -> int:
 
 
 def main() -> None:
-    print(
-        "| cluster | ranks | JSON report | rank 0 receives at the start | for a batch | a flat gather's, as a multiple |"
-    )
+    print("| cluster | ranks | JSON report | rank 0 receives at the start | for a batch | flat gather / tree |")
     print("|---|---:|---:|---:|---:|---:|")
     at_start = {ranks: received_by_rank_0(own_rosters(Cluster(ranks)), Roster.merge) for ranks in RANKS}
     for name, spec in SCENARIOS.items():

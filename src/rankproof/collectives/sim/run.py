@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from rankproof.collectives.diagnose.examiner import Examiner
-from rankproof.collectives.evidence import Halt
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options, check_number
 from rankproof.collectives.results import SweepReport
-from rankproof.collectives.roster import Roster
+from rankproof.collectives.roster import Roster, find_disagreement
 from rankproof.collectives.run.crew import HaltError
 from rankproof.collectives.run.session import run_session
 from rankproof.collectives.sim.catalogue import CATALOGUE, NONE, read_fault
@@ -40,10 +39,11 @@ def simulate(options: Options, progress: Progress) -> SweepReport:
         return replace(lone_rank(options), simulated=True)
     asked, options = options, fit_plan(options, cluster, faults)
     check_fits(options, cluster, faults, available_memory())
-    ledger = Ledger(roster=_roster(cluster, faults, options.seed))
+    roster = _roster(cluster, faults, options.seed)
+    ledger = Ledger(roster=roster)
     with catch_interrupts() as interrupts:
         progress.say(f"simulating {plural(cluster.size, 'rank')} in this process")
-        if halt := _disagreement(ledger):
+        if halt := find_disagreement(roster):
             ledger.add_halt(halt)
         else:
             examiner = Examiner(cluster.size, options.explain_time)
@@ -77,13 +77,6 @@ def _roster(cluster: Cluster, faults: Sequence[Fault], seed: int) -> Roster:
     devices: dict[str, Spans] = {"simulated": ((0, cluster.size),)}
     facts = {"host": cluster.hosts, "device": devices, "plan:--seed": seeds}
     return Roster(cluster.size, (cluster.library,), facts)
-
-
-def _disagreement(ledger: Ledger) -> Halt | None:
-    if ledger.roster is None or not ledger.roster.differing("plan:"):
-        return None
-    text = f"the ranks were started differently: {ledger.roster.describe('plan:--seed')}"
-    return Halt("disagreement", text, spans_of(ledger.roster.odd_ranks("plan:--seed")))
 
 
 def _notes(report: SweepReport, options: Options, faults: Sequence[Fault], chosen: str) -> Iterator[str]:
