@@ -1,0 +1,1 @@
+"""What the description and the scanned bytes show, whatever the format."""

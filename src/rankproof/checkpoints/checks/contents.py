@@ -1,0 +1,106 @@
+"""Records that fail their CRC or cannot be unpacked, and what happened to them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from rankproof.checkpoints.description import Checkpoint, Record, Shard, Tensor, row_major
+from rankproof.checkpoints.results import Damage, Kind, ShardFinding, finding
+from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader
+from rankproof.checkpoints.stream.pieces import reach
+from rankproof.checkpoints.stream.scan import Scan
+from rankproof.units import MIB
+
+_EXPLAINED = 16
+_LONGEST_SEARCHED = 16 * MIB
+"""Any damage looks like some single flipped bit by chance: once in 32 at this length, and less in shorter records."""
+_SHORTEST_ZEROS = 16
+_STRIDE = 2048
+
+
+def check_records(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
+    for record, damage in sorted(scan.unreadable.items(), key=lambda item: (item[0].file, item[0].label)):
+        name, box = locate(scan, record)
+        yield damage.found_in(record.file, tensor=name, box=box)
+    wrong = [record for record in scan.holds if record in scan.crcs and not scan.is_sound(record)]
+    for number, record in enumerate(wrong):
+        yield explain(checkpoint, scan, record, record.crc or 0, closely=number < _EXPLAINED)
+
+
+def explain(checkpoint: Checkpoint, scan: Scan, record: Record, expected: int, *, closely: bool) -> ShardFinding:
+    kind: Kind = "corrupt"
+    at, details = None, []
+    if closely and (flip := _find_flip(scan.crcs[record] ^ expected, record.length)):
+        kind, at = "bit-flip", flip[0]
+        details = [f"flipping bit {flip[1]} of {_place(scan, record, at)} would restore the CRC"]
+    elif closely and (zeros := _longest_zeros(checkpoint, record))[1] >= min(_SHORTEST_ZEROS, record.length):
+        kind, at = "zeroed", zeros[0] + zeros[1] // 2
+        details = [f"{zeros[1]:,} bytes from {_place(scan, record, zeros[0])} are zero, as after an unfinished write"]
+    name, box = locate(scan, record, at)
+    summary = f"{name}{box} in {record.file} has the CRC {scan.crcs[record]:08x}, but was written with {expected:08x}"
+    return finding(kind, summary, *details, file=record.file, tensor=name, box=box)
+
+
+def locate(scan: Scan, record: Record, at: int | None = None) -> tuple[str, str]:
+    """The tensor and box that lie at a byte of the record, or failing that the record's first."""
+    held = _holder(scan, record, at) or next(iter(scan.holds[record]), None)
+    return (held[0].name, held[1].box) if held else (record.label, "")
+
+
+def _holder(scan: Scan, record: Record, at: int | None) -> tuple[Tensor, Shard] | None:
+    held = scan.holds[record] if at is not None else []
+    return next(((t, shard) for t, shard in held if shard.first <= (at or 0) // t.dtype.size < reach(shard)), None)
+
+
+def _place(scan: Scan, record: Record, at: int) -> str:
+    place = f"byte {record.start + at:,}" + (" of the unpacked chunk" if record.wrapping else "")
+    if (held := _holder(scan, record, at)) and held[1].strides is None and held[1].sizes:
+        tensor, shard = held
+        number = at // tensor.dtype.size - shard.first
+        axes = zip(shard.offsets, row_major(shard.sizes), shard.sizes, strict=True)
+        place += f" (element {[offset + number // stride % size for offset, stride, size in axes]})"
+    return place
+
+
+def _find_flip(difference: int, length: int) -> tuple[int, int] | None:
+    """The byte and bit whose flip changes a CRC by `difference`, which depends only on the bytes that follow it.
+
+    Meets in the middle: the difference is carried on by single bytes, and each of the eight bits by strides.
+    """
+    if length > _LONGEST_SEARCHED:
+        return None
+    carried, byte, stride = {}, bytes(1), bytes(_STRIDE)
+    for steps in range(_STRIDE):
+        carried[difference] = steps
+        difference = crc32(byte, difference) ^ crc32(byte)
+    constant = crc32(stride)
+    for bit in range(8):
+        change = crc32(bytes([1 << bit])) ^ crc32(byte)
+        for following in range(0, length + _STRIDE, _STRIDE):
+            if change in carried and 0 <= following - carried[change] < length:
+                return length - 1 - following + carried[change], bit
+            change = crc32(stride, change) ^ constant
+    return None
+
+
+def _longest_zeros(checkpoint: Checkpoint, record: Record) -> tuple[int, int]:
+    best, last, at = (0, 0), -1, 0
+    with suppress(Damage), checkpoint.folder.descriptor(record.file) as descriptor:
+        for block in BlockReader(descriptor).blocks(record, memoryview(bytearray(BLOCK // 4))):
+            marks = np.concatenate([[last], at + np.flatnonzero(np.frombuffer(block, np.uint8)), [at + len(block)]])
+            widest = int(np.diff(marks).argmax())
+            if (length := int(marks[widest + 1] - marks[widest]) - 1) > best[1]:
+                best = (int(marks[widest]) + 1, length)
+            last, at = int(marks[-2]), at + len(block)
+    return best
+
+
+def check_finite(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
+    for tensor in (*checkpoint.tensors, *checkpoint.beside) if scan.non_finite else ():
+        shards = [shard for shard in tensor.shards if shard in scan.non_finite and scan.is_sound(shard.record)]
+        if shards:
+            count, first = sum(scan.non_finite[shard] for shard in shards), shards[0]
+            summary = f"{tensor.name} has NaN or infinite values: {count:,} in {len(shards):,} of its shards"
+            yield finding("non-finite", summary, file=first.file, tensor=tensor.name, box=first.box)

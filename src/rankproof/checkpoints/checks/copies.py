@@ -1,0 +1,104 @@
+"""Values that must be equal and are not, and values that cannot be equal by chance and are."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from rankproof.checkpoints.description import Checkpoint, Shard, Tensor
+from rankproof.checkpoints.results import ShardFinding, finding, some
+from rankproof.checkpoints.stream.scan import Scan
+
+_VARIED = 8
+"""Distinct values at the start of a shard, from which on it counts as learned rather than constant."""
+
+
+def _fingerprint(scan: Scan, shard: Shard) -> tuple[object, ...] | None:
+    if shard.record is None or not scan.is_sound(shard.record):
+        return None
+    return shard.sizes, shard.first, shard.strides, shard.record.length, scan.crcs[shard.record]
+
+
+def check_replicas(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
+    for tensor in checkpoint.tensors:
+        copies: dict[Shard, list[Shard]] = defaultdict(list)
+        for shard, copy in tensor.replicas:
+            copies[shard].append(copy)
+        for shard, others in copies.items():
+            prints = {copy.file: mark for copy in (shard, *others) if (mark := _fingerprint(scan, copy))}
+            # Copies that lie differently in their storage cannot be compared by their CRCs.
+            if len(set(prints.values())) > 1 and len({mark[:-1] for mark in prints.values()}) == 1:
+                ((usual, _),) = Counter(prints.values()).most_common(1)
+                odd = [file for file, mark in prints.items() if mark != usual]
+                rest = [file for file, mark in prints.items() if mark == usual]
+                summary = f"the replica of {tensor.name}{shard.box} in {some(odd)} differs from that in {some(rest)}"
+                yield finding("disagreement", summary, file=odd[0], tensor=tensor.name, box=shard.box)
+
+
+def check_shadowed(checkpoint: Checkpoint, scan: Scan) -> None:
+    if not checkpoint.shadowed:
+        return
+    taken = {tensor.name: tensor for tensor in (*checkpoint.tensors, *checkpoint.beside)}
+    if not taken:
+        return
+    differing = [
+        tensor
+        for tensor in checkpoint.shadowed
+        if (other := taken.get(tensor.name)) is None
+        or other.dtype != tensor.dtype
+        or (tensor.shards[0].count and _fingerprint(scan, other.shards[0]) != _fingerprint(scan, tensor.shards[0]))
+    ]
+    single = (checkpoint.beside or checkpoint.tensors)[0].shards[0].file
+    shards = some(sorted({tensor.shards[0].file for tensor in checkpoint.shadowed}), 1)
+    if not differing:
+        summary = f"loaders read {single} and pass over the index and {shards}, which hold the same values"
+        checkpoint.warnings.append(finding("leftover", summary, file=single))
+        return
+    summary = f"loaders read {single} in place of the index and {shards}, which hold other values"
+    detail = (
+        f"{len(differing):,} of {len(checkpoint.shadowed):,} tensors differ: {some([t.name for t in differing], 2)}"
+    )
+    advice = f"a sharded save does not remove an older {single}: if the shards are the newer, delete it"
+    first = differing[0]
+    found = finding("leftover", summary, detail, file=single, tensor=first.name, box=first.shards[0].box, advice=advice)
+    checkpoint.findings.append(found)
+
+
+def check_twins(checkpoint: Checkpoint, scan: Scan) -> None:
+    """Files that hold the same values for different boxes of the same tensors."""
+    held: dict[str, list[tuple[Tensor, Shard]]] = defaultdict(list)
+    for tensor in checkpoint.tensors:
+        for shard in (*tensor.shards, *(copy for _, copy in tensor.replicas)):
+            held[shard.file].append((tensor, shard))
+    alike: dict[object, list[str]] = defaultdict(list)
+    for file, shards in held.items():
+        marks = tuple((tensor.name, _fingerprint(scan, shard)) for tensor, shard in shards)
+        if all(mark for _, mark in marks):
+            alike[marks].append(file)
+    singles: dict[Tensor, bool] = {}
+    for first, *others in alike.values():
+        moved = [
+            (tensor, shard)
+            for (tensor, shard), (_, original) in zip(held[others[0]] if others else (), held[first], strict=False)
+            if shard.offsets != original.offsets and _is_varied(scan, tensor, shard)
+        ]
+        if not moved:
+            continue
+        (tensor, shard), file = moved[0], others[0]
+        if tensor not in singles:
+            singles[tensor] = _has_single(scan, tensor)
+        summary = f"{some([first, *others])} hold the same values, but for different parts of {tensor.name}"
+        detail = "one is a copy of the other, unless the ranks were started from one seed or the tensor is tiled"
+        found = finding("copied", summary, detail, file=file, tensor=tensor.name, box=shard.box)
+        # A tiled tensor repeats all of its shards. One repeat among distinct shards, or in several tensors, is a copy.
+        certain = singles[tensor] or (len(others) == 1 and len(moved) > 1 and len(held) == 2)
+        (checkpoint.findings if certain else checkpoint.warnings).append(found)
+
+
+def _is_varied(scan: Scan, tensor: Tensor, shard: Shard) -> bool:
+    opening, size = scan.openings.get(shard.record, b"") if shard.record else b"", tensor.dtype.size
+    return tensor.dtype.is_float and len({opening[at : at + size] for at in range(0, len(opening), size)}) >= _VARIED
+
+
+def _has_single(scan: Scan, tensor: Tensor) -> bool:
+    return (
+        1 in Counter(_fingerprint(scan, shard) for shard in tensor.shards if _is_varied(scan, tensor, shard)).values()
+    )

@@ -1,0 +1,81 @@
+"""A file from another step, told by the optimizer's step counters, which DCP spreads over the ranks' files.
+
+Counters may differ by right: a parameter that was frozen for a while, or an expert that got no tokens, lags behind.
+They point at a stale file only if they differ between files, never within one, and that cannot be chance.
+"""
+
+import re
+import struct
+from collections import Counter, defaultdict
+from math import isfinite, prod
+
+from rankproof.checkpoints.description import Checkpoint, Tensor
+from rankproof.checkpoints.results import finding, some
+from rankproof.checkpoints.stream.scan import Scan
+
+_COUNTER = re.compile(r"((?:.*?\.)??state\.)(.+)\.step")
+_LAYOUTS = {"float32": "<f", "float64": "<d", "int64": "<q", "int32": "<i"}
+_CHANCE = 1e-3
+
+
+def check_steps(checkpoint: Checkpoint, scan: Scan) -> None:
+    optimizers: dict[str, dict[str, tuple[str, float]]] = defaultdict(dict)
+    writers: dict[str, set[str]] = defaultdict(set)
+    for tensor in checkpoint.tensors:
+        writers[tensor.name.rpartition(".")[0]].update(_writer(shard.file) for shard in tensor.shards)
+        if (name := _COUNTER.fullmatch(tensor.name)) and (step := _value(scan, tensor)) is not None:
+            optimizers[name[1]][name[1] + name[2]] = (tensor.shards[0].file, step)
+    for counters in optimizers.values():
+        _judge(checkpoint, counters, writers)
+
+
+def _writer(file: str) -> str:
+    """The part of a file's name that stands for its rank."""
+    match = re.match(r"__[0-9]+_|shard-[0-9]+", file)
+    return match[0] if match else ""
+
+
+def _value(scan: Scan, tensor: Tensor) -> float | None:
+    record = tensor.shards[0].record if len(tensor.shards) == 1 and not tensor.replicas else None
+    if (
+        not record
+        or not scan.is_sound(record)
+        or record.length != tensor.dtype.size
+        or tensor.dtype.name not in _LAYOUTS
+    ):
+        return None
+    (step,) = struct.unpack(_LAYOUTS[tensor.dtype.name], scan.openings[record])
+    return float(step) if isfinite(step) else None
+
+
+def _judge(checkpoint: Checkpoint, counters: dict[str, tuple[str, float]], writers: dict[str, set[str]]) -> None:
+    by_rank: dict[str, list[float]] = defaultdict(list)
+    for file, step in counters.values():
+        by_rank[_writer(file)].append(step)
+    votes = Counter(step for _, step in counters.values())
+    if len(votes) < 2 or any(len(set(steps)) > 1 for steps in by_rank.values()):
+        return
+    step_of = {rank: steps[0] for rank, steps in by_rank.items()}
+    # The stages of a pipeline share no parameter, and may well have made different numbers of steps.
+    if not any(len({step_of[rank] for rank in writers[name] if rank in step_of}) > 1 for name in counters):
+        return
+    shares = [count / len(counters) for count in votes.values()]
+    chance = prod(sum(share ** len(steps) for share in shares) for steps in by_rank.values())
+    modules: dict[str, set[float]] = defaultdict(set)
+    for name, (_, step) in counters.items():
+        if name.endswith((".weight", ".bias")):
+            modules[name.rpartition(".")[0]].add(step)
+    split = sum(len(steps) > 1 for steps in modules.values())
+    crowded = sum(len(steps) > 1 for steps in by_rank.values())
+    certain = chance < _CHANCE or (split > 1 and crowded > 1)
+    ranks = Counter(step_of.values())
+    usual = max(ranks, key=lambda step: (ranks[step], step))
+    odd: dict[str, list[str]] = defaultdict(list)
+    for name, (file, step) in counters.items():
+        if step != usual:
+            odd[file].append(f"{name}.step")
+    for file, names in odd.items():
+        summary = f"{file} is from optimizer step {step_of[_writer(file)]:g}, but other ranks' files are from {usual:g}"
+        doubt = [] if certain else ["this is harmless if these parameters were frozen or unused for some steps"]
+        found = finding("stale", summary, f"its counters: {some(names)}", *doubt, file=file, tensor=names[0])
+        (checkpoint.findings if certain else checkpoint.warnings).append(found)

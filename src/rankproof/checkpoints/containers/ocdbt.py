@@ -1,0 +1,100 @@
+"""Where each key of an OCDBT store has its value. Tensorstore decodes the tree, and checks each node's CRC."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from rankproof.checkpoints import limits
+from rankproof.checkpoints.description import Checkpoint
+from rankproof.checkpoints.folder import Folder, check_name
+from rankproof.checkpoints.results import Damage
+from rankproof.errors import UsageError
+
+MANIFEST = "manifest.ocdbt"
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """Bytes of `file`, unless they were `held` in the node that lies there."""
+
+    file: str
+    start: int
+    length: int
+    held: bytes | None = None
+
+    def read(self, folder: Folder, start: int, length: int) -> bytes:
+        if self.held is not None:
+            return self.held[start : start + length]
+        with folder.open(self.file) as (read, _):
+            return read(self.start + start, length)
+
+
+class Store:
+    """`home` is the store's folder within the checkpoint: empty, or ending in a slash."""
+
+    def __init__(self, checkpoint: Checkpoint, home: str) -> None:
+        try:
+            import tensorstore
+        except ImportError:
+            raise UsageError(
+                f"{checkpoint.folder.path} is an Orbax checkpoint in OCDBT, which needs tensorstore: "
+                'run `pip install tensorstore`, or `pip install ".[orbax]"` in rankproof\'s folder'
+            ) from None
+        self._checkpoint, self._home, self._dump = checkpoint, home, tensorstore.ocdbt.dump
+        path = f"{(checkpoint.folder.path / home).resolve()}/"
+        try:
+            self._base = tensorstore.KvStore.open({"driver": "file", "path": path}).result()
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"tensorstore cannot open {path}: {_reason(error)}") from None
+        self._seen: set[str] = set()
+
+    def read_keys(self, *, history: bool = False) -> dict[str, Value]:
+        """Of the latest version. With `history`, the nodes of the earlier ones are checked too."""
+        keys: dict[str, Value] = {}
+        self._checkpoint.folder.size(self._home + MANIFEST)
+        versions = self._decode(None, self._home + MANIFEST).get("versions", [])
+        for place, version in enumerate(reversed(versions if history else versions[-1:])):
+            if location := version["root"].get("location"):
+                self._walk(location, {} if place else keys)
+        return keys
+
+    def _walk(self, root: str, keys: dict[str, Value]) -> None:
+        pending = [(root, b"", self._home + MANIFEST)]
+        while pending:
+            location, prefix, parent = pending.pop()
+            if location in self._seen:
+                continue
+            self._seen.add(location)
+            node = self._locate(location, parent)
+            if (size := self._checkpoint.folder.size(node.file)) < node.start + node.length:
+                raise Damage(f"has {size:,} bytes, but {node.start + node.length:,} are needed", "truncated", node.file)
+            for entry in self._decode(location, node.file)["entries"]:
+                key = (prefix + entry["key"]).decode(errors="replace")
+                if "location" in entry:
+                    pending.append((entry["location"], prefix + entry["subtree_common_prefix"], node.file))
+                elif "indirect_value" in entry:
+                    keys[key] = self._locate(entry["indirect_value"], node.file)
+                else:
+                    keys[key] = Value(node.file, 0, len(entry["inline_value"]), entry["inline_value"])
+            if len(keys) > limits.SHARDS:
+                raise Damage(f"lists more than the limit of {limits.SHARDS:,} chunks", file=node.file)
+
+    def _locate(self, location: str, parent: str) -> Value:
+        _, base, path, start, length = location.split(":")
+        try:
+            return Value(self._home + check_name(unquote(base + path)), int(start), int(length))
+        except Damage as damage:
+            raise Damage(damage.what, damage.kind, parent) from None
+
+    def _decode(self, location: str | None, file: str) -> Any:
+        try:
+            return self._dump(self._base, location).result()
+        except ValueError as error:
+            if str(error).startswith("PERMISSION_DENIED"):
+                raise UsageError(f"cannot read {self._checkpoint.folder.path / file}: permission denied") from None
+            raise Damage(f"holds a damaged part of the OCDBT index ({_reason(error)})", "corrupt", file) from None
+
+
+def _reason(error: Exception) -> str:
+    return re.split(r" \[|;", str(error))[0].rpartition(": ")[2][:200]

@@ -1,0 +1,109 @@
+"""A safetensors header, checked against the file. The library hides where values lie, and repeated names."""
+
+from dataclasses import dataclass
+from math import prod
+
+from rankproof.checkpoints import limits
+from rankproof.checkpoints.containers import values
+from rankproof.checkpoints.description import Record, Shape, Shard, Tensor
+from rankproof.checkpoints.dtypes import BY_CODE, PACKED_BITS, DType
+from rankproof.checkpoints.folder import Folder
+from rankproof.checkpoints.results import Damage, ShardFinding, finding, some
+
+SHARDING_KEY = "DCP_SHARDING_INFO"
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    name: str
+    dtype: DType
+    shape: Shape
+    record: Record
+
+    def at(self, offsets: Shape) -> Shard:
+        return Shard(offsets, self.shape, self.record.file, self.record)
+
+    def whole(self) -> Tensor:
+        if self.dtype.code in PACKED_BITS:
+            shard = Shard((0,), (self.record.length,), self.record.file, self.record)
+            return Tensor(self.name, self.dtype, self.shape, (shard,), flat=self.record.length)
+        return Tensor(self.name, self.dtype, self.shape, (self.at((0,) * len(self.shape)),))
+
+
+@dataclass(frozen=True)
+class Header:
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]
+    findings: tuple[ShardFinding, ...]
+    """Where the header and the file's bytes do not match one to one. The values are then not worth reading."""
+
+    def saved_offsets(self) -> dict[str, Shape]:
+        """Where DCP says that each of the file's tensors belongs."""
+        places = values.parse_json(values.take(self.metadata, SHARDING_KEY, str), SHARDING_KEY)
+        if odd := sorted(places.keys() ^ self.tensors.keys()):
+            raise Damage(f"has {some(odd)} in only one of its header and its {SHARDING_KEY}")
+        offsets = {name: values.point(values.take(places[name], "saved_offsets", list), "offset") for name in places}
+        for name, stored in self.tensors.items():
+            if len(offsets[name]) != len(stored.shape) or stored.dtype.code in PACKED_BITS:
+                raise Damage(f"has offsets for {name} that do not fit its shape and dtype")
+        return offsets
+
+
+def read_header(folder: Folder, file: str, start: int = 0) -> Header:
+    with folder.open(file) as (read, size):
+        length = int.from_bytes(read(start, 8), "little")
+        if not length:
+            raise Damage("has zeros in place of its header, as after an unfinished write", "zeroed")
+        if length > limits.HEADER_BYTES:
+            raise Damage(f"claims a header of {length:,} bytes, above the limit of {limits.HEADER_BYTES:,}")
+        text = read(start + 8, length)
+    if bytes(8) in text:
+        raise Damage("has a run of zeros in its header, as after an unfinished write", "zeroed")
+    entries = values.parse_json(text, "JSON in its header")
+    metadata = values.expect(entries.pop("__metadata__", None) or {}, dict, "__metadata__")
+    for value in metadata.values():
+        values.expect(value, str, "__metadata__")
+    base = start + 8 + length
+    tensors = {name: _stored(name, entry, file, base) for name, entry in entries.items()}
+    return Header(tensors, metadata, _check_tiling(list(tensors.values()), file, base, size))
+
+
+def _stored(name: str, entry: object, file: str, base: int) -> Stored:
+    try:
+        code = values.take(entry, "dtype", str)
+        shape = values.shape(values.take(entry, "shape", list))
+        span = [values.whole(number, "data offset") for number in values.take(entry, "data_offsets", list)]
+        if code not in BY_CODE:
+            raise Damage(f"names the unknown dtype {code[:50]!r}")
+        if len(span) != 2 or 8 * (span[1] - span[0]) != prod(shape) * PACKED_BITS.get(code, 8 * BY_CODE[code].size):
+            raise Damage(f"has data offsets that do not fit {code} {list(shape)}")
+    except Damage as damage:
+        raise Damage(f"{damage.what} for {name}") from None
+    return Stored(name, BY_CODE[code], shape, Record(file, base + span[0], span[1] - span[0], label=name))
+
+
+def _check_tiling(tensors: list[Stored], file: str, reached: int, size: int) -> tuple[ShardFinding, ...]:
+    found, previous = [], ""
+    tensors.sort(key=lambda stored: (stored.record.start, stored.record.length))
+    for stored in tensors:
+        start, name = stored.record.start, stored.name
+        if start > reached:
+            summary = f"no tensor in the header of {file} claims bytes {reached:,}..{start - 1:,}, before {name}"
+            found.append(finding("gap", summary, file=file, tensor=name))
+        elif start < reached:
+            summary = f"{previous} and {name} both claim the bytes from {start:,} of {file}"
+            found.append(finding("overlap", summary, file=file, tensor=name, box=_box(stored)))
+        reached, previous = max(reached, start + stored.record.length), name
+    if reached > size:
+        cut = [stored for stored in tensors if stored.record.start + stored.record.length > size]
+        summary = f"{file} has {size:,} bytes, but its header needs {reached:,}"
+        lost = f"cut off: {some([stored.name for stored in cut])}"
+        found.append(finding("truncated", summary, lost, file=file, tensor=cut[0].name, box=_box(cut[0])))
+    elif reached < size:
+        summary = f"{file} has {size:,} bytes, but its header accounts for only {reached:,}"
+        found.append(finding("extra-bytes", summary, file=file))
+    return tuple(found)
+
+
+def _box(stored: Stored) -> str:
+    return stored.at((0,) * len(stored.shape)).box

@@ -1,0 +1,138 @@
+"""What `torch.save` wrote: plain values, and tensors as views of the zip's entries."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+from rankproof.checkpoints.containers import pickles, values
+from rankproof.checkpoints.containers.pickles import Call, Global
+from rankproof.checkpoints.containers.zips import read_archive
+from rankproof.checkpoints.description import Checkpoint, Record, Shape, Shard, Wrapping, row_major
+from rankproof.checkpoints.dtypes import BY_NAME, DType
+from rankproof.checkpoints.folder import ReadAt
+from rankproof.checkpoints.results import Damage
+
+_STORAGES = {
+    "Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16",
+    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Bool": "bool",
+    "ComplexFloat": "complex64", "ComplexDouble": "complex128", "Untyped": "uint8",
+}  # fmt: skip
+_EXOTIC = (
+    "_rebuild_wrapper_subclass", "_rebuild_sparse_tensor", "_rebuild_qtensor", "_rebuild_nested_tensor",
+    "_rebuild_device_tensor_from_numpy", "_rebuild_device_tensor_from_cpu_tensor",
+)  # fmt: skip
+_MOST_REPEATED = 1 << 28
+"""The elements that an expanded view may have beyond those stored."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    dtype: DType
+    shape: Shape
+    record: Record
+    first: int
+    strides: Shape | None
+
+    @property
+    def count(self) -> int:
+        return prod(self.shape)
+
+    def at(self, offsets: Shape) -> Shard:
+        return Shard(offsets, self.shape, self.record.file, self.record, self.first, self.strides)
+
+    def stretch(self, first: int, count: int, offset: int) -> Shard:
+        """Some elements of a flat view, placed at `offset` of a flat tensor."""
+        if self.strides is not None or first + count > self.count:
+            raise Damage(f"has a partition of {self.count:,} elements, where {first + count:,} are needed")
+        return Shard((offset,), (count,), self.record.file, self.record, self.first + first)
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    file: str
+    written_as: str
+    pickle: bytes
+    records: dict[str, Record]
+
+    def load(self) -> Any:
+        return _load_small(self.pickle) if len(self.pickle) < 1024 else pickles.load(self.pickle).value
+
+    def view(self, value: object) -> View | None:
+        """None for a tensor that is not a plain array, such as a sparse or quantized one."""
+        for _ in range(8):
+            if not isinstance(value, Call) or not value.args:
+                break
+            if value.name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3") and len(value.args) > 3:
+                return self._plain(value)
+            if value.name in _EXOTIC:
+                return None
+            if value.name.startswith("_rebuild_parameter"):
+                value = value.args[0]
+            elif value.name.startswith("_rebuild_from_type") and len(value.args) > 2:
+                value = Call(value.args[0], values.expect(value.args[2], tuple, "tensor"))
+        raise Damage("has something else where a tensor should be")
+
+    def plain_view(self, value: object) -> View:
+        return values.expect(self.view(value), View, "plain tensor")
+
+    def _plain(self, call: Call) -> View | None:
+        storage, first, sizes, strides, *rest = call.args
+        reference = storage.args[0] if isinstance(storage, Call) and storage.args else None
+        if type(reference) is not tuple or len(reference) != 5:
+            raise Damage("has a tensor without a storage")
+        _, kind, key, _, count = reference
+        stored = BY_NAME.get(_STORAGES.get(values.expect(kind, Global, "storage").name.removesuffix("Storage"), ""))
+        record = self.records.get(f"data/{values.expect(key, str, 'storage key')}")
+        if stored is None or record is None or record.length != values.whole(count, "storage size") * stored.size:
+            raise Damage("has a tensor whose storage is absent, or not of the size that it declares")
+        typed = call.name.endswith("v3") and len(rest) > 2
+        dtype = torch_dtype(rest[2]) if typed else stored
+        flags = rest[3:] if typed else rest[2:]
+        if flags and flags[0]:
+            return None  # The values are stored before their negation or conjugation.
+        first, sizes, strides = values.whole(first, "offset"), values.shape(sizes), values.point(strides, "stride")
+        if len(strides) != len(sizes):
+            raise Damage("has a tensor whose strides do not match its shape")
+        if 0 in sizes:
+            return View(dtype, sizes, record, 0, None)
+        last = first + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        if (last + 1) * dtype.size > record.length or prod(sizes) > record.length + _MOST_REPEATED:
+            raise Damage("has a tensor that reaches beyond its storage")
+        dense = all(size == 1 or a == b for size, a, b in zip(sizes, strides, row_major(sizes), strict=True))
+        return View(dtype, sizes, record, first, None if dense else strides)
+
+
+def torch_dtype(value: object) -> DType:
+    name = values.expect(value, Global, "dtype").name
+    if name not in BY_NAME:
+        raise Damage(f"names the unknown dtype {name[:50]!r}")
+    return BY_NAME[name]
+
+
+def read_saved(
+    read: ReadAt, file: str, start: int, length: int, label: str = "", wrapping: Wrapping | None = None
+) -> Saved:
+    archive = read_archive(read, start, length)
+    records = {name: Record(file, *entry, label or name, wrapping) for name, entry in archive.entries.items()}
+    return Saved(file, archive.folder, archive.pickle, records)
+
+
+def open_saved(checkpoint: Checkpoint, file: str) -> Saved:
+    """A whole file, whose CRCs will then be checked."""
+    with checkpoint.folder.open(file) as (read, size):
+        saved = read_saved(read, file, 0, size)
+    checkpoint.records += saved.records.values()
+    return saved
+
+
+def is_before_zips(checkpoint: Checkpoint, file: str) -> bool:
+    """Whether the file has the layout of torch before 1.6, which starts with a pickled magic number."""
+    with checkpoint.folder.open(file) as (read, size):
+        return bytes.fromhex("6cfc9c46f9206aa85019") in read(0, min(size, 32))
+
+
+@lru_cache(maxsize=1024)
+def _load_small(pickle: bytes) -> Any:
+    """Chunks of one shape have the same pickle."""
+    return pickles.load(pickle).value

@@ -1,0 +1,58 @@
+"""Zstandard streams, unpacked a block at a time."""
+
+from collections.abc import Iterator
+
+from rankproof.checkpoints.folder import ReadAt
+from rankproof.checkpoints.results import Damage
+from rankproof.units import KIB, MIB
+
+_KEPT = 64 * KIB
+
+
+class _Source:
+    def __init__(self, read: ReadAt, start: int, length: int) -> None:
+        self._read, self._at, self._stop = read, start, start + length
+
+    def read(self, size: int) -> bytes:
+        start, self._at = self._at, min(self._at + size, self._stop)
+        return self._read(start, self._at - start)
+
+
+def unpack(read: ReadAt, start: int, length: int) -> Iterator[bytes]:
+    import zstandard
+
+    source = _Source(read, start, length)
+    try:
+        with zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True) as stream:  # type: ignore[arg-type]
+            while block := stream.read(256 * KIB):
+                yield block
+    except zstandard.ZstdError as error:
+        raise Damage(f"holds compressed data that cannot be unpacked ({error})", "corrupt") from None
+
+
+def open_unpacked(read: ReadAt, start: int, length: int, limit: int) -> tuple[ReadAt, int]:
+    """Random access and the length. Both ends are kept, since a zip's framing lies there; the rest is unpacked anew."""
+    head, tail, size = b"", b"", 0
+    for block in unpack(read, start, length):
+        head += block[: MIB - len(head)]
+        tail = (tail + block)[-_KEPT:]
+        size += len(block)
+        if size > limit:
+            raise Damage("holds compressed data that unpacks to far more than it should", "corrupt")
+
+    def read_unpacked(at: int, count: int) -> bytes:
+        if at < 0 or not 0 <= count <= size - at:
+            raise Damage("holds compressed data that ends too early", "corrupt")
+        if at + count <= len(head):
+            return head[at : at + count]
+        if at >= size - len(tail):
+            return tail[at - size + len(tail) :][:count]
+        content = bytearray()
+        for block in unpack(read, start, length):
+            content += block[at : at + count - len(content)]
+            at = max(at - len(block), 0)
+            if len(content) == count:
+                break
+        return bytes(content)
+
+    return read_unpacked, size

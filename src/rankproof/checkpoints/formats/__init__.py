@@ -1,0 +1,1 @@
+"""One reader a format. Each fills in the same description: tensors, boxes, and where their bytes lie."""

@@ -1,0 +1,203 @@
+"""PyTorch's distributed checkpoint, with one metadata file or one a rank, and Megatron's torch_dist on top of it."""
+
+import re
+from collections import defaultdict
+
+from rankproof.checkpoints.containers import values
+from rankproof.checkpoints.containers.torch_files import is_before_zips, open_saved
+from rankproof.checkpoints.description import Checkpoint, Shape, Shard, Tensor
+from rankproof.checkpoints.folder import Folder
+from rankproof.checkpoints.formats.dcp_files import Item, read_files
+from rankproof.checkpoints.formats.dcp_metadata import Declared, Metadata, read_metadata
+from rankproof.checkpoints.formats.numbering import absent
+from rankproof.checkpoints.results import Damage, finding, some
+
+LOOKS_FOR = ".metadata or *.distcp (PyTorch DCP, Megatron)"
+_GLOBAL = ".metadata"
+_LOCAL = re.compile(r"__([0-9]{1,9})\.metadata")
+_DATA = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
+_COMMON, _BACKEND = "common.pt", "metadata.json"
+
+
+def recognise(folder: Folder) -> bool:
+    names = folder.names()
+    if any(name.endswith(".distcp") or _LOCAL.fullmatch(name) for name in names):
+        return True
+    if _GLOBAL not in names:
+        return False
+    try:  # Other programs use that name too.
+        with folder.open(_GLOBAL) as (read, size):
+            return b"torch.distributed" in read(0, min(size, 100))
+    except Damage:
+        return False
+
+
+def rank_of(file: str) -> int | None:
+    match = _DATA.fullmatch(file) or _LOCAL.fullmatch(file)
+    return int(match[1]) if match else None
+
+
+def read(checkpoint: Checkpoint) -> None:
+    names = checkpoint.folder.names()
+    local = [name for name in names if _LOCAL.fullmatch(name)]
+    is_local = bool(local) and _GLOBAL not in names
+    checkpoint.format = "PyTorch DCP, rank-local" if is_local else "PyTorch DCP"
+    checkpoint.members |= {name for name in names if name.endswith(".distcp") or name == _GLOBAL} | set(local)
+    _read_megatron(checkpoint, names)
+    before = len(checkpoint.findings)
+    if is_local:
+        _check_ranks(checkpoint, names)
+    metadatas = []
+    for file in local if is_local else [_GLOBAL]:
+        with checkpoint.reading(file):
+            metadata = read_metadata(checkpoint.folder, file)
+            ranks = {rank_of(place.file) for _, place in metadata.places} - {None, rank_of(file)}
+            if is_local and ranks:
+                raise Damage(f"describes the files of rank {ranks.pop()}, not those of its own", "misplaced")
+            metadatas.append(metadata)
+    complete = len(checkpoint.findings) == before
+    used = {place.file for metadata in metadatas for _, place in metadata.places}
+    checkpoint.members |= used
+    _read_tensors(checkpoint, metadatas, is_local, complete)
+    if complete:
+        _report_leftovers(checkpoint, [name for name in names if name not in used], is_local)
+
+
+def _read_megatron(checkpoint: Checkpoint, names: list[str]) -> None:
+    backend = None
+    if _BACKEND in names:
+        try:
+            backend = values.read_json(checkpoint.folder, _BACKEND)
+        except Damage as damage:
+            if _COMMON in names:
+                checkpoint.findings.append(damage.found_in(_BACKEND))
+    if _COMMON not in names and "sharded_backend" not in (backend or {}):
+        return
+    checkpoint.format = "Megatron torch_dist"
+    checkpoint.members |= {_COMMON, _BACKEND} & set(names)
+    with checkpoint.reading(_BACKEND):
+        if _BACKEND not in names:
+            raise Damage("is missing, and Megatron knows its checkpoints by it", "missing")
+        if backend is not None and not values.take(backend, "sharded_backend", str).endswith("torch_dist"):
+            raise Damage("does not name torch_dist as the back end of these files")
+    with checkpoint.reading(_COMMON):
+        expected = _COMMON in names or not _holds_common_state(checkpoint)
+        if expected and not is_before_zips(checkpoint, _COMMON):
+            open_saved(checkpoint, _COMMON)
+
+
+def _holds_common_state(checkpoint: Checkpoint) -> bool:
+    """Whether the common state was saved among the shards instead of in a file of its own."""
+    try:
+        return any(name.startswith("common_state") for name in read_metadata(checkpoint.folder, _GLOBAL).others)
+    except Damage:
+        return False
+
+
+def _check_ranks(checkpoint: Checkpoint, names: list[str]) -> None:
+    described = {rank for name in names if _LOCAL.fullmatch(name) and (rank := rank_of(name)) is not None}
+    last = max(rank_of(name) or 0 for name in names)
+    for rank in absent(described, range(last + 1)):
+        damage = Damage(f"is missing, so nothing says what rank {rank} saved", "missing")
+        checkpoint.findings.append(damage.found_in(f"__{rank}.metadata"))
+    checkpoint.notes.append(
+        "each rank saved by itself: torch's own converter would return one rank's part alone, and `merge` returns all"
+    )
+    checkpoint.blind_spots.append("the loss of the last ranks if they held only replicas or tensors of their own")
+
+
+def _match(checkpoint: Checkpoint, metadata: Metadata) -> list[Item]:
+    """Pairs each declared chunk with its storage entry, and reports whatever is left over on either side."""
+    file, items = metadata.file, []
+    chunks: dict[tuple[str, Shape | None], Shape] = {(name, None): () for name in metadata.others}
+    for name, declared in metadata.tensors.items():
+        for offsets, sizes in declared.chunks:
+            if 0 in chunks.get((name, offsets), (0,)):
+                chunks[name, offsets] = sizes
+            elif 0 not in sizes:
+                box = Shard(offsets, sizes, file).box
+                summary = f"{file} declares two chunks of {name} at {list(offsets)}"
+                checkpoint.findings.append(finding("duplicate", summary, file=file, tensor=name, box=box))
+    stored = set()
+    for key, place in metadata.places:
+        name, at = key
+        if key in chunks and key not in stored:
+            items.append(Item(name, place, at, chunks[key], None if at is None else metadata.tensors[name].dtype))
+        else:
+            items.append(Item(name, place, at))
+            what = name if at is None else f"a chunk of {name} at {list(at)}"
+            problem = "stores twice" if key in stored else "stores but does not declare, so that no loader reads it"
+            summary = f"{place.file} holds {what}, which {file} {problem}"
+            checkpoint.findings.append(
+                finding("duplicate" if key in stored else "gap", summary, file=file, tensor=name)
+            )
+        stored.add(key)
+    for (name, at), sizes in chunks.items():
+        if (name, at) not in stored and 0 not in sizes:
+            box = Shard(at or (), sizes, file).box
+            summary = f"{file} declares {name}{box}, but does not say where it is stored"
+            checkpoint.findings.append(finding("missing", summary, file=file, tensor=name, box=box))
+    return items
+
+
+def _read_tensors(checkpoint: Checkpoint, metadatas: list[Metadata], is_local: bool, complete: bool) -> None:
+    matched = [_match(checkpoint, metadata) for metadata in metadatas]
+    contents = read_files(checkpoint, [item for items in matched for item in items])
+    first: dict[str, tuple[Declared, str]] = {}
+    shards: dict[str, dict[tuple[Shape, Shape], Shard]] = defaultdict(dict)
+    replicas: dict[str, list[tuple[Shard, Shard]]] = defaultdict(list)
+    for metadata, items in zip(metadatas, matched, strict=True):
+        found = {(i.name, i.offsets, i.sizes): contents.shards.get(i) or i.unread() for i in items if i.dtype}
+        for name, declared in metadata.tensors.items():
+            agreed, source = first.setdefault(name, (declared, metadata.file))
+            if (declared.dtype, declared.shape) != (agreed.dtype, agreed.shape):
+                summary = f"{name} is {_kind(declared)} in {metadata.file}, but {_kind(agreed)} in {source}"
+                checkpoint.findings.append(finding("disagreement", summary, file=metadata.file, tensor=name))
+                continue
+            for box in dict.fromkeys(box for box in declared.chunks if 0 not in box[1]):
+                shard = found.get((name, *box)) or Shard(*box, metadata.file)
+                if shards[name].setdefault(box, shard) is not shard:
+                    replicas[name].append((shards[name][box], shard))
+    for name, (declared, _) in first.items():
+        own, copies = tuple(shards[name].values()), tuple(replicas[name])
+        checkpoint.tensors.append(Tensor(name, declared.dtype, declared.shape, own, None, copies, not complete))
+    checkpoint.anonymous = not contents.is_safetensors
+    _note_limits(checkpoint, {name for metadata in metadatas for name in metadata.others}, sorted(contents.exotic))
+
+
+def _kind(declared: Declared) -> str:
+    return f"{declared.dtype.name} {list(declared.shape)}"
+
+
+def _note_limits(checkpoint: Checkpoint, others: set[str], exotic: list[str]) -> None:
+    if others:
+        checkpoint.notes.append(f"not tensors, so checked as bytes and never merged: {some(sorted(others), 3)}")
+    if exotic:
+        checkpoint.unsupported += len(exotic)
+        checkpoint.unmergeable = f"{some(exotic)}: not plain arrays (sparse, quantized or a tensor subclass)"
+        checkpoint.notes.append(f"{checkpoint.unmergeable}, so only their cover and CRCs were checked")
+    if not checkpoint.anonymous:
+        checkpoint.blind_spots += ["changed values (this payload has no checksum)", "a file from another step"]
+        return
+    if any(record.crc is None for record in checkpoint.records):
+        checkpoint.blind_spots.append("changed values (the writer turned CRCs off)")
+    checkpoint.blind_spots += ["most files from another step", "exchanged files of the same layout"]
+
+
+def _report_leftovers(checkpoint: Checkpoint, unused: list[str], is_local: bool) -> None:
+    for name in unused:
+        if name.endswith(".metadata.tmp"):
+            summary = f"{name} is from a save that did not finish, which may have overwritten data files"
+            advice = "unless a seal or the optimizer's steps vouch for the data files, prefer an earlier checkpoint"
+            checkpoint.warnings.append(finding("unfinished", summary, file=name, advice=advice))
+        elif (name.endswith(".distcp") or (_LOCAL.fullmatch(name) and not is_local)) and _has_bytes(checkpoint, name):
+            summary = f"{name} is no part of this save, and no loader reads it"
+            checkpoint.warnings.append(finding("leftover", summary, file=name))
+
+
+def _has_bytes(checkpoint: Checkpoint, name: str) -> bool:
+    """A rank with nothing to write leaves an empty file, or a safetensors header without tensors."""
+    try:
+        return checkpoint.folder.size(name) > 128
+    except Damage:
+        return True

@@ -1,0 +1,117 @@
+"""The pickle in which PyTorch DCP declares its tensors, their chunks, and where each chunk was stored."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rankproof.checkpoints import limits
+from rankproof.checkpoints.containers import pickles, values
+from rankproof.checkpoints.containers.pickles import Call
+from rankproof.checkpoints.containers.torch_files import torch_dtype
+from rankproof.checkpoints.description import Shape
+from rankproof.checkpoints.dtypes import DType
+from rankproof.checkpoints.folder import Folder, check_name
+from rankproof.checkpoints.results import Damage
+from rankproof.errors import UsageError
+
+Key = tuple[str, Shape | None]
+"""A name and a chunk's offsets; None for state that is not a tensor."""
+
+_WORDS = (
+    "torch.distributed.checkpoint.metadata torch.distributed.checkpoint.filesystem torch.serialization torch pathlib "
+    "torch.distributed.checkpoint.planner PosixPath StorageMeta TensorProperties MetadataIndex _StorageInfo "
+    "_get_layout _MEM_FORMAT_ENCODING SavePlan WriteItem WriteItemType TensorWriteData"
+).split()
+
+
+@dataclass(frozen=True, slots=True)
+class Declared:
+    dtype: DType
+    shape: Shape
+    chunks: tuple[tuple[Shape, Shape], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    file: str
+    start: int
+    length: int
+    zstd: bool
+
+
+@dataclass(frozen=True)
+class Metadata:
+    file: str
+    tensors: dict[str, Declared]
+    others: tuple[str, ...]
+    places: tuple[tuple[Key, Place], ...]
+
+
+def read_metadata(folder: Folder, file: str) -> Metadata:
+    pickle = pickles.load(folder.read(file, limits.PICKLE_BYTES), folder.progress)
+    for word in {word for name in pickle.names for word in (name.module, name.name)}:
+        for known in _WORDS:
+            if len(word) == len(known) and sum(a != b for a, b in zip(word, known, strict=True)) == 1:
+                raise Damage(f"names {word!r}, which no loader will find, in place of {known!r}")
+    top = _fields(pickle.value, "Metadata")
+    tensors, others = {}, []
+    for name, entry in values.named(top.get("state_dict_metadata"), "state_dict_metadata").items():
+        if isinstance(entry, Call) and entry.name == "BytesStorageMetadata":
+            others.append(name)
+            continue
+        try:
+            tensors[name] = _declared(_fields(entry, "TensorStorageMetadata"))
+        except Damage as damage:
+            raise Damage(f"{damage.what} for {name}") from None
+    _check_paths(top.get("planner_data"), {*tensors, *others})
+    files: dict[str, str] = {}
+    places = tuple((_key(index), _place(info, files)) for index, info in values.take(top, "storage_data", dict).items())
+    return Metadata(file, tensors, tuple(others), places)
+
+
+def _fields(value: object, name: str = "") -> dict[str, Any]:
+    """Without a name any class will do, since storage writers bring their own."""
+    if not isinstance(value, Call) or not isinstance(value.state, dict) or name not in ("", value.name):
+        raise Damage(f"has no valid {name or 'storage entry'}")
+    return value.state
+
+
+def _declared(entry: dict[str, Any]) -> Declared:
+    properties = values.take(entry, "properties", Call).state
+    dtype = properties.get("dtype") if isinstance(properties, dict) else None
+    if isinstance(properties, tuple) and properties:
+        dtype = properties[0]
+    shape = values.shape(entry.get("size"))
+    chunks = []
+    for chunk in values.take(entry, "chunks", list):
+        fields = _fields(chunk, "ChunkStorageMetadata")
+        offsets, sizes = values.point(fields.get("offsets"), "chunk offset"), values.shape(fields.get("sizes"))
+        if 0 not in sizes and not len(offsets) == len(sizes) == len(shape):
+            raise Damage("has a chunk with another number of dimensions than its tensor")
+        chunks.append((offsets, sizes))
+    return Declared(torch_dtype(dtype), shape, tuple(chunks))
+
+
+def _check_paths(paths: object, names: set[str]) -> None:
+    """The converter nests the state by these paths, and each name is its path joined with dots."""
+    for name, path in paths.items() if isinstance(paths, dict) else ():
+        if name in names and type(path) is tuple and all(type(part) is str for part in path) and ".".join(path) != name:
+            raise Damage(f"files {name} under another name, {'.'.join(path)[:200]}")
+
+
+def _key(index: object) -> Key:
+    fields = _fields(index, "MetadataIndex")
+    offset = fields.get("offset")
+    return values.take(fields, "fqn", str), None if offset is None else values.point(offset, "chunk offset")
+
+
+def _place(info: object, checked: dict[str, str]) -> Place:
+    fields = _fields(info)
+    path = values.take(fields, "relative_path", str)
+    if path not in checked:
+        checked[path] = check_name(path)
+    transforms = values.sequence(fields.get("transform_descriptors") or (), "transform_descriptors")
+    names = [values.expect(transform, str, "transform_descriptors") for transform in transforms]
+    if names and (len(names) > 1 or not names[0].startswith("stream.zstd/1")):
+        raise UsageError(f"{path} was written through {', '.join(names)[:200]}; rankproof can undo only stream.zstd/1")
+    start, length = values.whole(fields.get("offset"), "offset"), values.whole(fields.get("length"), "length")
+    return Place(checked[path], start, length, bool(names))

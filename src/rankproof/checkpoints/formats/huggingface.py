@@ -1,0 +1,251 @@
+"""Hugging Face folders: one file of weights or an index of several, in safetensors or torch's own format."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from rankproof.checkpoints.containers import values
+from rankproof.checkpoints.containers.pickles import Call
+from rankproof.checkpoints.containers.safetensors import read_header
+from rankproof.checkpoints.containers.torch_files import is_before_zips, open_saved
+from rankproof.checkpoints.description import Checkpoint, Tensor
+from rankproof.checkpoints.folder import Folder, check_name
+from rankproof.checkpoints.formats.numbering import absent
+from rankproof.checkpoints.results import Damage, finding, some
+from rankproof.errors import UsageError
+
+LOOKS_FOR = "*.safetensors, their index or pytorch_model.bin (Hugging Face)"
+_WEIGHTS = re.compile(r".*\.safetensors|(adapter_model|(diffusion_)?pytorch_model).*\.bin", re.IGNORECASE)
+_INDEX = re.compile(r"(.*\.(?:safetensors|bin))((?:\.\w+)?)\.index((?:\.\w+)?)\.json")
+_NUMBERED = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})(\..*)")
+_PREFERRED = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
+_PREFERRED_LAST = ("diffusion_pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """One set, known by the name that it would have as a single file."""
+
+    name: str
+    single: bool
+    index: str | None
+    numbered: tuple[str, ...]
+
+
+def is_weights_file(name: str) -> bool:
+    index = _INDEX.fullmatch(name)
+    return bool(_WEIGHTS.fullmatch(index[1] if index else name))
+
+
+def recognise(folder: Folder) -> bool:
+    return any(is_weights_file(name) and not folder.is_folder(name) for name in folder.names())
+
+
+def has_model(folder: Folder) -> bool:
+    return any(name in _PREFERRED for name in _find_sets(folder))
+
+
+def read(checkpoint: Checkpoint) -> None:
+    sets = _find_sets(checkpoint.folder)
+    checkpoint.members |= {name for name in checkpoint.folder.names() if is_weights_file(name)}
+    chosen = [name for name in (*_PREFERRED, *_PREFERRED_LAST) if name in sets][:1]
+    if not chosen or chosen[0].startswith("adapter"):
+        chosen = list(sets)
+    used: set[str] = set()
+    for name in chosen:
+        used |= _read_set(checkpoint, sets[name])
+    if len(chosen) > 1:
+        checkpoint.unmergeable = f"it holds several sets of weights ({some(chosen)}); give the file or index of one"
+    others = [weights for weights in sets.values() if weights.name not in chosen]
+    others = [weights for weights in others if not used >= ({weights.name} if weights.single else {*weights.numbered})]
+    for weights in others:
+        if weights.name.endswith(".safetensors"):
+            aside = Checkpoint(checkpoint.folder)
+            _read_set(aside, weights)
+            checkpoint.warnings += aside.findings[:3]
+    if others:
+        names = some([weights.index or weights.name for weights in others])
+        checkpoint.notes.append(f"other weights lie beside these; give their own path to audit them: {names}")
+
+
+def read_file(checkpoint: Checkpoint, name: str) -> None:
+    """One file or one index, whatever lies beside it."""
+    if _INDEX.fullmatch(name):
+        tensors, files = _read_indexed(checkpoint, name, ())
+    else:
+        tensors, files = _read_tensors(checkpoint, name) or [], {name}
+    checkpoint.tensors += tensors
+    checkpoint.members |= {name, *files}
+    _describe(checkpoint, files)
+
+
+def _find_sets(folder: Folder) -> dict[str, _Weights]:
+    singles, indexes, numbered = set(), {}, defaultdict(list)
+    for name in folder.names():
+        if not is_weights_file(name) or folder.is_folder(name):
+            continue
+        if index := _INDEX.fullmatch(name):
+            stem, _, ending = index[1].rpartition(".")
+            indexes[f"{stem}{index[2]}{index[3]}.{ending}"] = name
+        elif part := _NUMBERED.fullmatch(name):
+            numbered[part[1] + part[4]].append(name)
+        else:
+            singles.add(name)
+    names = sorted({*singles, *indexes, *numbered})
+    return {name: _Weights(name, name in singles, indexes.get(name), tuple(numbered[name])) for name in names}
+
+
+def _read_set(checkpoint: Checkpoint, weights: _Weights) -> set[str]:
+    tensors: list[Tensor] = []
+    if weights.single:
+        tensors, files = _read_tensors(checkpoint, weights.name) or [], {weights.name}
+        _read_passed_over(checkpoint, weights)
+    elif weights.index:
+        tensors, files = _read_indexed(checkpoint, weights.index, weights.numbered)
+    else:
+        files = set(weights.numbered)
+        _check_series(checkpoint, files, ())
+        for file in weights.numbered:
+            tensors += _read_tensors(checkpoint, file) or []
+        index = f"{weights.name}.index.json"
+        lost = Damage("is missing, and without it no loader finds the numbered files", "missing").found_in(index)
+        alone = len(files) == 1 and re.search(r"-of-0*1\.", weights.numbered[0])
+        (checkpoint.warnings if alone else checkpoint.findings).append(lost)
+    checkpoint.tensors += tensors
+    checkpoint.members |= files
+    _describe(checkpoint, files)
+    return files
+
+
+def _describe(checkpoint: Checkpoint, files: set[str]) -> None:
+    zips = bool(files) and all(file.endswith(".bin") for file in files)
+    checkpoint.format = "Hugging Face, torch files" if zips else "Hugging Face"
+    checkpoint.blind_spots += [*([] if zips else ["changed values (no checksum)"]), "a file from another step"]
+
+
+def _read_passed_over(checkpoint: Checkpoint, weights: _Weights) -> None:
+    """Loaders take the single file even when an index and its shards lie beside it."""
+    aside = Checkpoint(checkpoint.folder)
+    if weights.index:
+        tensors, files = _read_indexed(aside, weights.index, ())
+        if files == {weights.name}:
+            checkpoint.findings += [found for found in aside.findings if found not in checkpoint.findings]
+            return
+        checkpoint.shadowed += [tensor for tensor in tensors if tensor.shards[0].file != weights.name]
+    if not checkpoint.shadowed and (unread := [*filter(None, [weights.index]), *weights.numbered]):
+        summary = f"{some(unread)}: left from another save, and passed over by loaders for {weights.name}"
+        checkpoint.warnings.append(finding("leftover", summary, file=unread[0]))
+
+
+def _read_tensors(checkpoint: Checkpoint, file: str) -> list[Tensor] | None:
+    """None if the file is damaged."""
+    with checkpoint.reading(file):
+        if file.lower().endswith(".bin"):
+            return _read_torch_file(checkpoint, file)
+        header = read_header(checkpoint.folder, file)
+        checkpoint.findings += header.findings
+        return None if header.findings else [stored.whole() for stored in header.tensors.values()]
+    return None
+
+
+def _read_torch_file(checkpoint: Checkpoint, file: str) -> list[Tensor]:
+    if is_before_zips(checkpoint, file):
+        raise UsageError(f"{file} has the layout of torch before 1.6, which rankproof cannot read; save it again")
+    saved = open_saved(checkpoint, file)
+    tensors = []
+    for name, value in values.named(saved.load(), "state dict").items():
+        if isinstance(value, Call) and value.name.startswith("_rebuild"):
+            if view := saved.view(value):
+                tensors.append(Tensor(name, view.dtype, view.shape, (view.at((0,) * len(view.shape)),)))
+            else:
+                raise UsageError(f"{name} in {file} is not a plain array, and rankproof cannot read it")
+    return tensors
+
+
+def _read_indexed(checkpoint: Checkpoint, index: str, on_disk: tuple[str, ...]) -> tuple[list[Tensor], set[str]]:
+    with checkpoint.reading(index):
+        content = values.read_json(checkpoint.folder, index)
+        listed = values.take(content, "weight_map", dict)
+        homes = {name: check_name(values.expect(file, str, "weight_map")) for name, file in listed.items()}
+        if not homes:
+            raise Damage("lists no tensors", "gap")
+        before = len(checkpoint.findings)
+        tensors = _match_index(checkpoint, index, homes)
+        _check_series(checkpoint, set(homes.values()), on_disk)
+        if len(checkpoint.findings) == before and isinstance(totals := content.get("metadata"), dict):
+            _check_total(checkpoint, index, totals.get("total_size"), "total_parameters" in totals, tensors)
+        return tensors, set(homes.values())
+    return [], set()
+
+
+def _match_index(checkpoint: Checkpoint, index: str, homes: dict[str, str]) -> list[Tensor]:
+    expected: dict[str, set[str]] = defaultdict(set)
+    for name, file in homes.items():
+        expected[file].add(name)
+    read = {}
+    for file in sorted(expected):
+        before = len(checkpoint.findings)
+        if (held := _read_tensors(checkpoint, file)) is not None:
+            read[file] = {tensor.name: tensor for tensor in held}
+        elif not checkpoint.findings[before].tensor:
+            checkpoint.findings[before] = checkpoint.findings[before].costing(sorted(expected[file]))
+    tensors = []
+    for file, found in read.items():
+        owner = homes.get(next(iter(found), ""), file)
+        if owner != file and found.keys() == expected[owner]:
+            summary = f"{file} holds the tensors that {index} places in {owner}"
+            checkpoint.findings.append(finding("misplaced", summary, file=file).costing(sorted(expected[file])))
+            continue
+        for name in sorted(expected[file] - found.keys()):
+            summary = f"{file} lacks {name}, which {index} places there"
+            checkpoint.findings.append(finding("missing", summary, file=file, tensor=name))
+        for name, tensor in found.items():
+            home, box = homes.get(name), tensor.shards[0].box
+            if home == file:
+                tensors.append(tensor)
+            elif home is None:
+                summary = f"{file} holds {name}, which {index} does not list"
+                checkpoint.findings.append(finding("gap", summary, file=file, tensor=name, box=box))
+            elif name in read.get(home, ()):
+                summary = f"{name} is in both {home} and {file}, and a loader keeps whichever it reads last"
+                checkpoint.findings.append(finding("duplicate", summary, file=file, tensor=name, box=box))
+            else:
+                summary = f"{file} holds {name}, which {index} places in {home}"
+                checkpoint.findings.append(finding("misplaced", summary, file=file, tensor=name, box=box))
+    return tensors
+
+
+def _check_series(checkpoint: Checkpoint, files: set[str], on_disk: tuple[str, ...]) -> None:
+    series: dict[tuple[str, str, str], set[int]] = defaultdict(set)
+    for file in sorted(files):
+        if part := _NUMBERED.fullmatch(file):
+            series[part[1], part[3], part[4]].add(int(part[2]))
+    lacking = set()
+    for (stem, count, ending), numbers in series.items():
+        start = 0 if 0 in numbers else 1
+        for number in absent(numbers, range(start, start + int(count))):
+            file = f"{stem}-{number:0{len(count)}}-of-{count}{ending}"
+            lacking.add(file)
+            if not checkpoint.folder.has(file):
+                damage = Damage(f"is missing from a series of {int(count):,} files", "missing")
+                checkpoint.findings.append(damage.found_in(file))
+            elif held := _read_tensors(checkpoint, file):
+                summary = f"{file} belongs to the series, but the index lists none of its tensors"
+                checkpoint.findings.append(finding("gap", summary, file=file).costing([t.name for t in held]))
+    for file in on_disk:
+        if file not in files and file not in lacking:
+            summary = f"{file} is not in the index, and from_pretrained does not read it"
+            checkpoint.warnings.append(finding("leftover", summary, file=file))
+
+
+def _check_total(checkpoint: Checkpoint, index: str, total: object, is_exact: bool, tensors: list[Tensor]) -> None:
+    """Many tools count loosely. Those that also write `total_parameters` are known to count the stored bytes."""
+    records = {tensor.shards[0].record: tensor.dtype for tensor in tensors}
+    stored = sum(record.length for record in records if record)
+    flags = sum(record.length for record, dtype in records.items() if record and dtype.name == "bool")
+    on_disk = sum(checkpoint.folder.size(file) for file in {record.file for record in records if record})
+    if not isinstance(total, int | float) or total in (0, stored, stored - flags * 7 / 8, on_disk):
+        return
+    summary = f"{index} gives a total_size of {total!s:.30}, but the tensors have {stored:,} bytes"
+    found = finding("metadata", summary, "a file may be from a save with other shapes or dtypes", file=index)
+    (checkpoint.findings if is_exact else checkpoint.warnings).append(found)

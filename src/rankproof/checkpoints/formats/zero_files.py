@@ -1,0 +1,143 @@
+"""What DeepSpeed's model and optimizer files hold."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rankproof.checkpoints import limits
+from rankproof.checkpoints.containers import values
+from rankproof.checkpoints.containers.pickles import Call
+from rankproof.checkpoints.containers.torch_files import Saved, View, open_saved
+from rankproof.checkpoints.description import Checkpoint, Shape
+from rankproof.checkpoints.dtypes import WIDENS, to_float32
+from rankproof.checkpoints.results import Damage
+
+STATES = re.compile(r"(bf16_|)(?:zero_pp_rank_([0-9]{1,9})_)?mp_rank_([0-9]{1,9})_(model|optim)_states\.pt")
+
+
+@dataclass(frozen=True)
+class ModelStates:
+    saved: Saved
+    module: dict[str, Any]
+    groups: tuple[dict[str, Shape], ...] | None
+    """None without ZeRO."""
+    buffers: tuple[str, ...]
+    frozen: dict[str, Shape]
+    frozen_parts: dict[str, Any]
+    shared: dict[str, str]
+    steps: int | None
+    updates: int | None
+    """The steps that were not skipped."""
+    ranks: int | None
+    model_ranks: int
+
+
+@dataclass(frozen=True)
+class OptimizerStates:
+    file: str
+    stage: int
+    ranks: tuple[int, ...]
+    """For each group, or one for all."""
+    partitions: tuple[View, ...]
+    paddings: tuple[Shape, ...]
+    fragments: tuple[dict[str, tuple[int, int]], ...] | None
+    """For each group, the start and length of each parameter's part in this rank's partition."""
+    steps: tuple[float, ...]
+
+
+def read_model_states(checkpoint: Checkpoint, file: str) -> ModelStates:
+    saved = _open(checkpoint, file)
+    state = values.expect(saved.load(), dict, "model state")
+    groups = state.get("param_shapes")
+    if groups is not None:
+        groups = tuple(map(_shapes, [groups] if isinstance(groups, dict) else values.sequence(groups, "param_shapes")))
+    shared = values.named(state.get("shared_params") or {}, "shared_params")
+    steps, skipped = _count(state.get("global_steps")), _count(state.get("skipped_steps"))
+    return ModelStates(
+        saved,
+        values.named(state.get("module") or {}, "module"),
+        groups,
+        tuple(
+            values.expect(name, str, "buffer") for name in values.sequence(state.get("buffer_names") or (), "buffers")
+        ),
+        _shapes(state.get("frozen_param_shapes") or {}),
+        values.named(state.get("frozen_param_fragments") or {}, "frozen_param_fragments"),
+        {name: values.expect(source, str, "shared_params") for name, source in shared.items()},
+        steps,
+        None if steps is None else steps - (skipped or 0),
+        _count(state.get("dp_world_size")),
+        _count(state.get("mp_world_size")) or 1,
+    )
+
+
+def read_optimizer_states(checkpoint: Checkpoint, file: str) -> OptimizerStates:
+    saved = _open(checkpoint, file)
+    state = values.take(saved.load(), "optimizer_state_dict", dict)
+    stage = state.get("zero_stage", 1)  # The bf16 optimizer names none, and cuts as stage 1 does.
+    stage = values.whole(stage.args[0] if isinstance(stage, Call) and stage.args else stage, "zero_stage", 3)
+    counts = state.get("partition_count")
+    ranks = tuple(
+        values.whole(n, "partition_count", limits.RANKS) for n in (counts if type(counts) is list else [counts])
+    )
+    if not ranks or 0 in ranks:
+        raise Damage("has no valid partition_count")
+    key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
+    partitions = tuple(map(saved.plain_view, values.sequence(state.get(key), key)))
+    paddings = tuple(
+        tuple(values.whole(count, "padding") for count in values.sequence(group, "param_alignment_paddings"))
+        for group in values.sequence(state.get("param_alignment_paddings") or (), "param_alignment_paddings")
+    )
+    mappings = state.get("param_slice_mappings")
+    fragments = None if mappings is None else tuple(map(_fragments, values.sequence(mappings, "param_slice_mappings")))
+    inner = state.get("optimizer_state_dict" if stage == 3 else "base_optimizer_state")
+    return OptimizerStates(file, stage, ranks, partitions, paddings, fragments, _steps(checkpoint, saved, inner))
+
+
+def _open(checkpoint: Checkpoint, file: str) -> Saved:
+    saved = open_saved(checkpoint, file)
+    written, named = STATES.match(f"{saved.written_as}.pt"), STATES.fullmatch(file.rpartition("/")[2])
+    if written and named and written.groups()[1:] != named.groups()[1:]:
+        raise Damage(f"was written as {written[0]}, and has been copied or renamed", "misplaced")
+    return saved
+
+
+def _count(value: object) -> int | None:
+    return value if type(value) is int and 0 <= value < 1 << 62 else None
+
+
+def _shapes(group: object) -> dict[str, Shape]:
+    return {name: values.shape(shape) for name, shape in values.named(group, "param_shapes").items()}
+
+
+def _fragments(group: object) -> dict[str, tuple[int, int]]:
+    fragments = {}
+    for name, address in values.named(group, "param_slice_mappings").items():
+        fields = values.expect(values.expect(address, Call, "fragment").state, dict, "fragment")
+        fragments[name] = (values.whole(fields.get("start"), "start"), values.whole(fields.get("numel"), "numel"))
+    return fragments
+
+
+def _steps(checkpoint: Checkpoint, saved: Saved, optimizer: object) -> tuple[float, ...]:
+    """Torch's optimizers count in each parameter's state, and fused ones in each group."""
+    if not isinstance(optimizer, dict):
+        return ()
+    states, groups = optimizer.get("state"), optimizer.get("param_groups")
+    holders = [*(states.values() if isinstance(states, dict) else ()), *(groups if isinstance(groups, list) else ())]
+    steps: list[float] = []
+    for step in (holder.get("step") for holder in holders if isinstance(holder, dict)):
+        if (count := _count(step)) is not None:
+            steps.append(count)
+        elif isinstance(step, Call) and (view := saved.view(step)) and view.count == 1:
+            steps += sample(checkpoint, view, 0, 1)
+    return tuple(steps)
+
+
+def sample(checkpoint: Checkpoint, view: View, first: int, count: int) -> list[float]:
+    """A few values of a floating tensor, or none."""
+    if view.dtype.name not in ("float32", *WIDENS) or view.strides is not None or first + count > view.count:
+        return []
+    with checkpoint.folder.open(view.record.file) as (read, _):
+        content = read(view.record.start + (view.first + first) * view.dtype.size, count * view.dtype.size)
+    return [float(value) for value in to_float32(view.dtype, np.frombuffer(content, f"V{view.dtype.size}"))]

@@ -1,0 +1,73 @@
+"""Whether all of a ZeRO checkpoint's files come from one step."""
+
+import re
+from collections import Counter
+
+from rankproof.checkpoints.description import Checkpoint
+from rankproof.checkpoints.formats.zero_files import ModelStates, OptimizerStates, sample
+from rankproof.checkpoints.formats.zero_layout import Fragment
+from rankproof.checkpoints.results import finding
+
+_FRAGMENTS, _ELEMENTS = 16, 64
+_ROUNDING = {"float32": (0.0, 0.0), "bfloat16": (2**-7, 2**-126), "float16": (2**-10, 2**-24)}
+
+
+def check_steps(
+    checkpoint: Checkpoint, models: list[ModelStates], held: list[tuple[OptimizerStates, list[Fragment]]]
+) -> None:
+    tag = re.fullmatch(r"global_step([0-9]{1,18})", (checkpoint.folder.path / checkpoint.home).resolve().name)
+    tagged = int(tag[1]) if tag else None
+    optimizers = [optimizer for optimizer, _ in held]
+    steps = {optimizer.file: max(optimizer.steps) for optimizer in optimizers if optimizer.steps}
+    before = len(checkpoint.findings)
+    _compare(checkpoint, steps, models[0].updates, "optimizer step")
+    _compare(checkpoint, {m.saved.file: m.steps for m in models if m.steps is not None}, tagged, "training step")
+    if len(checkpoint.findings) > before:
+        return
+    model, step = models[0], max(steps.values(), default=None)
+    # The counts alone prove nothing: a run that was resumed without its optimizer starts one of them again.
+    counts_differ = step is not None and model.updates is not None and step != model.updates
+    agree = {optimizer.file: _agrees(checkpoint, model, optimizer, fragments) for optimizer, fragments in held}
+    apart, file = [file for file, agrees in agree.items() if agrees is False], model.saved.file
+    tag_differs = None not in (tagged, model.steps) and tagged != model.steps
+    if apart and any(agree.values()):
+        for other in apart:
+            summary = f"{other} holds other weights than {file}, with which the other ranks agree"
+            checkpoint.findings.append(finding("stale", summary, file=other))
+    elif apart or (counts_differ and not any(agree.values())):
+        what = (
+            "holds other weights than the optimizer files" if apart else "counts other steps than the optimizer files"
+        )
+        details = [f"it has made {model.updates} updates, and they {step:g}"] if counts_differ else []
+        found = finding("stale", f"{file} {what}: the two may be from different saves", *details, file=file)
+        certain = (counts_differ or tag_differs) if apart else (tag_differs and step == tagged)
+        (checkpoint.findings if certain else checkpoint.warnings).append(found)
+
+
+def _compare(checkpoint: Checkpoint, steps: dict[str, float], expected: int | None, what: str) -> None:
+    votes = Counter(steps.values())
+    if len(votes) > 1:
+        usual = max(votes, key=lambda step: (step == expected, votes[step], step))
+        for file, step in steps.items():
+            if step != usual:
+                summary = f"{file} is from {what} {step:g}, but the save is from {usual:g}"
+                checkpoint.findings.append(finding("stale", summary, file=file))
+
+
+def _agrees(
+    checkpoint: Checkpoint, model: ModelStates, optimizer: OptimizerStates, fragments: list[Fragment]
+) -> bool | None:
+    """Before stage 3 the model file has a rounded copy of every weight. None if a sample of them cannot tell."""
+    compared = differing = 0
+    for fragment in fragments[:: max(1, len(fragments) // _FRAGMENTS)] if optimizer.stage < 3 else ():
+        view = model.saved.view(model.module[fragment.name]) if fragment.name in model.module else None
+        if view is None or view.dtype.name not in _ROUNDING:
+            continue
+        count, (relative, least) = min(fragment.count, _ELEMENTS), _ROUNDING[view.dtype.name]
+        masters = sample(checkpoint, optimizer.partitions[fragment.group], fragment.start, count)
+        for master, copy in zip(masters, sample(checkpoint, view, fragment.offset, count), strict=False):
+            compared += 1
+            differing += abs(master - copy) > relative * abs(master) + least
+    if compared < 8:
+        return None
+    return not differing if not differing or differing > compared / 8 else None

@@ -1,0 +1,94 @@
+"""What an audit finds."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rankproof.findings import Finding, Report
+
+Kind = Literal[
+    "missing", "truncated", "extra-bytes", "lfs-pointer", "unfinished", "metadata", "escape",
+    "gap", "overlap", "overrun", "duplicate", "disagreement",
+    "zeroed", "bit-flip", "corrupt", "misplaced", "copied", "stale", "leftover",
+    "changed", "added", "seal", "non-finite",
+]  # fmt: skip
+
+_FETCH = "copy the file again from where it was saved, or go back to an earlier checkpoint"
+_SAVE = "save again into an empty folder, or go back to an earlier checkpoint"
+_ADVICE: dict[Kind, str] = {
+    "missing": f"look on the disk of the node that wrote it; {_FETCH}",
+    "truncated": f"check for a full disk or an interrupted transfer; {_FETCH}",
+    "lfs-pointer": "run `git lfs install && git lfs pull` in the clone",
+    "unfinished": "wait if the save is still running; otherwise go back to an earlier checkpoint",
+    "escape": "find out where this checkpoint came from, and do not load it",
+    "gap": _SAVE,
+    "overlap": _SAVE,
+    "overrun": _SAVE,
+    "duplicate": _SAVE,
+    "disagreement": "find out which copy is right; state that differs by rank needs a name for each rank",
+    "misplaced": "give each file its own name back, and fetch any that was overwritten",
+    "stale": "replace it with the file of the same save as the rest, or go back to an earlier checkpoint",
+    "leftover": "move the files of the earlier save out of the folder",
+    "changed": f"{_FETCH}; if the change was meant, run `rankproof seal --replace`",
+    "added": "move it out of the folder; if it belongs there, run `rankproof seal --replace`",
+    "seal": "copy the seal again, or run `rankproof seal --replace` on a copy that you trust",
+    "non-finite": "unless they are meant (masks, running extremes), look for the step at which training diverged",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardFinding(Finding):
+    """`file` is relative to the checkpoint's folder, and `range` is a box of `tensor`, such as `[8:16, 0:48]`."""
+
+    file: str = ""
+    tensor: str = ""
+    range: str = ""
+
+    def costing(self, names: list[str], box: str = "") -> "ShardFinding":
+        """A finding about a whole file, told which tensors lie in it. `box` is the part of the first."""
+        lost = f"it should hold {some([names[0] + box, *names[1:]])}"
+        return replace(self, tensor=names[0], range=box, details=(lost, *self.details))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditReport(Report):
+    """`counts` counts tensors, and as failed also each finding that touches none."""
+
+    path: str
+    format: str
+    tensors: int
+    shards: int
+    files: int
+    bytes: int
+    sealed: bool
+    written: str | None = None
+    """The file that `merge` or `seal` made."""
+
+
+def finding(
+    kind: Kind, summary: str, *details: str, file: str = "", tensor: str = "", box: str = "", advice: str = ""
+) -> ShardFinding:
+    return ShardFinding(
+        kind=kind,
+        summary=summary,
+        title="  ".join(part for part in (tensor + box, file) if part),
+        details=(*details, f"what to do: {advice or _ADVICE.get(kind, _FETCH)}"),
+        file=file,
+        tensor=tensor,
+        range=box,
+    )
+
+
+class Damage(Exception):
+    """Raised by a parser that cannot go on. `what` completes a sentence that starts with the file's name."""
+
+    def __init__(self, what: str, kind: Kind = "metadata", file: str = "") -> None:
+        super().__init__(what)
+        self.what, self.kind, self.file = what, kind, file
+
+    def found_in(self, file: str, *details: str, tensor: str = "", box: str = "") -> ShardFinding:
+        file = self.file or file
+        return finding(self.kind, f"{file} {self.what}", *details, file=file, tensor=tensor, box=box)
+
+
+def some(names: list[str], shown: int = 4) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")

@@ -1,0 +1,1 @@
+"""One pass over the data in constant memory, which feeds the checks, the seal and the merged file."""

@@ -1,0 +1,83 @@
+"""A file's records as blocks in one reused buffer, with the file's digest taken on the way if it is wanted."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+
+from rankproof.checkpoints.containers import zstd
+from rankproof.checkpoints.description import Record, Wrapping
+from rankproof.checkpoints.results import Damage
+from rankproof.units import MIB
+
+BLOCK = MIB
+"""Small enough to stay in the processor's cache from the read to the last check."""
+
+
+class BlockReader:
+    def __init__(self, descriptor: int, *, digest: bool = False, tick: Callable[[int], None] = lambda _: None) -> None:
+        self._descriptor, self._tick = descriptor, tick
+        self._hash = hashlib.sha256() if digest else None
+        self._hashed = 0
+
+    def blocks(self, record: Record, buffer: memoryview) -> Iterator[memoryview]:
+        """Each but the last fills the buffer."""
+        if record.wrapping is not None:
+            yield from self._unwrapped(record, record.wrapping, buffer)
+            return
+        for at in range(0, record.length, len(buffer)):
+            block = buffer[: record.length - at]
+            self._fill(block, record.start + at)
+            yield block
+
+    def digest(self) -> str:
+        assert self._hash is not None
+        self._catch_up(os.fstat(self._descriptor).st_size)
+        return self._hash.hexdigest()
+
+    def _unwrapped(self, record: Record, wrapping: Wrapping, buffer: memoryview) -> Iterator[memoryview]:
+        held = wrapping.held
+        read = self._read if held is None else lambda start, length: held[start : start + length]
+        at = filled = 0
+        for part in (
+            zstd.unpack(read, wrapping.start, wrapping.length)
+            if wrapping.zstd
+            else [read(wrapping.start, wrapping.length)]
+        ):
+            rest = memoryview(part)[max(record.start - at, 0) : max(record.start + record.length - at, 0)]
+            at += len(part)
+            if at > wrapping.unwrapped_length:
+                raise Damage(f"unpacks to more than the {wrapping.unwrapped_length:,} bytes needed", "corrupt")
+            while rest:
+                taken = min(len(rest), len(buffer) - filled)
+                buffer[filled : filled + taken] = rest[:taken]
+                rest, filled = rest[taken:], (filled + taken) % len(buffer)
+                if not filled:
+                    yield buffer
+        if at < wrapping.unwrapped_length:
+            raise Damage(f"unpacks to {at:,} bytes, but {wrapping.unwrapped_length:,} are needed", "truncated")
+        if filled:
+            yield buffer[:filled]
+
+    def _read(self, start: int, length: int) -> bytes:
+        content = bytearray(length)
+        self._fill(memoryview(content), start)
+        return bytes(content)
+
+    def _fill(self, block: memoryview, start: int) -> None:
+        if self._hash is not None:
+            self._catch_up(start)
+        filled = 0
+        while filled < len(block):
+            if not (count := os.preadv(self._descriptor, [block[filled:]], start + filled)):
+                raise Damage(f"ends before byte {start + len(block):,}, which is needed", "truncated")
+            filled += count
+        if self._hash is not None and start + filled > self._hashed:
+            self._hash.update(block[self._hashed - start :])
+            self._hashed = start + filled
+        self._tick(filled)
+
+    def _catch_up(self, stop: int) -> None:
+        if self._hashed < stop:
+            buffer = memoryview(bytearray(min(BLOCK, stop - self._hashed)))
+            while self._hashed < stop:
+                self._fill(buffer[: stop - self._hashed], self._hashed)

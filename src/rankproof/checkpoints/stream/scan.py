@@ -1,0 +1,159 @@
+"""Reads every record once, on a few threads, and keeps only what the checks need to know about its values."""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from rankproof.checkpoints.description import Checkpoint, Record, Shard, Tensor
+from rankproof.checkpoints.dtypes import count_non_finite
+from rankproof.checkpoints.results import Damage
+from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader
+from rankproof.checkpoints.stream.output import MergedFile
+from rankproof.checkpoints.stream.pieces import pieces, reach
+from rankproof.units import KIB, MIB, rough_size
+
+_MOST_THREADS = 8
+_BATCH = 16 * MIB
+_STRIDED_BLOCK = 4 * MIB
+"""A transposed shard is written in runs that grow with the block."""
+_OPENING = 128
+
+
+@dataclass
+class Scan:
+    holds: dict[Record, list[tuple[Tensor, Shard]]]
+    crcs: dict[Record, int] = field(default_factory=dict)
+    openings: dict[Record, bytes] = field(default_factory=dict)
+    """The first bytes of each."""
+    unreadable: dict[Record, Damage] = field(default_factory=dict)
+    non_finite: dict[Shard, int] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+
+    def is_sound(self, record: Record | None) -> bool:
+        return record is not None and record in self.crcs and record.crc in (None, self.crcs[record])
+
+
+def scan(checkpoint: Checkpoint, digested: dict[str, int], output: MergedFile | None = None) -> Scan:
+    """`digested` gives the sizes of the files whose SHA-256 is wanted."""
+    holds: dict[Record, list[tuple[Tensor, Shard]]] = {record: [] for record in checkpoint.records}
+    for tensor in (*checkpoint.tensors, *checkpoint.beside, *checkpoint.shadowed):
+        for _, copy in tensor.replicas:
+            if copy.record is not None:
+                holds.setdefault(copy.record, [])
+        for shard in tensor.shards:
+            if shard.record is not None and shard.count:
+                holds.setdefault(shard.record, []).append((tensor, shard))
+    batches = list(_batches(holds, digested))
+    total = sum(digested.values())
+    total += sum(_stored_length(record) for record in holds if record.file not in digested)
+    work = _Work(checkpoint, Scan(holds), digested, output)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Small records are all interpreter work, over which threads would only quarrel.
+    threads = min(cores, _MOST_THREADS) if total > 64 * KIB * len(holds) else 1
+    queue = iter(batches)
+    with ThreadPoolExecutor(threads) as pool:
+        running = {pool.submit(work.run, queue) for _ in range(threads)}
+        try:
+            while running:
+                ended, running = wait(running, 0.1, FIRST_EXCEPTION)
+                for future in ended:
+                    future.result()
+                checkpoint.folder.progress.update(f"reading {rough_size(total)}", min(work.done, total), total)
+        finally:
+            work.stopped.set()
+    return work.result
+
+
+def _stored_length(record: Record) -> int:
+    return record.length if record.wrapping is None else record.wrapping.length
+
+
+def _batches(records: Collection[Record], digested: Collection[str]) -> Iterator[tuple[str, list[Record]]]:
+    by_file: dict[str, list[Record]] = defaultdict(list, {file: [] for file in digested})
+    for record in records:
+        by_file[record.file].append(record)
+    for file, held in by_file.items():
+        held.sort(key=lambda record: (record.wrapping or record).start)
+        batch: list[Record] = []
+        size = 0
+        for record in held:
+            if size >= _BATCH and file not in digested:
+                yield file, batch
+                batch, size = [], 0
+            batch.append(record)
+            size += record.length
+        yield file, batch
+
+
+class _Stopped(Exception):
+    """Another thread has failed, or the user has interrupted."""
+
+
+@dataclass
+class _Work:
+    checkpoint: Checkpoint
+    result: Scan
+    digested: Collection[str]
+    output: MergedFile | None
+    done: int = 0
+    stopped: threading.Event = field(default_factory=threading.Event)
+
+    def run(self, queue: Iterator[tuple[str, list[Record]]]) -> None:
+        buffer = np.empty(_STRIDED_BLOCK, np.uint8).data
+        for file, records in queue:
+            with self.checkpoint.folder.descriptor(file) as descriptor:
+                reader = BlockReader(descriptor, digest=file in self.digested, tick=self._tick)
+                for record in records:
+                    try:
+                        self._read(reader, record, buffer)
+                    except Damage as damage:
+                        self.result.unreadable[record] = damage
+                if file in self.digested:
+                    with self.checkpoint.reading(file):
+                        self.result.digests[file] = reader.digest()
+
+    def _tick(self, count: int) -> None:
+        self.done += count
+        if self.stopped.is_set():
+            raise _Stopped
+
+    def _read(self, reader: BlockReader, record: Record, buffer: memoryview) -> None:
+        waiting = sorted(self.result.holds[record], key=lambda held: -held[1].first * held[0].dtype.size)
+        strided = any(shard.strides for _, shard in waiting)
+        active: list[tuple[Tensor, Shard]] = []
+        crc = at = 0
+        for block in reader.blocks(record, buffer if strided else buffer[:BLOCK]):
+            crc = crc32(block, crc)
+            if not at:
+                self.result.openings[record] = bytes(block[:_OPENING])
+            while waiting and waiting[-1][1].first * waiting[-1][0].dtype.size < at + len(block):
+                active.append(waiting.pop())
+            for tensor, shard in active:
+                self._take(tensor, shard, block, at)
+            at += len(block)
+            active = [(tensor, shard) for tensor, shard in active if reach(shard) * tensor.dtype.size > at]
+        self.result.crcs[record] = crc
+        if record.crc not in (None, crc):
+            self.output = None
+
+    def _take(self, tensor: Tensor, shard: Shard, block: memoryview, at: int) -> None:
+        dtype, output = tensor.dtype, self.output
+        low = at // dtype.size
+        elements = np.frombuffer(block, f"V{dtype.size}", len(block) // dtype.size)
+        run = elements[max(shard.first - low, 0) : reach(shard) - low]
+        if dtype.is_float:
+            parts = [run] if shard.strides is None else [part for _, part in pieces(shard, elements, low)]
+            if count := sum(count_non_finite(dtype, part) for part in parts):
+                self.result.non_finite[shard] = self.result.non_finite.get(shard, 0) + count
+        if output is not None and output.wants(tensor):
+            if output.is_one_run(tensor, shard):
+                output.write_run(tensor, shard, max(low - shard.first, 0), run)
+            else:
+                for corner, part in pieces(shard, elements, low):
+                    output.write_box(tensor, corner, part)
