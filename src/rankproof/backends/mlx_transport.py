@@ -42,14 +42,15 @@ def select_transport(name: str, environ: MutableMapping[str, str]) -> str:
 
 
 def is_mesh(cabling: Cabling) -> bool:
-    return all(bool(link) != (i == j) for i, row in enumerate(cabling) for j, link in enumerate(row))
+    links = ((i == j, link) for i, row in enumerate(cabling) for j, link in enumerate(row))
+    return len(cabling) > 1 and all(bool(link) != is_self for is_self, link in links)
 
 
 def is_ring(cabling: Cabling) -> bool:
     size = len(cabling)
     links = [cabling[i][(i + side) % size] for i in range(size) for side in (-1, 1)]
     wires = {1 if isinstance(link, str) else len(link or ()) for link in links}
-    return len(wires) == 1 and wires != {0}
+    return size > 1 and len(wires) == 1 and wires != {0}
 
 
 def _read_cabling(environ: Mapping[str, str]) -> Cabling:
@@ -65,4 +66,6 @@ def _read_cabling(environ: Mapping[str, str]) -> Cabling:
         raise UsageError(f"cannot read MLX's list of RDMA devices, {path}: {error}") from error
     if not (isinstance(cabling, list) and all(isinstance(row, list) and len(row) == len(cabling) for row in cabling)):
         raise UsageError(f"{path} must hold one list a rank, each with one entry a rank")
+    if not all(isinstance(link, str | list | None) for row in cabling for link in row):
+        raise UsageError(f"each entry in {path} must be null, a name or a list of names")
     return cabling

@@ -13,7 +13,7 @@ from rankproof.collectives.plan.launches import Launch, list_launches
 from rankproof.collectives.results import SweepFinding, SweepReport
 from rankproof.collectives.verdict.conclude import conclude
 from rankproof.errors import UsageError, choose
-from rankproof.findings import Finding, Table
+from rankproof.findings import Finding, Report, Table
 from rankproof.progress import Progress
 from rankproof.units import plural
 
@@ -110,6 +110,9 @@ class _Relay(Progress):
 
     def update(self, label: str, done: float, total: float) -> None:
         self._progress.update(f"{self.name}: {label}", self.done + done / total, self._launches)
+
+    def keep(self, report: Report) -> None:
+        self._progress.keep(report)
 
 
 def _merge(runs: list[_Run], missed: int, options: Options, notes: list[str]) -> SweepReport:

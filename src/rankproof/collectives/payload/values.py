@@ -7,7 +7,7 @@ hold the reduction's identity. The lead moves on with the position, so every ran
 import zlib
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
 from math import gcd
 
 import numpy as np
@@ -25,6 +25,7 @@ _AS_LOGIC = {"sum": "lor", "max": "lor", "prod": "land", "min": "land", "band": 
 _U = np.uint64
 
 
+@cache
 def why_inexact(dtype: str, reduction: str | None, size: int) -> str | None:
     """Why no payload makes this reduction exact, if none does."""
     if reduction != "avg":

@@ -45,8 +45,8 @@ def explore(op: str, options: Options, offer: Offer, accepts: Callable[[Case], b
         return [row for row in rows if any(accepts(_case(op, (*row, *other))) for other in company)]
 
     # A forced algorithm may rule out the plain form, and a form may suit only integers or only floats.
-    data = taken(data, [form for form in forms if form[:2] == forms[0][:2]])
-    families = {DTYPES[dict(row)["dtype"]].family: row for row in reversed(data)}
+    data = taken(data, [form for form in forms if (form[:2], form[-2:]) == (forms[0][:2], forms[0][-2:])])
+    families = {DTYPES[dict(row)["dtype"]].is_integer: row for row in reversed(data)}
     forms = taken(forms, list(families.values()))
     if not forms:
         return None

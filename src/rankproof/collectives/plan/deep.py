@@ -73,7 +73,7 @@ class _Sizer:
         self._space, self._random, self._sizes = space, random, options.sizes
         self._largest = largest_size(options, space.op, ranks)
         self._ladders = {
-            item: sorted(sizes.main_counts(space.op, ranks, item, min(self._largest, MIB // 2) // item) - {0})
+            item: _switch_ladder(space.op, ranks, item, min(self._largest, MIB // 2) // item)
             for item in {dtype.size for dtype in DTYPES.values()}
         }
 
@@ -94,12 +94,16 @@ class _Sizer:
         case = self._space.case(row)
         if self._sizes is not None:
             return self._as_asked(case)
-        ladder = [count for count in self._ladders[case.itemsize] if count * case.itemsize <= self._largest]
+        ladder = self._ladders[case.itemsize]
         return [replace(case, count=self._random.choice(ladder))] if ladder else []
 
     def _as_asked(self, case: Case) -> list[Case]:
         counts = [size // case.itemsize for size in self._sizes or () if size % case.itemsize == 0]
         return [replace(case, count=count) for count in counts if bool(count) == bool(case.count)]
+
+
+def _switch_ladder(op: str, ranks: int, itemsize: int, most: int) -> list[int]:
+    return sorted(count for count in sizes.main_counts(op, ranks, itemsize, most) if 0 < count <= most)
 
 
 def _fuller(space: Space, sizer: _Sizer, seconds: float, price: Callable[[Case], float]) -> Iterator[Case]:
