@@ -8,20 +8,30 @@ from rankproof.findings import Counts, Finding, Report
 from rankproof.version import __version__
 
 if TYPE_CHECKING:
+    from rankproof.aggregate import assemble_shards, reduce_slots, replica_mean
+    from rankproof.checkpoints.api import audit
     from rankproof.collectives.api import sweep
+    from rankproof.collectives.preflight import PreflightError, preflight
 
 __all__ = [
     "Counts",
     "Finding",
+    "PreflightError",
     "RankproofError",
     "Report",
     "UsageError",
     "__version__",
+    "assemble_shards",
+    "audit",
+    "preflight",
+    "reduce_slots",
+    "replica_mean",
     "sweep",
 ]
 
 # Loaded on first use, so that each command pays only for its own area.
 _HOMES = {
+    "PreflightError": "rankproof.collectives.preflight",
     "assemble_shards": "rankproof.aggregate",
     "audit": "rankproof.checkpoints.api",
     "preflight": "rankproof.collectives.preflight",

@@ -93,6 +93,8 @@ def check_sizes(given: Size | Iterable[Size] | None) -> tuple[int, ...] | None:
 
 def check_together(options: Options) -> Options:
     """Refuse options that contradict each other. `--sizes` promises exactly those sizes."""
+    if options.algorithms and (options.backend == "sim" or options.hostfile):
+        raise UsageError("--algorithms needs the mpi or nccl back end")
     if options.device and options.backend not in ("auto", "gloo", "nccl"):
         raise UsageError(f"--device is for gloo and nccl, not {options.backend}")
     narrowest = min((DTYPES[name] for name in options.dtypes or DTYPES), key=lambda dtype: dtype.size)

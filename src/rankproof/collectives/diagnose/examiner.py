@@ -6,7 +6,7 @@ from collections import Counter, deque
 from rankproof.cases import DTYPES
 from rankproof.collectives.diagnose.damage import Damage
 from rankproof.collectives.diagnose.explain import explain
-from rankproof.collectives.diagnose.inquiry import Inquiry
+from rankproof.collectives.diagnose.inquiry import Inquiry, name_span
 from rankproof.collectives.diagnose.scene import Scene, Stray
 from rankproof.collectives.evidence import Particulars, Piece, Reading, Sighting, Trial
 from rankproof.units import plural
@@ -88,14 +88,15 @@ def _sighting(who: tuple[int, int, int], buffer: str, damage: Damage, readings: 
 
 def _overrun(stray: Stray, also: str) -> Reading:
     if stray.start >= stray.span:
-        place = f"bytes {stray.start - stray.span}..{stray.stop - stray.span - 1} past the end of"
+        place = f"{name_span(stray.start - stray.span, stray.stop - stray.span, None)} past the end of"
     elif stray.stop <= 0:
-        place = f"bytes {-stray.start}..{1 - stray.stop} before the start of"
+        place = f"up to {plural(-stray.start, 'byte')} before the start of"
     else:
-        place = f"bytes {stray.start}..{stray.stop - 1}, between or beside the elements of"
+        place = f"{name_span(stray.start, stray.stop, None)}, between or beside the elements of"
     text = f"{plural(stray.changed, 'byte')} that the call does not own changed: {place} the {stray.buffer}{also}"
     particulars: Particulars = {"buffer": stray.buffer, "bytes": [stray.start, stray.stop]}
-    return Reading("overrun", _CERTAIN, text, particulars=particulars)
+    pieces = () if also else (Piece(0, stray.span, "right", "right"), Piece(stray.start, stray.stop, "overrun"))
+    return Reading("overrun", _CERTAIN, text, pieces=pieces, particulars=particulars)
 
 
 def _input_changed(damage: Damage, also: str) -> Reading:

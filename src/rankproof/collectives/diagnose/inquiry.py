@@ -67,8 +67,8 @@ class Inquiry:
         return name_span(start, stop, item)
 
 
-def name_span(start: int, stop: int, itemsize: int) -> str:
+def name_span(start: int, stop: int, itemsize: int | None) -> str:
     """In elements where the bytes make whole ones."""
-    noun, unit = ("byte", 1) if start % itemsize or stop % itemsize else ("element", itemsize)
+    noun, unit = ("byte", 1) if not itemsize or start % itemsize or stop % itemsize else ("element", itemsize)
     first, last = start // unit, stop // unit - 1
     return f"{noun} {first}" if first == last else f"{noun}s {first}..{last}"

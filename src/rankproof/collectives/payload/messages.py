@@ -1,7 +1,7 @@
 """The payload of a case: each rank's input and right output for each call, computed without the other ranks."""
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
@@ -72,30 +72,47 @@ class Payload:
         self._item = case.itemsize
         # A prime period keeps any two blocks of a call from showing the same window.
         self._period = _prime_below(self.tables.span // self._item)
-        self._longest = buffer_counts(case, self.size)[0]
+        longest, block = buffer_counts(case, self.size)[0], self.tables.block // self._item
+        self._lane = (longest + 19, 0) if longest < block else (0, longest // block + 1)
+        self._latest = (-1, Windows(0, 0, 0, 0))
+        self._sender = (-1, b"", 0)
 
     def windows(self, serial: int, rank: int | None = None) -> Windows:
+        """A reduction's inputs share their windows. Inputs that are only moved share a table, each in its own lane."""
+        if self._latest[0] != serial:
+            self._latest = (serial, self._draw_windows(serial))
+        shared = self._latest[1]
+        if not rank or self.tables.recipe is not None:
+            return shared
+        lane = self._lane[0] * self._item + self._lane[1] * shared.step
+        lane += self._item * (lane % shared.period == 0)
+        return Windows((shared.first + rank * lane) % shared.period, shared.step, shared.block, shared.period)
+
+    def _draw_windows(self, serial: int) -> Windows:
         item, period, size = self._item, self._period, self.size
         block = self.tables.block // item
-        drawn = mix(self.seed, serial)
+        first = drawn = mix(self.seed, serial)
         # A step a little over the block keeps neighbouring blocks apart in the table.
         step = block + 1 + (drawn >> 40) % (block // 2)
         step += step % period == 0
         if self.tables.recipe is not None:
             # Call after call walks on through the lead's rotation, so that a few small calls see every rank.
-            first = drawn % max(1, period // size) * size + serial * self.case.count % size
-        else:
-            lane = self._longest + 19 if self._longest < block else (self._longest // block + 1) * step
-            first = drawn % period + (rank or 0) * (lane + (lane % period == 0))
+            first = drawn % (period // size or 1) * size + serial * self.case.count % size
         return Windows(first % period * item, step * item, block * item, period * item)
 
     def input(self, serial: int, rank: int) -> Segment:
-        length = input_count(self.case, self.size, rank) * self._item
-        return Segment(self.tables.of(rank), self.windows(serial, rank), 0, length)
+        if self._sender[0] != rank:
+            self._sender = (rank, self.tables.of(rank), input_count(self.case, self.size, rank) * self._item)
+        _, table, length = self._sender
+        return Segment(table, self.windows(serial, rank), 0, length)
+
+    @cached_property
+    def _result_table(self) -> bytes:
+        return self.tables.of(None)
 
     def output(self, serial: int, rank: int) -> list[Segment]:
         return self.deliver(serial, flows(self.case, self.size, rank))
 
     def deliver(self, serial: int, incoming: list[Flow]) -> list[Segment]:
-        table, item = self.tables.of(None), self._item
+        table, item = self._result_table, self._item
         return [Segment(table, self.windows(serial, f.source), f.start * item, f.count * item) for f in incoming]

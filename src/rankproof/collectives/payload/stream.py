@@ -5,7 +5,7 @@ elementwise function of streams with the same windows is the stream of that func
 a reduction's answer as cheap as its input, however many ranks there are.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,8 +22,12 @@ class Windows:
     block: int
     period: int
 
-    def cut(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
+    def cut(self, start: int, length: int) -> Iterable[tuple[int, int, int]]:
         """For the stream's bytes from `start`: each window's offset in them and in the table, and its length."""
+        # Most calls are small, and a generator would cost them more than the copy does.
+        return ((0, self.first + start, length),) if start + length <= self.block else self._cut_many(start, length)
+
+    def _cut_many(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
         number, skip = divmod(start, self.block)
         origin, done = self.first + number * self.step, 0
         while done < length:

@@ -35,12 +35,13 @@ class Series:
 
 def plain_trials(options: Options, offer: Offer) -> Iterator[Trial]:
     everything = list(all_series(options))
+    narrow = sum(series.leads or options.reductions is not None for series in everything) <= _NARROW
     for number, series in enumerate(everything):
-        counts = sorted(_counts(series, options, offer.size, narrow=len(everything) <= _NARROW))
+        counts = sorted(_counts(series, options, offer.size, narrow=narrow))
         roots = _roots(series, offer)
         for turn, count in enumerate(counts):
             # Over many sizes the root goes round by itself; with few, each root is a case.
-            few = len(counts) < len(roots) or (options.sizes is not None and len(everything) <= _NARROW)
+            few = len(counts) < len(roots) or (options.sizes is not None and narrow)
             for root in roots[:_MOST_ROOTS] if few else [roots[(turn + number) % len(roots)]]:
                 case = Case(series.op, series.dtype, count, series.reduce, root)
                 yield Trial(case, calls_for(case, options, offer.size))

@@ -57,7 +57,10 @@ class HostMemory:
         return segment.is_at(self._bytes, at)
 
     def paint(self, at: int, length: int, byte: int) -> None:
-        self.arena[at : at + length].fill(byte)
+        if length <= _STRIPE:
+            self._bytes[at : at + length] = memoryview(_stripe(byte))[:length]  # Half the cost of a numpy call.
+        else:
+            self.arena[at : at + length].fill(byte)
 
     def is_painted(self, at: int, length: int, byte: int) -> bool:
         starts_with, stop = _stripe(byte).startswith, at + length

@@ -73,7 +73,7 @@ def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | N
         links=tuple(ledger.links),
         grid=coverage_grid(ledger, libraries[0].name if libraries else "", ranks),
     )
-    report = mark_known(attach_scripts(report), options, verdict)
+    report = mark_known(attach_scripts(report), options, verdict, ledger)
     return replace(report, summary=_summary(report, undecided[0].text if undecided else None, ledger.complete))
 
 

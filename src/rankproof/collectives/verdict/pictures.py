@@ -17,6 +17,9 @@ _MOST_REGIONS = 16
 def draw_pictures(exhibit: Witness, kind: str, world: int) -> tuple[Picture, ...]:
     """The ranks that were examined, and those that passed the case, which show what right looks like."""
     failure, case = exhibit.failure, exhibit.failure.case
+    if kind == "overrun" and (stray := exhibit.reading(kind)) and stray.pieces:
+        # The buffer, then the stray bytes, which lie outside it or between its elements.
+        return (Picture(exhibit.sighting.rank, str(stray.particulars["buffer"]), stray.pieces[0].stop, stray.pieces),)
     by_nearness = sorted(failure.sightings, key=lambda each: -abs(each.serial - exhibit.sighting.serial))
     sightings = {each.rank: each for each in (*by_nearness, exhibit.sighting) if each.total}
     failed = set(members(failure.ranks))
