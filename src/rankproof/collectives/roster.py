@@ -72,7 +72,8 @@ def introduce(
     ranks: Spans, size: int, device: str, libraries: Sequence[Library], options: Options, objection: str | None = None
 ) -> Roster:
     """These ranks' own entry. Facts under "plan:" must agree; those under "software:" and "variable:" should."""
-    facts = {"host": socket.gethostname(), "device": device, "plan:rankproof's version": __version__}
+    host = (os.environ.get("RANKPROOF_HOST") or socket.gethostname()).encode(errors="replace").decode()
+    facts = {"host": host, "device": device, "plan:rankproof's version": __version__}
     facts |= {f"software:{library.name}": library.version for library in libraries}
     facts["software:Python"] = platform.python_version()
     facts |= {"objection": objection} if objection else {}

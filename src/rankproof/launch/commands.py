@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -17,7 +18,7 @@ from rankproof.errors import UsageError
 
 _ASK_VENDOR = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.get_vendor()[0])"
 # Left by a one-task srun or the like, these would make each new rank believe that it is that task.
-_OUTER_JOB = ("RANK", "WORLD_SIZE", "MLX_RANK", "PMI_", "PMIX_", "OMPI_COMM_WORLD_", "SLURM_STEP_ID")
+_OUTER_JOB = re.compile(r"RANK|WORLD_SIZE|MLX_RANK|SLURM_STEP_ID|(PMI|PMIX|OMPI_COMM_WORLD)_\w+")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def rank_commands(
     backend: str, ranks: int, argv: Sequence[str], folder: Path, extra: Mapping[str, str]
 ) -> list[Command]:
     """The user's own variables win over our defaults, except those that say who a rank is."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER_JOB)}
+    inherited = {name: value for name, value in os.environ.items() if not _OUTER_JOB.fullmatch(name)}
     environ = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **extra, **inherited}
     if backend in ("mpi", "mlx-mpi"):
         return [_mpi_command(backend, ranks, argv, environ)]

@@ -1,6 +1,7 @@
 """Recognises the launcher that started this process, from the variables that each one sets."""
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -30,6 +31,8 @@ def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:
             raise UsageError(f"{name} is {environ[name]!r}, but a launcher sets it to a whole number")
         return None if name is None else int(environ[name])
 
+    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+        return Launcher("jax.distributed", "jax", jax.process_index(), jax.process_count())
     local = number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS") or 1
     if "RANK" in environ and "WORLD_SIZE" in environ:
         return Launcher("torchrun", "gloo", number("RANK") or 0, number("WORLD_SIZE"), local)

@@ -1,8 +1,7 @@
 """Works through a plan in batches, once or for a set time, and keeps the ledger."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rankproof.cases import Case
 from rankproof.collectives.evidence import Trial
@@ -11,6 +10,7 @@ from rankproof.collectives.meaning import buffer_counts
 from rankproof.collectives.options import Options
 from rankproof.collectives.payload.mixing import mix
 from rankproof.collectives.plan.choice import plan_sweep
+from rankproof.collectives.plan.halted import likely_to_halt
 from rankproof.collectives.plan.profiles import why_unsupported
 from rankproof.collectives.run.crew import Crew
 from rankproof.units import KIB, MIB
@@ -21,7 +21,6 @@ _BATCH_SECONDS = 0.25
 _CALL_COST = 128 * KIB
 _LONGEST_TRIAL = 256 * MIB
 _RESEED_SECONDS = 20
-_HALTS_A_SERIES = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +36,7 @@ def drive(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], No
     steps = _runnable_steps(crew, options, ledger)
     total, done = sum(step.cost for step in steps), sum(step.cost for step in steps[: ledger.position])
     budget = 16.0 * _CALL_COST
-    skip = _skipper(ledger)
+    skip = likely_to_halt({halt.trial.case for halt in ledger.halts if halt.trial})
     refused: set[Case] = set()
     while steps and (ledger.seconds < options.duration if options.duration else ledger.position < len(steps)):
         batch = _take(steps, ledger.position, budget, cycle=options.duration is not None)
@@ -104,10 +103,3 @@ def _take(steps: list[_Step], position: int, budget: float, *, cycle: bool) -> l
         budget -= batch[-1][1].cost
         position += 1
     return batch
-
-
-def _skipper(ledger: Ledger) -> Callable[[Case], bool]:
-    """After a relaunch: leaves out the cases that halted the job, and the rest of a series that keeps doing so."""
-    halted = {halt.trial.case for halt in ledger.halts if halt.trial}
-    series = Counter(replace(case, count=0, root=0) for case in halted)
-    return lambda case: bool(halted) and (case in halted or series[replace(case, count=0, root=0)] >= _HALTS_A_SERIES)
