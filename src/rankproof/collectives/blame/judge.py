@@ -95,7 +95,8 @@ def _name_host(failed: set[frozenset[int]], pairs: set[frozenset[int]], hosts: H
     if len(common) == 1 and any(common.isdisjoint(route) for route in clean):
         (host,) = common
         ranks = hosts.ranks_on(host)
-        return Blame("host", ranks, (f"at fault: the host {host}, with {name_ranks(ranks)}",))
+        if len(frozenset.union(*failed).intersection(ranks)) > 1:
+            return Blame("host", ranks, (f"at fault: the host {host}, with {name_ranks(ranks)}",))
     if len(common) == 2 and all(any(host in route and len(route) == 2 for route in clean - routes) for host in common):
         line = f"at fault: the link between the hosts {' and '.join(sorted(common))}"
         return Blame("link", min(tuple(sorted(pair)) for pair in failed), (line,))

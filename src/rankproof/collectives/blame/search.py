@@ -44,6 +44,8 @@ class Search:
             return self._by_larger_groups(narrowed) or self._by_messages(self._everyone) or self._unreproduced(links)
         blame = judge(links.values(), self._hosts, f"{self._case.op} in pairs")
         self.links = links
+        if blame.culprit == "undecided":
+            return replace(blame, lines=(*blame.lines, *self._witnesses()))
         return self._with_rest_checked(self._with_direction(blame, panel))
 
     def _repeat(self, cases: Sequence[Case], period: int) -> Links:
