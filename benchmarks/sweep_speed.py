@@ -55,7 +55,8 @@ def on_two_ranks(backend, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         commands = rank_commands(backend, 2, [sys.executable, __file__, *arguments], Path(folder), {})
         ranks = [subprocess.Popen(each.argv, env=each.environ, stdout=subprocess.PIPE) for each in commands]
-        return json.loads([rank.communicate()[0] for rank in ranks][0])
+        printed = [rank.communicate()[0] for rank in ranks]
+        return json.loads(printed[0])
 
 
 def as_rank_calls():

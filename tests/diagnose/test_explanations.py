@@ -7,8 +7,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support.scenes import Stage
 
+from rankproof.cases import Case
 from rankproof.collectives.diagnose.scene import Stray
+from rankproof.collectives.evidence import Trial
 from rankproof.collectives.payload.markers import POISON, canary
+from rankproof.collectives.payload.messages import Payload
+from rankproof.collectives.payload.stream import read_joined
 
 SUMMABLE = ["int32", "float32", "bfloat16", "float16", "int64", "float64", "uint8", "complex64"]
 
@@ -119,6 +123,15 @@ def test_stale_data_from_another_op_size_and_dtype_is_found():
     assert "from 3 calls earlier (all_reduce of float64 x 3001)" in reading.text
 
 
+def test_stale_data_from_hundreds_of_calls_ago_is_found():
+    stage = Stage("all_gather", "int32", 999)
+    stage.serial = 1000
+    stage.history = [Trial(Case("all_gather", "uint8", 20_000 + n), 3, 0, 3 * n) for n in range(300)]
+    old = read_joined(Payload(stage.history[100].case, 0, 3).output(301, 0))
+    reading = stage.read(old[: 999 * 12])
+    assert (reading.kind, reading.particulars["calls_ago"]) == ("stale", 699)
+
+
 def test_a_stale_partial_sum_in_a_ring_is_found():
     stage = Stage("all_reduce", "int32", 400, ranks=4)
     now, before = stage.inputs(), stage.inputs(1)
@@ -209,6 +222,13 @@ def test_one_flipped_bit_is_named(op, bit):
     output.view(np.uint32)[777] ^= 1 << bit
     reading = stage.read(output)
     assert (reading.kind, reading.particulars["bit"], spans(reading)) == ("bit-flip", bit, [(3108, 3112)])
+
+
+def test_one_element_that_lacks_a_rank_is_miscounted_and_no_flipped_exponent():
+    stage = Stage("all_reduce", "float16", 5000, ranks=2, values="full")
+    output = stage.right()
+    output[1234] = stage.inputs()[0][1234]
+    assert stage.read(output).particulars["weights"] == [1, 0]
 
 
 def test_ignored_strides_are_named():

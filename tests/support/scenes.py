@@ -21,6 +21,7 @@ class Stage:
         self.ranks, self.rank, self.serial = ranks, rank, 4
         self.dtype = DTYPES[dtype].numpy
         self.payload = Payload(self.case, 0, ranks)
+        self.history = [EARLIER, Trial(self.case, 3, 0, 2)]
 
     def right(self, ago=0):
         return read_joined(self.payload.output(self.serial - ago, self.rank)).view(self.dtype)
@@ -33,8 +34,8 @@ class Stage:
 
     def examine(self, output, **scene):
         examiner = Examiner(self.ranks, 1000)
-        examiner.remember(EARLIER)
-        examiner.remember(Trial(self.case, 3, 0, 2))
+        for trial in self.history:
+            examiner.remember(trial)
         observed = np.ascontiguousarray(output).view(np.uint8)
         sighting = examiner.examine(Scene(self.payload, self.serial, self.rank, observed, **scene))
         # As it would cross from one rank to another.

@@ -2,14 +2,14 @@
 
 import io
 import sys
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
+from rankproof.cli import audit, contract, grad, merge, replay, report, seal, sweep
 from rankproof.errors import UsageError
 from rankproof.findings import EXIT_STATUS, EXIT_USAGE
+from rankproof.launch.pmi import abandon_job
 from rankproof.report.terminal import printable
 from rankproof.version import __version__
 
@@ -22,10 +22,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name in ("sweep", "replay", "report", "contract", "audit", "merge", "seal", "grad"):
-    if find_spec(f"rankproof.cli.{_name}"):
-        _module = import_module(f"rankproof.cli.{_name}")
-        app.command(context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(getattr(_module, _name))
+for _command in (sweep.sweep, replay.replay, report.report, contract.contract, audit.audit, merge.merge, seal.seal):
+    app.command()(_command)
+app.command(context_settings=grad.CONTEXT_SETTINGS)(grad.grad)
 
 
 def _print_version(asked: bool) -> None:
@@ -52,7 +51,13 @@ def main() -> None:
         app(prog_name="rankproof")
     except UsageError as error:
         print(f"rankproof: {printable(str(error))}", file=sys.stderr)
-        sys.exit(EXIT_USAGE)
+        _exit(EXIT_USAGE)
     except SystemExit as ending:
         # Typer's status for Ctrl-C. Work that was cut short has checked too little to pass or fail.
-        sys.exit(EXIT_STATUS["inconclusive"] if ending.code == 130 else ending.code)
+        _exit(EXIT_STATUS["inconclusive"] if ending.code == 130 else ending.code)
+
+
+def _exit(status: str | int | None) -> NoReturn:
+    if status == EXIT_USAGE:
+        abandon_job()  # Under mpiexec, the other ranks would wait for this one.
+    sys.exit(status)

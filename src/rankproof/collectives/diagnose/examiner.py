@@ -23,6 +23,7 @@ class Examiner:
         self._world = world
         self._budget = budget * _SHARE_OF_BUDGET
         self._history: deque[Trial] = deque(maxlen=_HISTORY)
+        self._suspects: deque[Trial] = deque(maxlen=8)
         self._examined: Counter[object] = Counter()
         self._spent: dict[object, float] = {}
 
@@ -76,7 +77,11 @@ class Examiner:
             # The first check failed and the second did not, so the library was still writing.
             text = "the output was still being written after the call had returned"
             return Sighting(*who, readings=(Reading("unwritten", _CERTAIN, text, "late"),))
-        return _sighting(who, "output", output, explain(Inquiry(scene, output, self._history, self._world)))
+        readings = explain(Inquiry(scene, output, self._history, self._world, self._suspects))
+        self._suspects.extend(
+            each.earlier for each in readings[:1] if each.earlier and each.earlier not in self._suspects
+        )
+        return _sighting(who, "output", output, readings)
 
 
 def _sighting(who: tuple[int, int, int], buffer: str, damage: Damage, readings: tuple[Reading, ...]) -> Sighting:

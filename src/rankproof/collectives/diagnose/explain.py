@@ -14,7 +14,7 @@ from rankproof.collectives.diagnose.fills import fill_guesses, flip_guesses
 from rankproof.collectives.diagnose.formulas import Sample
 from rankproof.collectives.diagnose.guess import Fit, Guess, try_guess
 from rankproof.collectives.diagnose.inquiry import Inquiry
-from rankproof.collectives.diagnose.origins import Call, calls_to_search
+from rankproof.collectives.diagnose.origins import Call, calls_to_search, distant_calls
 from rankproof.collectives.diagnose.precision import input_flip_guesses, precision_guesses
 from rankproof.collectives.diagnose.strides import stride_guesses
 from rankproof.collectives.diagnose.weights import weight_guesses
@@ -26,6 +26,7 @@ _SECONDS = 1.5
 _MOST_PIECES = 96
 # A fit this far above chance ends the search for others.
 _BEYOND_DOUBT = 96
+_ODD_SOURCE, _LONGER_THAN_A_WINDOW = 20, 1 << 17
 # A piece that scores less may be chance; a few of them are, wherever two real pieces meet.
 _WEAK, _MOST_WEAK = 12, 4
 # Data that was searched for must beat chance by this much; other guesses only describe the bytes.
@@ -115,7 +116,7 @@ class _Search:
         fits: list[Fit] = []
         for guesses in self._guesses_by_effort(start):
             fits += (fit for fit in self._try(guesses, start) if fit.score > _SEARCH_MARGIN * bool(fit.guess.source))
-            if any(fit.score >= _BEYOND_DOUBT and fit.score >= 0.9 * fit.guess.rate * fit.wrong_bytes for fit in fits):
+            if any(map(_is_beyond_doubt, fits)):
                 break
         return sorted(fits, key=lambda fit: -fit.score)
 
@@ -135,6 +136,15 @@ class _Search:
         yield copy_guesses(
             inquiry, [call for call in self._calls if call.payload.tables != inquiry.payload.tables], start
         )
+        yield copy_guesses(inquiry, distant_calls(inquiry, self._damage.observed[start : start + 24]), start)
+
+
+def _is_beyond_doubt(fit: Fit) -> bool:
+    """A run within one window occurs in many calls, at odd offsets. A plainer source may lie further back."""
+    by_chance = (
+        fit.guess.source is not None and fit.guess.cost > _ODD_SOURCE and fit.wrong_bytes < _LONGER_THAN_A_WINDOW
+    )
+    return fit.score >= max(_BEYOND_DOUBT, 0.9 * fit.guess.rate * fit.wrong_bytes) and not by_chance
 
 
 def _rivals(fit: Fit, fits: list[Fit]) -> int:

@@ -21,6 +21,8 @@ class Inquiry:
     history: Sequence[Trial]
     """Trials that have run, oldest first."""
     world: int
+    suspects: Sequence[Trial] = ()
+    """Earlier calls whose data has turned up before: a stuck buffer keeps it for ever."""
 
     @property
     def payload(self) -> Payload:

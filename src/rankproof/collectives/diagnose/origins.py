@@ -1,6 +1,6 @@
 """The data that was about in this call and in earlier ones, and where in it a run of bytes occurs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -10,10 +10,11 @@ from rankproof.cases import Array
 from rankproof.collectives.diagnose.inquiry import Inquiry
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.meaning import has_input, has_output
-from rankproof.collectives.payload.messages import Payload
+from rankproof.collectives.payload.messages import Payload, Tables, tables_for
 from rankproof.collectives.payload.stream import Segment
 
 _RECENT_TRIALS, _CALLS_A_TRIAL, _SAME_SIZE_TRIALS = 12, 24, 12
+_DISTANT_TRIALS, _DISTANT_TABLES = 400, 16
 _NEEDLES = ((0, (4, 8, 16, 64)), (16, (16, 48)))
 _MOST_HITS = 4
 _LONGEST_RUN = 1 << 17
@@ -54,17 +55,36 @@ class Hit:
 
 def calls_to_search(inquiry: Inquiry) -> list[Call]:
     """This call, the last few dozen, and older ones of the same size or op: allocators recycle buffers by size."""
-    case, now = inquiry.case, inquiry.scene.serial
+    case = inquiry.case
     newest = list(reversed(inquiry.history))
     alike = (trial for trial in newest if trial.case.size == case.size or trial.case.count == case.count)
     same_op = [trial for trial in newest if trial.case.op == case.op]
     chosen = (*newest[:_RECENT_TRIALS], *islice(alike, _SAME_SIZE_TRIALS), *same_op[:_RECENT_TRIALS], *same_op[-3:])
+    return _calls_of(inquiry, (*chosen, *inquiry.suspects), _CALLS_A_TRIAL)
+
+
+def distant_calls(inquiry: Inquiry, data: Array) -> list[Call]:
+    """Hundreds of trials back. Only those whose table holds the data at all, since most of the time none does."""
+    newest = list(reversed(inquiry.history))
+    same_op = (trial for trial in newest if trial.case.op == inquiry.case.op)
+    by_tables: dict[Tables, list[Trial]] = {}
+    for trial in (*newest[:_DISTANT_TRIALS], *islice(same_op, _DISTANT_TRIALS)):
+        case = trial.case
+        tables = tables_for(trial.seed, case.dtype, case.reduce, case.values, case.group_size(inquiry.world))
+        by_tables.setdefault(tables, []).append(trial)
+    needles = [data[skip : skip + 8].tobytes() for skip in (0, 16) if skip + 8 <= len(data)]
+    holding = [each for each in list(by_tables)[:_DISTANT_TABLES] if any(needle in each.of(None) for needle in needles)]
+    return _calls_of(inquiry, [trial for tables in holding for trial in by_tables[tables]], 4) if holding else []
+
+
+def _calls_of(inquiry: Inquiry, trials: Iterable[Trial], most_a_trial: int) -> list[Call]:
+    now = inquiry.scene.serial
     calls = {(inquiry.payload.seed, now): Call(inquiry.payload, now, 0)}
-    for trial in dict.fromkeys(chosen):
+    for trial in dict.fromkeys(trials):
         payload, end = Payload(trial.case, trial.seed, inquiry.world), trial.serial + trial.calls * trial.case.depth
         # Calls in flight together may mix, so the later ones of this round count too.
         serials = range(trial.serial, min(end, now + trial.case.depth) if trial.serial <= now else end)
-        for serial in (*serials[-_CALLS_A_TRIAL:], *serials[:1]):
+        for serial in (*serials[-most_a_trial:], *serials[:1]):
             calls.setdefault((trial.seed, serial), Call(payload, serial, abs(now - serial)))
     return sorted(calls.values(), key=lambda call: call.ago)
 

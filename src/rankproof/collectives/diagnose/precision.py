@@ -65,7 +65,9 @@ def input_flip_guesses(sample: Sample) -> list[Guess]:
     bits, found = np.arange(8 * dtype.size), []
     for stage in (stage for stage in _stages(inquiry) if stage.rank is not None):
         lengths = sample.agreement(stage.apply(partial(_flip, dtype, bits[:, None]), sample))
-        found += [(int(lengths[bit]), stage, int(bit)) for bit in np.flatnonzero(lengths)]
+        # A flipped exponent can make an input vanish in the sum, which is no different from not counting it.
+        dropped = sample.agreement(stage.apply(np.zeros_like, sample))
+        found += [(int(lengths[bit]), stage, int(bit)) for bit in np.flatnonzero(lengths > dropped)]
     longest = [(stage, bit) for length, stage, bit in found if length == max(each[0] for each in found)]
     candidates = []
     for stage, bit in longest[:1]:
