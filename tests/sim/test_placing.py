@@ -98,6 +98,7 @@ def test_any_lifts_a_default_limit():
         ({"fault": "bit-flip:link=1-1"}, "another rank"),
         ({"fault": "bit-flip:above=2KiB,upto=1KiB"}, "no size is above"),
         ({"fault": "bit-flip:rank=3", "ranks": 3}, "on rank 3, and there are 3 ranks"),
+        ({"fault": "disagreement:rank=any"}, "and not all"),
         ({"fault": "bit-flip:wire=0"}, "only JACCL has wires"),
         ({"fault": "bit-flip:on=jaccl-ring,link=0-2", "ranks": 5}, "only neighbours"),
         ({"fault": ["mlx-4443", "mlx-3451"]}, "different clusters"),

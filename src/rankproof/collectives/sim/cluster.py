@@ -99,6 +99,8 @@ def _why_out_of_reach(fault: Fault, cluster: Cluster) -> str | None:
     settings = fault.settings
     if (needed := _ranks_needed(settings, cluster.per_host)) > cluster.size:
         return f"it is placed on rank {needed - 1:,}, and there are {plural(cluster.size, 'rank')}, counted from 0"
+    if fault.stage is Stage.START and len(settings.rank) in (0, cluster.size):
+        return "name some of the ranks, and not all, with rank="
     if settings.above is not None and settings.upto is not None and settings.above >= settings.upto:
         return f"no size is above {settings.above:,} and at most {settings.upto:,} bytes"
     if cluster.transport != RING and (settings.direction or fault.stage is Stage.FRAMES):

@@ -215,8 +215,7 @@ def use_input_as_scratch(site: Site) -> None:
 def send_lower_half_both_ways(site: Site) -> None:
     """ml-explore/mlx#4443: the second direction's slices start where the first's do."""
     if site.case.op == "all_gather":
-        size, wires = site.case.size, site.settings.wires
-        half = wires * -(-size // (2 * wires))
+        half = min((frame.start % site.case.size for frame in site.frames if frame.direction == "left"), default=0)
         site.frames[:] = [
             replace(frame, start=frame.start - half, stop=frame.stop - half) if frame.direction == "left" else frame
             for frame in site.frames
