@@ -41,8 +41,8 @@ def test_only_a_pass_is_green(tmp_path, verdict, outcome):
 
 
 def test_a_known_bug_that_was_allowed_is_skipped_not_failed(tmp_path):
-    store(tmp_path / "r.json", sweep(misplaced(known="mlx#4443"), verdict="pass"))
-    assert sorted(outcomes(junit(tmp_path)).values()) == ["", "skipped"]
+    store(tmp_path / "r.json", sweep(warnings=(misplaced(known="mlx#4443"),)))
+    assert sorted(outcomes(junit(tmp_path)).values()) == ["", "", "skipped"]
 
 
 def test_each_run_is_a_suite(tmp_path):

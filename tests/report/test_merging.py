@@ -73,6 +73,20 @@ def test_a_rank_that_never_reported_is_never_a_pass(tmp_path, merge, ranks, stat
     assert ("never reported" in result.stdout.splitlines()[-1]) == bool(status)
 
 
+def test_a_renamed_account_joins_a_failed_report_but_not_a_passed_one(tmp_path, merge):
+    store(tmp_path / "healthy.json", sweep())
+    store(tmp_path / "node-a.json", sweep(hang(1)))
+    store(tmp_path / "node-b.json", sweep(hang(2), only_rank=2))
+    assert merge(tmp_path).report["summary"] == "2 reports: 1 failed, 1 passed; 1 finding"
+
+
+def test_the_report_that_rank_0_left_before_a_hang_speaks_for_no_rank(tmp_path, merge):
+    store(tmp_path / "out.json", sweep(verdict="inconclusive", summary="still running"))
+    store(tmp_path / "out.rank1.json", sweep(hang(1), only_rank=1))
+    result = merge(tmp_path)
+    assert result.report["never_reported"] == [0, 2] and "still running" not in result.stdout
+
+
 def test_ranks_of_different_runs_do_not_stand_in_for_each_other(tmp_path, merge):
     for rank, seed in enumerate((0, 0, 1)):
         store(tmp_path / f"out.rank{rank}.json", sweep(only_rank=rank, seed=seed))

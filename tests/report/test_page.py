@@ -130,7 +130,7 @@ def test_an_unknown_commands_tables_and_fields_are_all_drawn(browser, draw):
     extra = {"command": "future", "verdict": "fail", "findings": [finding], "tables": [table], "links": [{"to_do": 0}]}
     texts = draw(MINIMAL | extra)
     each(browser, "details", "it.open = true")
-    assert {"where file a.bin at [0, 4]", "2 3 4", "links to do 0"} <= set(texts("tr"))
+    assert {"where file a.bin at [[0, 4]]", "2 3 4", "links to do 0"} <= set(texts("tr"))
 
 
 def test_several_reports_are_listed_worst_first_and_linked(browser, draw):

@@ -72,7 +72,9 @@ def _same_file_name(run: _Run) -> Hashable:
 
 
 def _same_settings(run: _Run) -> Hashable:
-    return _settings(run[0]), _sweep(run[0]).ranks, any(report.only_rank is None for report in run)
+    # No rank writes its own account of a run that passed, so only its name can tie one to it.
+    passed = any(report.only_rank is None and report.verdict == "pass" for report in run)
+    return _settings(run[0]), _sweep(run[0]).ranks, passed
 
 
 def _join_by(tie: Callable[[_Run], Hashable], runs: list[_Run]) -> list[_Run]:
@@ -93,14 +95,17 @@ def _join(run: _Run) -> StoredReport:
     fullest = max(run, key=lambda report: (report.counts.failed, report.counts.passed))
     ranks = max(max(_sweep(report).ranks, (report.only_rank or 0) + 1) for report in run)
     heard = {report.only_rank for report in run if report.only_rank is not None}
-    silent = [] if run[0].only_rank is None else [rank for rank in range(ranks) if rank not in heard]
+    # Rank 0 stores a report as it goes. One that knows nothing of how the job ended speaks for no rank.
+    outdated = run[0].only_rank is None and not _saw_a_halt(run[0]) and any(map(_saw_a_halt, run))
+    current = run[1:] if outdated else run
+    silent = [] if current[0].only_rank is None else [rank for rank in range(ranks) if rank not in heard]
     floor: Verdict = "inconclusive" if silent else "pass"
     verdict = max(floor, *(report.verdict for report in run), key=severity)
     findings = _join_findings([[_Testimony(report.only_rank, each) for each in report.findings] for report in run])
     warnings = _join_findings([[_Testimony(report.only_rank, each) for each in report.warnings] for report in run])
     grid = _join_grids(run)
     counts = _count(grid) if all(_count(_sweep(each).grid) == each.counts for each in run) else fullest.counts
-    doubts = _speak_as_one((each.only_rank, each.summary) for each in run if each.verdict == "inconclusive")
+    doubts = _speak_as_one((each.only_rank, each.summary) for each in current if each.verdict == "inconclusive")
     summary = [plural(len(findings), "finding")] if findings else []
     summary += [f"{name_ranks(silent)} never reported"] if silent else []
     summary += doubts[:1] if doubts and not findings else [count_line(counts)]
@@ -122,6 +127,10 @@ def _join(run: _Run) -> StoredReport:
     document = {name: value for report in (*run, fullest) for name, value in report.document.items()}
     document |= msgspec.json.decode(msgspec.json.encode(changes))
     return parse_report(document, tuple(file for report in run for file in report.files))
+
+
+def _saw_a_halt(report: StoredReport) -> bool:
+    return any(finding.kind in ("hang", "crash") for finding in report.findings)
 
 
 def _notes(run: _Run, heard: set[int], doubts: list[str]) -> list[str]:

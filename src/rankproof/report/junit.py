@@ -39,11 +39,11 @@ def _cases(run: StoredReport) -> Iterator[Element]:
 
     # CI systems fold cases of one name into one, so each finding has its number.
     for number, finding in enumerate(run.findings, start=1):
-        name = f"finding {number}: {finding.kind}" + (f" in {' '.join(finding.title.split())}" if finding.title else "")
-        if run.verdict == "fail":
-            yield case(name, tag("failure", _text(finding), type=finding.kind, message=finding.summary))
-        else:
-            yield case(name, tag("skipped", _text(finding), message=f"allowed: {finding.summary}"))
+        failure = tag("failure", _text(finding), type=finding.kind, message=finding.summary)
+        yield case(f"finding {number}: {_name(finding)}", failure)
+    for number, warning in enumerate(run.warnings, start=1):
+        if known := warning.document.get("known"):
+            yield case(f"warning {number}: {_name(warning)}", tag("skipped", _text(warning), message=f"known: {known}"))
     grid = run.sweep.grid if run.sweep else ()
     for op in dict.fromkeys(cell.op for cell in grid):
         cells = [cell for cell in grid if cell.op == op]
@@ -57,6 +57,10 @@ def _cases(run: StoredReport) -> Iterator[Element]:
         yield case("verdict", tag("error", "\n".join(run.notes), type="inconclusive", message=run.summary))
     elif not run.findings:
         yield case("verdict", tag("failure", "\n".join(run.notes), type="fail", message=run.summary))
+
+
+def _name(finding: Finding) -> str:
+    return finding.kind + (f" in {' '.join(finding.title.split())}" if finding.title else "")
 
 
 def _text(finding: Finding) -> str:

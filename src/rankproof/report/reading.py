@@ -156,7 +156,6 @@ def _check_header(path: Path, document: Document) -> None:
 def _parse(document: Document, path: Path) -> StoredReport:
     files = msgspec.convert(document.get("merged_from", ()), tuple[str, ...])
     report = parse_report(document, files or (str(path),))
-    # Only a known bug, under --allow-known, can stand beside a pass.
-    if report.verdict == "pass" and not all(finding.document.get("known") for finding in report.findings):
+    if report.verdict == "pass" and report.findings:
         raise UsageError(f"{path} is damaged: its verdict is pass, but it lists findings")
     return report

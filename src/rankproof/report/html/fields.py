@@ -1,5 +1,6 @@
 """Draws what any command may hold: its tables, and the fields that no other part of the page knows."""
 
+import json
 import re
 from collections.abc import Collection, Sequence
 from xml.etree.ElementTree import Element
@@ -10,21 +11,23 @@ from rankproof.report.stored import Document
 from rankproof.units import plural
 
 _NUMBER = re.compile(r"[-+]?[\d,]*\.?\d+(e[-+]?\d+)?%?|-|", re.IGNORECASE)
-_OPEN_ROWS = 12
+_FAILED = re.compile(r"(FAIL|failed)\b")
+_OPEN_ROWS = 4
 _MOST_COLUMNS = 24
 
 
 def draw_table(table: Table) -> Element:
     width = max([len(table.columns), *map(len, table.rows)])
     numeric = [all(_NUMBER.fullmatch(row[at]) for row in table.rows if at < len(row)) for at in range(width)]
-    return _table(table.columns, table.rows, numeric)
+    rows = [[tag("b.failed", cell) if _FAILED.match(cell) else cell for cell in row] for row in table.rows]
+    return _table(table.columns, rows, numeric)
 
 
 def draw_other_fields(document: Document, drawn: Collection[str]) -> Element | None:
     rows = [
         tag("tr", tag("th", name.replace("_", " "), scope="row"), tag("td", _value(value)))
         for name, value in document.items()
-        if name not in drawn and value not in (None, "", [], {})
+        if name not in drawn
     ]
     return tag("table.fields", tag("tbody", rows)) if rows else None
 
@@ -36,12 +39,16 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[Content]], numeric: S
 
 
 def _value(value: object) -> Content:
+    if value in (None, "", [], {}):
+        return tag("span.muted", "none")
     if isinstance(value, dict):
         return draw_other_fields(value, ())
     if not isinstance(value, list):
         return _scalar(value)
     if all(_is_short(each) for each in value):
         return ", ".join(map(_scalar, value))
+    if any(isinstance(each, list) for each in value):
+        return tag("code", json.dumps(value, ensure_ascii=False))
     columns = list(dict.fromkeys(name for each in value if isinstance(each, dict) for name in each))
     if all(isinstance(each, dict) for each in value) and len(columns) <= _MOST_COLUMNS:
         numeric = [all(type(each.get(name)) in (int, float, type(None)) for each in value) for name in columns]
@@ -53,13 +60,11 @@ def _value(value: object) -> Content:
 
 
 def _is_short(value: object) -> bool:
-    """Whether it reads well in a list with commas: a number, a word, or a list of numbers."""
-    if isinstance(value, list):
-        return all(isinstance(each, int | float) for each in value)
-    return not isinstance(value, dict) and not (isinstance(value, str) and " " in value)
+    """Whether it reads well in a list with commas: a number or a word."""
+    return not isinstance(value, dict | list) and not (isinstance(value, str) and " " in value)
 
 
 def _scalar(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "-" if value is None else str(value)
+    return "none" if value is None else str(value)

@@ -21,7 +21,7 @@ from rankproof.version import __version__
 _MARKS = {"pass": "✓", "fail": "✕", "inconclusive": "?"}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _DRAWN = {field.name for field in fields(Report)} | {"merged_from"}
-_DRAWN_OF_SWEEPS = {"grid", "links", "roster", "simulated", "calls", "bytes_checked", "seconds"}
+_DRAWN_OF_SWEEPS = {"grid", "links", "roster", "simulated", "only_rank", "calls", "bytes_checked", "seconds"}
 
 
 def render_html(runs: Sequence[StoredReport]) -> bytes:
@@ -107,10 +107,12 @@ def _evidence(run: StoredReport, sweep: SweepRun) -> Iterator[Element]:
     if run.notes:
         yield _section("Notes", tag("ul.notes", (tag("li", note) for note in run.notes)))
     for table in run.tables:
-        yield _section(table.title or "What was checked", draw_table(table))
+        # The terminal's tables of weights and residuals are excerpts of what is drawn above.
+        if not (run.grad and {"weight", "residual"}.intersection(table.columns)):
+            yield _section(table.title or "What was checked", draw_table(table))
     if sweep.roster:
         yield _section("Hosts, devices and versions", draw_roster(sweep.roster))
-    origin = {"files": list(run.files)} | ({"written by": f"rankproof {run.version}"} if run.version else {})
+    origin = {"read from": list(run.files)} | ({"written by": f"rankproof {run.version}"} if run.version else {})
     drawn = _DRAWN | (_DRAWN_OF_SWEEPS if run.sweep else set(vars(run.grad) if run.grad else ()))
     yield _section("About this report", draw_other_fields(origin, ()), draw_other_fields(run.document, drawn))
 

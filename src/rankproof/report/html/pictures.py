@@ -15,6 +15,8 @@ from rankproof.units import name_ranks, plural
 _HUES = 8
 _TICK_GAP = 0.08
 _MOST_LISTED = 200
+_PLAIN_KINDS = ("unwritten", "zeroed")
+"""Their name says it all."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def draw_ranks(evidence: SweepEvidence, ranks: int) -> Element:
     for state, run in groupby(states):
         width = sum(1 for _ in run)
         name = name_ranks(range(at, at + width))
-        look = {"never arrived": "spoiled.wrong", "saw it": "hue1", "": "nobody"}[state]
+        look = {"never arrived": "spoiled.wrong", "saw it": "spoiled", "": "nobody"}[state]
         labels = (tag("span.label", _fitting(text)) for text in (name, state) if text)
         style = f"--at:{at / ranks:.4%};--width:{width / ranks:.4%}"
         pieces.append(tag(f"div.piece.{look}.{'marked' * bool(state)}", labels, style=style, title=f"{name} {state}"))
@@ -143,7 +145,7 @@ def _origin(piece: Piece, scale: _Scale) -> tuple[str, str]:
         return f"rank {piece.source_rank}", which
     if piece.kind == "right":
         return "result" if which else "right", which
-    return piece.kind, which or ("" if piece.text == piece.kind else piece.text)
+    return piece.kind, which or ("" if piece.kind in (piece.text, *_PLAIN_KINDS) else piece.text)
 
 
 def _describe(piece: Piece, scale: _Scale) -> str:
