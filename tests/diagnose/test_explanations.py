@@ -228,7 +228,9 @@ def test_one_element_that_lacks_a_rank_is_miscounted_and_no_flipped_exponent():
     stage = Stage("all_reduce", "float16", 5000, ranks=2, values="full")
     output = stage.right()
     output[1234] = stage.inputs()[0][1234]
-    assert stage.read(output).particulars["weights"] == [1, 0]
+    readings = {reading.kind: reading for reading in stage.examine(output).readings}
+    assert readings["miscounted"].particulars["weights"] == [1, 0]
+    assert "bit-flip" not in readings
 
 
 def test_ignored_strides_are_named():

@@ -26,7 +26,7 @@ _SECONDS = 1.5
 _MOST_PIECES = 96
 # A fit this far above chance ends the search for others.
 _BEYOND_DOUBT = 96
-_ODD_SOURCE, _LONGER_THAN_A_WINDOW = 20, 1 << 17
+_ODD_SOURCE, _LONGER_THAN_A_WINDOW = 14, 1 << 17
 # A piece that scores less may be chance; a few of them are, wherever two real pieces meet.
 _WEAK, _MOST_WEAK = 12, 4
 # Data that was searched for must beat chance by this much; other guesses only describe the bytes.
