@@ -12,7 +12,7 @@ from rankproof.units import plural
 
 _NUMBER = re.compile(r"[-+]?[\d,]*\.?\d+(e[-+]?\d+)?%?|-|", re.IGNORECASE)
 _FAILED = re.compile(r"(FAIL|failed)\b")
-_OPEN_ROWS = 4
+_OPEN_ROWS, _OPEN_ITEMS = 4, 32
 _MOST_COLUMNS = 24
 
 
@@ -46,7 +46,8 @@ def _value(value: object) -> Content:
     if not isinstance(value, list):
         return _scalar(value)
     if all(_is_short(each) for each in value):
-        return ", ".join(map(_scalar, value))
+        line = ", ".join(map(_scalar, value))
+        return line if len(value) <= _OPEN_ITEMS else tag("details", tag("summary", plural(len(value), "item")), line)
     if any(isinstance(each, list) for each in value):
         return tag("code", json.dumps(value, ensure_ascii=False))
     columns = list(dict.fromkeys(name for each in value if isinstance(each, dict) for name in each))
