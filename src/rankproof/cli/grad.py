@@ -1,5 +1,6 @@
 """`rankproof grad`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,9 +8,31 @@ import typer
 
 from rankproof.cli.output import JsonOption, Output
 from rankproof.errors import UsageError
+from rankproof.findings import Report, Table
+from rankproof.report.saving import save_report
 from rankproof.units import parse_duration
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+_ROWS = 8
+
+
+class _ShortOutput(Output):
+    """The file gets every row, and the terminal the first few of each table."""
+
+    def finish(self, report: Report) -> None:
+        try:
+            if self._json is not None:
+                save_report(self._json, report)
+        finally:
+            self._show(replace(report, tables=tuple(map(_shorten, report.tables))), None)
+
+
+def _shorten(table: Table) -> Table:
+    if len(table.rows) <= _ROWS:
+        return table
+    return Table(
+        f"{table.title}: {_ROWS} of {len(table.rows):,} rows; --json has all", table.columns, table.rows[:_ROWS]
+    )
 
 
 def grad(
@@ -20,7 +43,9 @@ def grad(
     ] = None,
     steps: Annotated[int, typer.Option("--steps", metavar="K", help="Optimizer steps to watch.")] = 5,
     module: Annotated[bool, typer.Option("-m", "--module", help="Run SCRIPT as `python -m` would.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings, such as sampler padding.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail on sampler padding and other faults of an epoch.")
+    ] = False,
     no_replay: Annotated[bool, typer.Option("--no-replay", help="Never run the script a second time.")] = False,
     seed: Annotated[int, typer.Option("--seed", metavar="S", help="Seeds what the script leaves unseeded.")] = 0,
     timeout: Annotated[
@@ -49,6 +74,6 @@ def grad(
     if json is not None and json.resolve() == Path(script).resolve():
         raise UsageError(f"--json {json} would overwrite the script")
     launcher = find_launcher()
-    with Output(json, check_path=launcher is None or launcher.rank == 0) as output:
+    with _ShortOutput(json, check_path=launcher is None or launcher.rank == 0) as output:
         status = check_script(options, output)
     raise typer.Exit(status)

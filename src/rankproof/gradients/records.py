@@ -63,6 +63,8 @@ class Backward(Record, frozen=True, kw_only=True):
     terms: tuple[Term, ...]
     inputs: int
     """A checksum of what the model was given."""
+    volume: float | None
+    """The sum of the first input's magnitudes, which adds up when batches are joined."""
     forward_site: str
     eps: float
     """The coarsest precision in the graph."""
@@ -98,6 +100,7 @@ class Update(Record, frozen=True, kw_only=True):
     round: int
     mark: int
     """How many collectives of the whole job came before it."""
+    distributed: bool
     site: str
     gradients: tuple[Gradient, ...]
     join: Literal["", "initial", "active"]
@@ -124,6 +127,8 @@ class Call(Record, frozen=True, kw_only=True):
     variables: tuple[str, ...] = ()
     zeros: bool = False
     drops_graph: bool = False
+    raising: str = ""
+    """The traceback of an exception in flight, for a call in a `finally` block."""
 
 
 class Wrapped(Record, frozen=True, kw_only=True):

@@ -77,6 +77,8 @@ def batches():
             yield torch.randn(4, 8, generator=generator), torch.randint(4, (4,), generator=generator)
     data = TensorDataset(torch.randn(240, 8), torch.randint(4, (240,)))
     sampler = None if on("bug-no-sampler") else DistributedSampler(data, seed=rank * on("bug-sampler-seed"))
+    if on("uneven"):
+        sampler = range(rank, 239, world)
     yield from DataLoader(data, batch_size=4, sampler=sampler, num_workers=on("workers"))
 
 

@@ -43,6 +43,11 @@ def mishap():
             sys.exit()
         case "raises" if rank:
             raise KeyError("no such sample")
+        case "raises-and-waits" if rank:
+            try:
+                raise KeyError("no such sample")
+            finally:
+                dist.barrier()
         case "dies" if rank:
             os._exit(7)
         case "sleeps" if rank:

@@ -128,6 +128,38 @@ def masked_tokens():
         optimizer.zero_grad()
 
 
+def one_loader():
+    """Every rank loads the whole batch, and takes its part."""
+    loader = DataLoader(data, batch_size=4 * world)
+    train(DDP(mlp()), ((x[rank::world], y[rank::world]) for x, y in loader))
+
+
+def own_heads():
+    """Every rank builds all the heads, and trains only its own."""
+    trunk, heads = DDP(mlp(8, 8)), nn.ModuleList(nn.Linear(8, 4) for _ in range(world))
+    optimizer = torch.optim.AdamW([*trunk.parameters(), *heads.parameters()])
+    for x, y in DataLoader(data, batch_size=4, sampler=DistributedSampler(data)):
+        F.cross_entropy(heads[rank](trunk(x)), y).backward()
+        for p in heads[rank].parameters():
+            p.grad /= world
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def blank_head():
+    """The first loss is log 4 on any batch, and one rank would draw another batch."""
+    model = mlp()
+    for p in model[-1].parameters():
+        nn.init.zeros_(p)
+    x, y = data.tensors
+    train(DDP(model), ((x[at + 8 * world :][:4], y[at + 8 * world :][:4]) for at in range(4 * rank, 100, 4 * world)))
+
+
+def scripted():
+    model = torch.jit.script(nn.Sequential(mlp(8, 8), nn.Dropout(0.1), nn.Linear(8, 4)))
+    train(DDP(model), DataLoader(data, batch_size=4, sampler=DistributedSampler(data)))
+
+
 def no_modules():
     weight = torch.randn(8, 4, requires_grad=True)
     optimizer = torch.optim.LBFGS([weight], max_iter=2)

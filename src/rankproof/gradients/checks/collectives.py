@@ -79,18 +79,19 @@ def _swaps(matched: Matched) -> Iterator[Mismatch]:
                     yield Mismatch("order", (a, b), (first, second))
 
 
+def _names(call: Call) -> set[str]:
+    """Not places in lists: ranks rightly pass their own, as in `parts[rank]`."""
+    return {name for name in call.variables if not re.search(r"\[\d+\]$", name)}
+
+
 def _alike(a: Call, b: Call) -> bool:
-    return a.variables[0] == b.variables[0] if a.variables and b.variables else a.site == b.site
+    return _names(a) == _names(b) if _names(a) and _names(b) else a.site == b.site
 
 
 def _unlike(a: Call, b: Call) -> bool:
     # A rank with nothing to add passes zeros, under any name.
-    if a.via or b.via or a.slots or b.slots or (a.op != "broadcast" and (a.zeros or b.zeros)):
-        return False
-    if a.variables and b.variables:
-        # Ranks often pass their own place in a list, such as `parts[rank]`.
-        return a.variables[0] != b.variables[0] and not re.search(r"\[\d+\]$", a.variables[0])
-    return a.site != b.site
+    idle = a.op != "broadcast" and (a.zeros or b.zeros)
+    return not (a.via or b.via or (a.slots and b.slots) or idle or _alike(a, b))
 
 
 def _gaps(traces: Sequence[Trace]) -> Iterator[GradFinding]:

@@ -14,7 +14,7 @@ from rankproof.gradients.checks.samples import check_samples
 from rankproof.gradients.checks.steps import Run, line_up
 from rankproof.gradients.checks.tables import tabulate, worst_steps
 from rankproof.gradients.checks.weights import Weighing, check_weights, weigh
-from rankproof.gradients.checks.words import distinct, some
+from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.options import Options
 from rankproof.gradients.records import Halt, Trace
 from rankproof.gradients.results import Check, GradFinding, GradReport, Outcome, not_applied
@@ -28,6 +28,12 @@ _ON_GRADIENTS = ("replicas", "weights", "clipping", "replay")
 
 def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Replayer | str) -> GradReport:
     """`replayer` may be the reason why there is none."""
+    updates = [update for trace in traces for update in trace.updates]
+    if len(traces) > 1 and updates and not any(update.distributed for update in updates):
+        report = conclude(options, traces[:1], halt, replayer)
+        note = "the script starts no process group of several ranks, so it is judged as one rank"
+        summary = note if report.verdict == "inconclusive" and not halt else report.summary
+        return replace(report, summary=summary, notes=(*report.notes, note))
     run, matched = line_up(traces), match_calls(traces)
     names, collectives = check_names(run, matched), check_collectives(traces, matched, halt)
     if names.findings and matched.mismatch and matched.mismatch.calls[0].slots:
@@ -36,6 +42,9 @@ def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Re
     # A rank that a mismatch or a finished partner brings down has not crashed by itself.
     explained = bool(matched.mismatch) or any(each.kind == "hang" for each in collectives.findings)
     crashes = () if explained else _crash(traces)
+    if matched.mismatch and any(call.raising for call in matched.mismatch.calls):
+        pairs = zip(matched.mismatch.ranks, matched.mismatch.calls, strict=True)
+        crashes = tuple(_failure(traces, [rank], call.raising) for rank, call in pairs if call.raising)[:1]
     weighings: list[Weighing] = []
     if garbled or not run.steps:
         reason = "the ranks' reductions do not match" if garbled else "no optimizer step was completed"
@@ -63,7 +72,7 @@ def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Re
         ),
         findings=findings,
         warnings=tuple(warning for each in outcomes for warning in each.warnings),
-        notes=(*(note for each in outcomes for note in each.notes), *_run_notes(options, run)),
+        notes=(*(note for each in outcomes for note in each.notes), *_run_notes(options, run, weighings)),
         tables=tabulate(checks, weights, parameters),
         script=options.script,
         ranks=len(traces),
@@ -91,16 +100,14 @@ def _check_gradients(run: Run, weighings: list[Weighing], replayer: Replayer | s
     elif reason := replay.obstacle(run, weighings):
         replayed = not_applied("replay", reason)
     else:
-        replayed = replay.check_replay(run, weighings, replayer(replay.feeders(weighings)))
+        replayed = replay.check_replay(run, weighings, replayer(replay.feeders(run, weighings)))
     if weights.findings and replayed.applied and not replayed.findings and not replayed.notes:
         note = "the weights total 0.5 on one rank too, so that is a constant of the loss"
         weights = replace(weights, findings=(), parameters=(), notes=(*weights.notes, note))
     elif weights.findings:
         replayed = replace(replayed, findings=(), detail="the fault was found without it", applied=False)
-    gathers = distinct(call.site for call in run.traces[0].calls if call.drops_graph and call.phase == "forward")
-    if gathers and not replayed.applied:
-        note = f"the all_gather at {some(gathers)} carries no gradient: that is a fault if its result enters the loss"
-        replayed = replace(replayed, notes=(note,))
+    if not replayed.applied:
+        replayed = replace(replayed, warnings=replay.suspect_gathers(run))
     return [replicas, weights, clipping, replayed]
 
 
@@ -121,11 +128,14 @@ def _crash(traces: Sequence[Trace]) -> tuple[GradFinding, ...]:
     if not ends:
         return ()
     # A death without a traceback is noticed late, but is what broke the others' connections.
-    _, rank, text = next((end for end in ends if end[2].startswith(("it was killed", "it exited"))), ends[0])
-    ranks = sorted(other for _, other, same in ends if same == text)
+    _, _, text = next((end for end in ends if end[2].startswith(("it was killed", "it exited"))), ends[0])
+    return (_failure(traces, sorted(other for _, other, same in ends if same == text), text),)
+
+
+def _failure(traces: Sequence[Trace], ranks: list[int], text: str) -> GradFinding:
     lines = text.splitlines() or ["it gave no reason"]
-    steps = len({update.round for update in traces[rank].updates})
-    finding = GradFinding(
+    steps = len({update.round for update in traces[ranks[0]].updates})
+    return GradFinding(
         kind="crash",
         check="script",
         title=f"the script failed on {name_ranks(ranks)}",
@@ -133,7 +143,6 @@ def _crash(traces: Sequence[Trace]) -> tuple[GradFinding, ...]:
         details=(text,) if len(lines) > 1 else (),
         ranks=tuple(ranks),
     )
-    return (finding,)
 
 
 def _as_check(outcome: Outcome) -> Check:
@@ -154,10 +163,11 @@ def _verdict(
         return "inconclusive", f"interrupted after {plural(len(run.steps), 'step')}"
     if halt == "timeout":
         return "inconclusive", f"the script made no progress for {options.timeout:g} s; --timeout waits longer"
+    if refusal := next((t.end.text for t in run.traces if t.end and t.ending == "cut" and t.end.text), ""):
+        return "inconclusive", refusal
     if not any(trace.updates for trace in run.traces):
         return "inconclusive", (
-            "the script never stepped an optimizer (a torch.optim.Optimizer, in the process that was started), "
-            "so there is no gradient to judge"
+            "the script never stepped an optimizer (a torch.optim.Optimizer), so there is no gradient to judge"
         )
     if idle := [trace.rank for trace in run.traces if not trace.updates and trace.ending != "finished"]:
         return "inconclusive", f"{name_ranks(idle)} never stepped an optimizer"
@@ -171,7 +181,7 @@ def _verdict(
     return "pass", f"the ranks agree on the gradient {scope}; its weights and scale could not be checked"
 
 
-def _run_notes(options: Options, run: Run) -> tuple[str, ...]:
+def _run_notes(options: Options, run: Run, weighings: Sequence[Weighing]) -> tuple[str, ...]:
     made = {
         trace.rank: len({update.round for update in trace.updates})
         for trace in run.traces
@@ -183,4 +193,8 @@ def _run_notes(options: Options, run: Run) -> tuple[str, ...]:
         for count in sorted(set(made.values()))
         if 0 < count < options.steps
     ]
+    for each in weighings[:1]:
+        ranks = each.system.microbatches[0].ranks
+        if len(ranks) > 1 and any(set(ranks) <= set(ddp.members) for ddp in run.traces[ranks[0]].wrapped):
+            notes.append(f"{name_ranks(ranks)} train on the same batch, which is counted once")
     return (*notes, *distinct(gap for trace in run.traces if trace.end for gap in trace.end.gaps))

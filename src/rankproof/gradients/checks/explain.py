@@ -78,6 +78,11 @@ def _sites(system: System, names: Sequence[str] | None = None) -> tuple[tuple[st
     return distinct((*forwards, *passes, *scalings)), ("; ".join(said),)
 
 
+def _figure(weight: float) -> str:
+    rounded = round(weight, 5) + 0.0
+    return f"{rounded:.2f}" if rounded >= 0.3 else f"{rounded:.3g}"
+
+
 def scaled(run: Run, system: System, reading: Reading) -> GradFinding:
     absent = [trace.rank for trace in run.traces if trace.rank not in system.step.updates]
     cause, depth, ranks = reading.cause, reading.depth, reading.replicas + len(absent)
@@ -91,7 +96,7 @@ def scaled(run: Run, system: System, reading: Reading) -> GradFinding:
     values = {"ranks": ranks, "depth": depth, "absent": name_ranks(absent), "total": reading.total}
     sites, where = _sites(system)
     also = (_SAME_FACTOR[cause].format(**values),) if cause in _SAME_FACTOR and depth == ranks else ()
-    size = f"{reading.total:.3f} of" if reading.total < 1 else f"{reading.total:.3f} times"
+    size = f"{reading.total:.3f} of" if reading.total < 1 else f"{reading.total:#.4g} times".replace(". ", " ")
     return GradFinding(
         kind=kind,
         check="weights",
@@ -134,8 +139,8 @@ def uneven(system: System, reading: Reading, off: float, unclipped: bool) -> Gra
         kind=kind,
         check="weights",
         title=f"weights  step {system.step.number}",
-        summary=f"tokens on {place(heavy)} weigh {reading.relative(heavy):.3g}, "
-        f"on {place(light)} {abs(round(reading.relative(light), 4)):.3g}: {cause}",
+        summary=f"tokens on {place(heavy)} weigh {_figure(reading.relative(heavy))}, "
+        f"on {place(light)} {_figure(reading.relative(light))}: {cause}",
         details=(
             f"those have {heavy.term.tokens:g} and {light.term.tokens:g} tokens; "
             f"the gradient is {percent(off)} off the whole batch's",

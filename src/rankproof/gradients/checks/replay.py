@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankproof.gradients.checks.shares import compare
-from rankproof.gradients.checks.steps import Held, Run, line_up, norm
+from rankproof.gradients.checks.steps import Held, Run, cluster, line_up, norm
 from rankproof.gradients.checks.weights import Weighing, weigh
 from rankproof.gradients.checks.words import distinct, percent, some
 from rankproof.gradients.records import FLOAT32_EPS, Trace, Vector
 from rankproof.gradients.results import GradFinding, Outcome, Parameter, not_applied
 from rankproof.units import plural
+
+_GATHER = "use a differentiable gather, such as `torch.distributed.nn.all_gather`"
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,29 @@ def obstacle(run: Run, weighings: Sequence[Weighing]) -> str:
     return next((each.unrepeatable for each in backwards if each.unrepeatable), "")
 
 
-def feeders(weighings: Sequence[Weighing]) -> list[int]:
-    return sorted({each.ranks[0] for each in weighings[0].system.microbatches})
+def feeders(run: Run, weighings: Sequence[Weighing]) -> list[int]:
+    """One rank for each distinct batch. Ranks whose batches make up one DTensor share a loss, but each load a part."""
+
+    def loads(rank: int) -> list[bytes]:
+        return [epoch.indices for epoch in run.traces[rank].epochs[:1]]
+
+    sharing = {each.ranks for each in weighings[0].system.microbatches}
+    return sorted(alike[0] for ranks in sharing for alike in cluster(ranks, lambda a, b: loads(a) == loads(b)))
+
+
+def suspect_gathers(run: Run) -> tuple[GradFinding, ...]:
+    """Without a replay, a gather that feeds the loss cannot be told from one that feeds a log."""
+    calls = (call for call in run.traces[0].calls if call.drops_graph and call.phase == "forward")
+    sites = distinct(call.site for call in calls if math.prod(call.shapes[0]) > 1)
+    warning = GradFinding(
+        kind="gather-without-gradient",
+        check="replay",
+        title="replay",
+        summary=f"the all_gather at {some(sites)} carries no gradient, which is a fault if its result enters the loss",
+        details=(f"repair: {_GATHER}; for a log, gather a detached tensor",),
+        sites=sites,
+    )
+    return (warning,) if sites else ()
 
 
 def check_replay(run: Run, weighings: Sequence[Weighing], trace: Trace) -> Outcome:
@@ -119,11 +142,28 @@ def _compare(run: Run, mine: Weighing, theirs: Weighing) -> Outcome:
     )
     findings: tuple[GradFinding, ...] = ()
     if off > tolerance or (eps == FLOAT32_EPS and max(errors.values()) > 5 * tolerance):
+        if reason := _doubt(run, mine, theirs, residual < tolerance):
+            return not_applied("replay", reason)
         findings = (_explain(run, mine, wrong, off, scale / right, residual < tolerance),)
     elif right == 1:
         findings = _after_clipping(mine, pairs, tolerance)
     notes = (f"the gradient is {right:.3g} of the summed loss's on one rank",) * (right != 1)
     return Outcome("replay", "", applied=bool(parameters), findings=findings, notes=notes, parameters=parameters)
+
+
+def _doubt(run: Run, mine: Weighing, theirs: Weighing, is_scale: bool) -> str:
+    """A new model's loss hardly depends on its batch, so equal losses are too little to fail a script on."""
+    volumes = [[each.backward.volume for each in weighing.system.microbatches] for weighing in (mine, theirs)]
+    together, alone = (sum(filter(None, each)) for each in volumes)
+    if together and alone and not math.isclose(together, alone, rel_tol=1e-5):
+        return "on one rank the script trains on another batch"
+    mixes = run.exchanges or any(
+        call.phase == "forward" and call.via in ("", "DTensor") and "float" in call.dtype
+        for call in run.traces[0].calls
+    )
+    return (
+        "" if is_scale or mixes else "the samples of a batch affect each other, so a joined batch is another function"
+    )
 
 
 def _is_mean(weighing: Weighing) -> bool:
@@ -164,7 +204,7 @@ def _explain(run: Run, mine: Weighing, wrong: list[str], off: float, scale: floa
             f"the gradient is {percent(off)} off the whole batch's, with the same loss: "
             f"the all_gather at {some(sites)} carries no gradient back to the other ranks"
         )
-        repair = "gather with `torch.distributed.nn.all_gather`, which is differentiable"
+        repair = _GATHER
     elif is_scale:
         twice = replicas > 1 and abs(scale * replicas - 1) < 0.02
         kind = "divided-twice" if twice else "wrong-scale"
@@ -196,7 +236,7 @@ def _after_clipping(mine: Weighing, pairs: list[_Pair], tolerance: float) -> tup
     actual, expected = (np.concatenate(each) for each in zip(*finals, strict=True))
     off = norm(actual - expected) / (norm(expected) or 1)
     sites = distinct(each.clipped_at for pair in pairs for each in pair.ranks.holders.values())
-    if off <= tolerance or not sites or mine.reading.status == "summed":
+    if off <= tolerance or compare(actual, expected)[1] > tolerance or not sites or mine.reading.status == "summed":
         return ()
     finding = GradFinding(
         kind="clipped-by-wrong-norm",

@@ -148,6 +148,9 @@ def _from_shares(step: Step, worst: _Difference) -> tuple[str, str, str]:
         cause = f"rank {worst.ranks[1]}'s is {fitted[0]:.3f} of rank {worst.ranks[0]}'s, so replicas drift"
         return "scaled-unevenly", cause, "scale and clip by the same factor on every rank"
     goal = at_stage(worst.held.holders[rank], "last read")
+    own = [piece.vector for piece in worst.held.holders[rank].local.values()]
+    if goal and own and compare(goal.vector, np.sum(own, axis=0))[1] < 1e-3:
+        return "not-reduced", "each rank keeps its own gradient, with no all_reduce", repair
     for system in systems(step):
         for held, source in zip(system.parameters, system.sources, strict=True):
             if held is not worst.held or goal is None:
@@ -158,8 +161,6 @@ def _from_shares(step: Step, worst: _Difference) -> tuple[str, str, str]:
                 continue
             others = [(m, s) for m, s in zip(system.microbatches, found.shares, strict=True) if rank not in m.ranks]
             missing = [m for m, share in others if abs(share) < 0.01 * max(abs(found.shares))]
-            if missing and len(missing) == len(others):
-                return "not-reduced", "each rank keeps its own gradient, with no all_reduce", repair
             if missing:
                 numbers = some(sorted({str(each.number + 1) for each in missing}))
                 return "microbatch-not-reduced", f"microbatch {numbers} stays local", repair

@@ -58,26 +58,22 @@ def _same_data(a: Epoch, b: Epoch) -> bool:
 
 
 def _one_rank_a_batch(run: Run, epochs: dict[int, Epoch]) -> dict[int, Epoch]:
-    """Ranks that split the model read the same batches on purpose. Ranks that average their gradients do not."""
-    parameters = [held for step in run.steps[:1] for held in step.parameters]
-    splits_model = run.exchanges or any(
-        held.any.managed == "dtensor" or not held.everywhere or _has_own_forward_collectives(run) for held in parameters
+    """Ranks read the same batches on purpose if they split the model, or if each takes its own part of a batch."""
+    splits_model = (
+        run.exchanges
+        or any(call.via == "DTensor" and call.phase == "forward" for call in run.traces[0].calls)
+        or any(held.any.managed == "dtensor" or not held.everywhere for step in run.steps for held in step.parameters)
     )
 
     def are_partners(a: int, b: int) -> bool:
-        averaged = any(b in each.members for each in run.traces[a].wrapped)
-        return (
-            splits_model
-            and not averaged
-            and epochs[a].indices == epochs[b].indices
-            and _same_data(epochs[a], epochs[b])
-        )
+        if epochs[a].indices != epochs[b].indices or not _same_data(epochs[a], epochs[b]):
+            return False
+        passes = zip(run.traces[a].backwards.values(), run.traces[b].backwards.values(), strict=False)
+        if any(x.inputs != y.inputs or not x.forward_site for x, y in passes):
+            return True
+        return splits_model and not any(b in each.members for each in run.traces[a].wrapped)
 
     return {ranks[0]: epochs[ranks[0]] for ranks in cluster(epochs, are_partners)}
-
-
-def _has_own_forward_collectives(run: Run) -> bool:
-    return any(call.via == "DTensor" and call.phase == "forward" for call in run.traces[0].calls)
 
 
 def _finding(kind: str, summary: str, epochs: dict[int, Epoch], repair: str, at_end: bool = True) -> GradFinding:
@@ -125,9 +121,9 @@ def _repeats(everyone: dict[int, Epoch], notes: dict[str, str]) -> Iterator[tupl
             yield _finding("duplicate-samples", summary, epochs, repair, at_end=False), True
         elif "replacement" in first.sampler:
             notes.setdefault("replacement", "the sampler draws with replacement, so samples repeat on purpose")
-        elif extra < padding and (unused <= 0 or "DistributedSampler" not in first.sampler):
+        elif extra < padding:
             summary = (
-                f"the sampler pads {plural(len(indices), 'sample')} to {len(indices) + extra:,} for {len(ranks)} ranks, "
+                f"the sampler pads {plural(len(indices), 'sample')} to {counts.sum():,} for {len(ranks)} ranks, "
                 f"so {'sample' if extra == 1 else 'samples'} {repeated} count{'s' * (extra == 1)} twice in an epoch"
             )
             repair = "use `drop_last=True` on the sampler, or uneven shares with the loss divided by the global count"
@@ -135,7 +131,7 @@ def _repeats(everyone: dict[int, Epoch], notes: dict[str, str]) -> Iterator[tupl
         else:
             summary = f"an epoch repeats {plural(extra, 'sample')} (index {repeated}) and leaves out {max(unused, 0):,}"
             repair = "split one shuffled order between the ranks: the same seed and epoch in every rank's sampler"
-            certain = "DistributedSampler" in first.sampler.split() and unused > 0 and extra >= padding
+            certain = "DistributedSampler" in first.sampler.split() and all(len(np.unique(x)) == len(x) for x in lists)
             yield _finding("overlapping-samples", summary, epochs, repair, at_end=False), certain
 
 

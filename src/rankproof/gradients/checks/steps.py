@@ -170,7 +170,9 @@ def _copies(run: Run, history: dict[str, list[dict[int, Gradient]]]) -> dict[str
             copies[name] = cluster(sorted(first), _same_shape(first))
         elif len(apart) > len(copies[name]):
             declared = any(each.managed == "ignored" for each in first.values()) or "expert" in name.lower()
-            if declared or name.rpartition(".")[0] in private:
+            # Every rank may build all the experts, and use only its own.
+            users = {rank for holders in history[name] for rank, each in holders.items() if each.local or each.final}
+            if declared or name.rpartition(".")[0] in private or (some_shared and len(users) < len(first)):
                 copies[name] = apart
             elif run.exchanges:
                 copies[name] = apart
@@ -199,10 +201,14 @@ def _by_value(first: dict[int, Gradient]) -> list[list[int]]:
     return groups
 
 
+def _is_live(*gradients: Gradient) -> bool:
+    return any(gap(each.final, None) for each in gradients)
+
+
 def _agreement(steps: list[dict[int, Gradient]]) -> Callable[[int, int], bool]:
     def ever_agree(a: int, b: int) -> bool:
         stages: tuple[Stage, ...] = ("final", "last read")
-        both = [each for each in steps if a in each and b in each and gap(each[a].final, None)]
+        both = [each for each in steps if a in each and b in each and _is_live(each[a], each[b])]
         return not both or any(
             gap(at_stage(each[a], stage), at_stage(each[b], stage)) < 1e-5 for each in both for stage in stages
         )

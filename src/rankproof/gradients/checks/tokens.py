@@ -54,9 +54,27 @@ class Reading:
         return share / mass * (self.total if self.status in ("scaled", "uneven", "dropped") else 1)
 
 
-def _main_term(microbatch: Microbatch) -> Term | None:
-    terms = [term for term in microbatch.backward.terms if term.form != "opaque"]
-    return max(terms, key=lambda t: (t.mass > 0, t.standard, t.form == "mean", round(t.mass, 9)), default=None)
+def _form(microbatch: Microbatch) -> tuple[str, ...]:
+    return tuple(term.op for term in microbatch.backward.terms)
+
+
+def _main_term(microbatch: Microbatch, microbatches: Sequence[Microbatch]) -> Term | None:
+    """The same summand in every microbatch whose loss has this form."""
+    terms = microbatch.backward.terms
+    peers = [each.backward.terms for each in microbatches if _form(each) == _form(microbatch)]
+
+    def importance(index: int) -> tuple[bool, bool, bool, float]:
+        mass = sum(peer[index].mass for peer in peers)
+        return mass > 0, terms[index].standard, terms[index].form == "mean", round(mass, 6)
+
+    readable = [index for index, term in enumerate(terms) if term.form != "opaque"]
+    return terms[max(readable, key=importance)] if readable else None
+
+
+def _has_own_means(each: Counted) -> bool:
+    """Several losses of one kind with weights of their own, such as one mean for each sequence or task."""
+    alike = [t.mass / t.tokens for t in each.microbatch.backward.terms if t.op == each.term.op and t.mass and t.tokens]
+    return max(alike) > 1.001 * min(alike)
 
 
 def read(microbatches: Sequence[Microbatch], shares: Sequence[float], ranks: int, absent: int, noise: float) -> Reading:
@@ -67,7 +85,7 @@ def read(microbatches: Sequence[Microbatch], shares: Sequence[float], ranks: int
     counted: list[Counted] = []
     cleared: list[Counted] = []
     for microbatch, share in zip(microbatches, shares, strict=True):
-        term = _main_term(microbatch)
+        term = _main_term(microbatch, microbatches)
         if term is None and microbatch.number in live:
             found = microbatch.backward.terms
             what = f"it ends in {found[0].op}, not in a mean or a sum" if found else "it has no graph"
@@ -86,6 +104,8 @@ def read(microbatches: Sequence[Microbatch], shares: Sequence[float], ranks: int
         readings = [_judge(tuple(part), ranks, absent, tolerance) for part in parts]
         if any(each.status in ("right", "summed") for each in readings):
             return next(each for each in readings if each.status in ("right", "summed"))
+    if reading.status in ("scaled", "uneven") and len({bool(c.microbatch.backward.forward_site) for c in counted}) > 1:
+        return Reading("unknown", reading.counted, cause="one forward pass has several losses, each with its backward")
     return reading
 
 
@@ -104,10 +124,12 @@ def _judge(counted: tuple[Counted, ...], ranks: int, absent: int, tolerance: flo
     reading = Reading("right", counted)
     forms = {each.term.form for each in counted}
     total, depth = sum(each.mass for each in counted), reading.depth
-    several = any(len(each.microbatch.backward.terms) > 1 for each in counted)
+    several = any(sum(t.mass > 0 or t.form == "opaque" for t in c.microbatch.backward.terms) > 1 for c in counted)
     sizes = {reading.replicas + absent, ranks}
     weights = [each.weight for each in counted]
     if "weighted" not in forms and not near(min(weights), max(weights)):
+        if several and (len({_form(each.microbatch) for each in counted}) > 1 or any(map(_has_own_means, counted))):
+            return Reading("unknown", counted, cause="the loss adds up several means, which the script weighs itself")
         plain = forms == {"mean"} and not several
         return Reading("uneven", counted, total if plain else 1.0)
     totals = [total]

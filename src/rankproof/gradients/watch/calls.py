@@ -1,6 +1,7 @@
 """Sees every collective, whoever makes it, through kernels for the c10d operators at the BackendSelect key."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -101,6 +102,7 @@ def describe(
             else (),
             zeros=own and dense and tensors[0].device.type == "cpu" and not bool(tensors[0].any()),
             drops_graph=drops_graph and not via,
+            raising=sites.told(error) if isinstance(error := sys.exception(), Exception) else "",
         )
 
 

@@ -21,7 +21,7 @@ from rankproof.gradients.watch.census import Census, Watched
 from rankproof.gradients.watch.edits import Edits
 from rankproof.gradients.watch.loaders import Loaders
 from rankproof.gradients.watch.losses import Loss
-from rankproof.gradients.watch.sketch import added, checksum, eps_of, is_whole, local, sketch, unseen
+from rankproof.gradients.watch.sketch import added, checksum, eps_of, is_whole, local, sketch, unseen, volume
 from rankproof.gradients.watch.tape import Tape
 
 
@@ -31,6 +31,7 @@ class _Forward:
 
     site: str = ""
     inputs: int = 0
+    volume: float | None = None
     synced: bool | None = None
     """What DDP's flag said as its forward began, if it ran."""
     unrepeatable: str = ""
@@ -126,6 +127,7 @@ class Recorder:
                 self._loaders.note_evaluation()
             elif not self._forward.site:
                 self._forward.site, self._forward.inputs = sites.site(), checksum((args, kwargs))
+                self._forward.volume = volume((args, kwargs))
         return self._tape.forward(self._census, module, args, kwargs)
 
     @contextmanager
@@ -233,6 +235,7 @@ class Recorder:
                 loss=value,
                 terms=loss.close() if loss else (),
                 inputs=forward.inputs,
+                volume=forward.volume,
                 forward_site=forward.site,
                 eps=self._eps,
                 loss_eps=loss.eps if loss else 0.0,
@@ -300,6 +303,7 @@ class Recorder:
                 Update(
                     round=self._round,
                     mark=self._marks,
+                    distributed=dist.is_initialized() and dist.get_world_size() > 1,
                     site=sites.site(),
                     gradients=tuple(_describe(each, factor) for each in parameters),
                     join="" if not joined else "initial" if by_initial else "active",

@@ -8,7 +8,6 @@ import random
 import runpy
 import sys
 import threading
-import traceback
 import types
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,9 +22,8 @@ from rankproof.gradients.options import Options
 from rankproof.gradients.records import Ending
 from rankproof.gradients.watch.outputs import protect_outputs
 from rankproof.gradients.watch.recorder import Recorder
+from rankproof.gradients.watch.sites import told
 from rankproof.gradients.watch.tape import CannotReplay, Tape
-
-_OURS = os.path.dirname(__file__)
 
 
 def watch_script(
@@ -58,6 +56,7 @@ def watch_script(
     if scratch is not None:
         protect_outputs(scratch, lambda reason: leave("cut", reason))
         _refuse_more_ranks()
+    _adopt_spawn(lambda reason: leave("cut", reason))
     atexit._clear()
     try:
         run_script(options)
@@ -69,7 +68,7 @@ def watch_script(
     except CannotReplay as reason:
         leave("cut", str(reason))
     except BaseException as error:
-        leave("crashed", _traceback(error))
+        leave("crashed", told(error))
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread() and "ThreadPool" not in thread.name:
             thread.join(10)
@@ -90,17 +89,30 @@ def run_script(options: Options) -> None:
     exec(compile(Path(options.script).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
 
 
-def _traceback(error: BaseException) -> str:
-    told = traceback.TracebackException.from_exception(error)
-    told.stack[:] = [entry for entry in told.stack if not entry.filename.startswith(_OURS)]
-    return "".join(told.format()).rstrip()
-
-
 def _flush_files() -> None:
     for each in (sys.stdout, sys.stderr, *gc.get_objects()):
         if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError, RuntimeError):
                 each.flush()
+
+
+def _adopt_spawn(give_up: Callable[[str], None]) -> None:
+    """The ranks exist already, so a script that spawns its own runs its worker in each of them."""
+    ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+    ours = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
+    start = dist.init_process_group
+
+    def join_ours(backend: Any = None, init_method: Any = None, *args: Any, **kwargs: Any) -> Any:
+        os.environ.update(ours)
+        return start(backend, None, *args, **{key: value for key, value in kwargs.items() if key != "store"})
+
+    def spawn(fn: Any, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+        if nprocs != ranks:
+            give_up(f"the script spawns {nprocs} ranks of its own, so it runs only with -n {nprocs}")
+        dist.init_process_group = join_ours
+        fn(rank, *args)
+
+    torch.multiprocessing.spawn = torch.multiprocessing.start_processes = spawn
 
 
 def _refuse_more_ranks() -> None:

@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from functools import cache
 from types import FrameType
@@ -70,6 +71,13 @@ def site() -> str:
     return library or "an unknown line"
 
 
+def told(error: BaseException) -> str:
+    """Its traceback, without our own frames."""
+    story = traceback.TracebackException.from_exception(error)
+    story.stack[:] = [entry for entry in story.stack if not entry.filename.startswith(_OURS)]
+    return printable("".join(story.format()).rstrip())
+
+
 def caller() -> tuple[FrameType | None, str]:
     """The nearest frame outside torch, and the part of torch that acts for it."""
     via = ""
@@ -89,7 +97,11 @@ def caller() -> tuple[FrameType | None, str]:
 
 def variables(frame: FrameType) -> Iterator[tuple[str, object]]:
     """What a frame can name, the items of its lists and dicts first: a loop's variable says less."""
-    scope = [(name, value) for name, value in list(frame.f_locals.items()) if not name.startswith("__")]
+    scope = [
+        (name, value)
+        for name, value in list({**frame.f_globals, **frame.f_locals}.items())
+        if not name.startswith("__")
+    ]
     for name, value in scope:
         if type(value) in (list, tuple) and len(value) <= _LONGEST_CONTAINER:
             yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))

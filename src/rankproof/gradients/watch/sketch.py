@@ -130,6 +130,14 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
             yield from tensors_in(item, depth - 1)
 
 
+def volume(value: Any) -> float | None:
+    with unseen():
+        first = next((tensor for tensor in tensors_in(value) if tensor.dim()), None)
+        if first is None or is_dtensor(first) or first.layout != torch.strided or first.is_nested:
+            return None
+        return float((first if first.is_complex() else first.float()).abs().sum())
+
+
 def checksum(value: Any) -> int:
     """Of the tensors in a batch. A tensor that is spread over the ranks is one batch, so only its shape counts."""
     total = 0

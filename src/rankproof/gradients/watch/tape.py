@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rankproof.gradients.watch.census import Census
-from rankproof.gradients.watch.sketch import is_dtensor, is_whole, local, locate, tensors_in, unseen
+from rankproof.gradients.watch.sketch import checksum, is_dtensor, is_whole, local, locate, tensors_in, unseen
 
 _MOST_BATCH_BYTES = 1 << 30
 _save = torch.save
@@ -57,7 +57,7 @@ class _Taping(Tape):
         def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
             if torch.compiler.is_compiling() or not (self.running and training and 0 < p < 1):
                 return _dropout(input, p, training, inplace)
-            if is_dtensor(input) or input.device.type != "cpu":
+            if type(input) is not torch.Tensor or input.device.type != "cpu":
                 self._random = True
                 return _dropout(input, p, training, inplace)
             before = _generator_state()
@@ -180,7 +180,10 @@ class Playback(_Taping):
 
     def batch(self, epoch: int, position: int, batch: Any) -> Any:
         parts = self._load(f"batch.{epoch}.{position}")
-        return batch if parts is None else _join(parts)
+        if parts is None:
+            return batch
+        # Ranks that load one batch each take their own part of it.
+        return parts[0] if len(set(map(checksum, parts))) == 1 else _join(parts)
 
     def forward(self, census: Census, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if not self._restored:
