@@ -18,9 +18,9 @@ from rankproof.collectives.plan.profiles import calls_for, largest_size, plain_t
 from rankproof.units import KIB, MIB
 
 # Seconds for the fuller combinations: of one op and dtype, of the whole profile, and under one forced algorithm.
-_NARROW_SECONDS, _MOST_SECONDS, _FORCED_SECONDS = 6.0, 50.0, 0.5
+_NARROW_SECONDS, _MOST_SECONDS, _FORCED_SECONDS = 6.0, 40.0, 0.5
 # Rough costs at 2 ranks. The plan must be the same on every rank and in every run, so it cannot ask a clock.
-_CASE_SECONDS = {"mpi": 0.0005, "jax": 0.04}
+_CASE_SECONDS = {"mpi": 0.001, "jax": 0.04}
 _OTHER_CASE_SECONDS = 0.002
 _BYTES_A_SECOND = 400 * MIB
 

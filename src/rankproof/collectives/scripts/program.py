@@ -23,8 +23,8 @@ def memory(values, view):
     return cells
 
 def compare(name, got, right, start={_FENCE}):
-    at = np.flatnonzero(np.asarray(got) != right)[:4]
-    return [f"{{name}} cells {{at - start}} hold {{np.asarray(got)[at]}}, not {{right[at]}}"] if len(at) else []'''
+    at = np.flatnonzero(got != right)[:4]
+    return [f"{{name}} cells {{at - start}} hold {{got[at].tolist()}}, not {{right[at].tolist()}}"] if len(at) else []'''
 
 
 def write_script(heading: str, replay: Replay, library: Library, dialect: Dialect, planted: data.Planted) -> str:
@@ -101,7 +101,7 @@ def _check(case: Case, size: int, call: Call) -> Iterator[str]:
     checks = ['compare("input", source, memory(mine, input_view))'] * (not case.in_place)
     if call.shares:
         if case.op in ("reduce", "reduce_scatter"):
-            rest = "input_view(np.asarray(source), sent).flat[received:]"
+            rest = "input_view(source, sent).flat[received:]"
             yield f"right = np.concatenate([right, {rest}])  # The rest is unspecified."
         checks = ['compare("buffer", source, memory(right, input_view))']
     elif call.returns:
