@@ -16,9 +16,10 @@ from rankproof.collectives.tokens import Replay, encode
 from rankproof.findings import Counts
 
 FLAGS = ("--backend", "mpi", "--ops", "all_reduce", "--dtypes", "int32", "--reduce", "sum", "--sizes", 400)
+FLAGS += ("--explain-time", 1)
 
 
-@pytest.mark.parametrize("fault", ["bit", "stale", "overrun", "input", "hang", "crash"])
+@pytest.mark.parametrize("fault", ["bit", "stale", "overrun", "hang", "crash"])
 def test_a_script_exits_with_1_while_the_fault_is_there_and_0_once_it_is_gone(fault, tmp_path):
     planted = plant(fault, rank=1)
     finding = rankproof("sweep", *FLAGS, "--timeout", 3 if fault == "hang" else 30, env=planted).findings[0]

@@ -59,7 +59,9 @@ def start_by_mpiexec(ranks: int, *, open_mpi: bool, prepare: tuple[str, ...] = (
         'path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]',
         f'mpiexec = os.environ.get("MPIEXEC") or {find}',
         *prepare,
-        f'sys.exit(int(subprocess.call([mpiexec, {flags}"-n", "{ranks}", sys.executable, __file__]) != 0))',
+        f'command = [mpiexec, {flags}"-n", "{ranks}", sys.executable, __file__]',
+        "print(said := subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout)",
+        f'sys.exit(int(said.count(": right") != {ranks}))  # Some launchers exit with 0 after a crash.',
     ]
     test = 'if not {"PMI_RANK", "PMIX_RANK"} & os.environ.keys():  # No launcher: start the ranks here.'
     return "\n    ".join([test, *lines])

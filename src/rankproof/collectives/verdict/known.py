@@ -95,7 +95,7 @@ def _mark(finding: SweepFinding, bugs: list[KnownBug], library: Library) -> Swee
         return finding
     bug = matches[0]
     releases = " to ".join(dict.fromkeys(bug.versions))
-    report = bug.upstream or "no upstream report found"
+    report = bug.upstream or "no upstream report is known"
     if not bug.is_in(library):
         line = f"it resembles a bug known only in {releases}: {bug.summary} ({report})"
         return replace(finding, details=(*finding.details[:-1], line, *finding.details[-1:]))
