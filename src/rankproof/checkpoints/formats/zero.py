@@ -38,7 +38,7 @@ def recognise(folder: Folder) -> bool:
     if not folder.has(_LATEST) or folder.is_folder(_LATEST):
         return has_states(folder)
     try:
-        return has_steps(folder) or folder.has("zero_to_fp32.py") or _read_tag(folder).startswith("global_step")
+        return has_steps(folder) or folder.has("zero_to_fp32.py") or b"global_step" in folder.read(_LATEST, 4096)
     except Damage:
         return False
 
