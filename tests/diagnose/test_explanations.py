@@ -77,6 +77,23 @@ def test_thousands_of_exchanged_frames_are_explained():
     assert stage.read(stage.right().reshape(-1, 2, 256)[:, ::-1].ravel()).kind == "misplaced"
 
 
+@pytest.mark.parametrize("op", ["all_reduce", "all_gather"])
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda x: x[::-1], "in reverse order"),
+        (lambda x: x.byteswap(), "bytes are in reverse order"),
+        (lambda x: x.reshape(20, -1).T.ravel(), "in other places; [1] belongs at ["),
+        (lambda x: x[np.arange(len(x)) // 2], "in other places; [1] belongs at [0]"),
+    ],
+)
+def test_elements_shuffled_one_by_one_are_misplaced(op, spoil, words):
+    stage = Stage(op, "int32", 1000)
+    reading = stage.read(spoil(stage.right()))
+    assert reading.kind == "misplaced"
+    assert words in reading.text
+
+
 def test_reading_one_element_too_far_shows_the_fence():
     stage = Stage("send_recv", "int32", 50)
     output = np.append(stage.right()[1:].view(np.uint8), np.full(4, canary(2, is_output=False), np.uint8))

@@ -15,6 +15,8 @@ AXES = ("group", "input_layout", "output_layout", "mode", "api", "in_place", "un
 
 # A reading this far above chance, or this much wrong data with no reading, is evidence by itself.
 _DECISIVE_BITS = 20
+# Where no reading at all would count, one this far above chance counts too.
+_PLAUSIBLE_BITS = 8
 _CERTAIN = 1000
 _SEARCHED = ("misplaced", "stale")
 _TINY_COUNT = 16
@@ -49,11 +51,14 @@ class Witness:
     @property
     def is_decisive(self) -> bool:
         sighting, case = self.sighting, self.failure.case
-        if sighting.readings:
-            return sighting.readings[0].score >= (_CERTAIN if case.dtype == "bool" else _DECISIVE_BITS)
-        # Only a sum can be taken apart, so a wrong maximum with no reading says little against a known cause.
+        score = sighting.readings[0].score if sighting.readings else None
+        if case.dtype == "bool":
+            return score is not None and score >= _CERTAIN
         plenty = sighting.wrong_bits >= _DECISIVE_BITS or (sighting.total > _TINY_COUNT and case.itemsize > 1)
-        return plenty and case.reduce in (None, "sum") and case.dtype != "bool"
+        if score is None:
+            # Only a sum can be taken apart, so a wrong maximum with no reading says little against a known cause.
+            return plenty and case.reduce in (None, "sum")
+        return score >= (_PLAUSIBLE_BITS if plenty else _DECISIVE_BITS)
 
     def shows(self, kind: str, signature: str) -> bool:
         """Whether it is fit to stand for such a cause. A tiny case may fit the kind and get the particulars wrong."""

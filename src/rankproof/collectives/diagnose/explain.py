@@ -16,6 +16,7 @@ from rankproof.collectives.diagnose.guess import Fit, Guess, try_guess
 from rankproof.collectives.diagnose.inquiry import Inquiry
 from rankproof.collectives.diagnose.origins import Call, calls_to_search, distant_calls
 from rankproof.collectives.diagnose.precision import input_flip_guesses, precision_guesses
+from rankproof.collectives.diagnose.shuffles import reversal_guesses, scramble_guess
 from rankproof.collectives.diagnose.strides import stride_guesses
 from rankproof.collectives.diagnose.weights import weight_guesses
 from rankproof.collectives.diagnose.wording import as_reading
@@ -57,6 +58,8 @@ class _Search:
         readings = [as_reading(self._inquiry, [fit], [], _rivals(fit, fits)) for fit in best_of_kind.values()]
         if (not fits or fits[0].resume is not None) and (patchwork := self._patchwork(fits)):
             readings.append(patchwork)
+        if not readings and (scramble := scramble_guess(self._inquiry)):
+            readings = [as_reading(self._inquiry, [fit], [], 0) for fit in self._try([scramble], self._damage.first)]
         return tuple(sorted(readings, key=lambda reading: -reading.score))
 
     def _patchwork(self, fits: list[Fit]) -> Reading | None:
@@ -127,7 +130,7 @@ class _Search:
         inquiry = self._inquiry
         sample = Sample(inquiry, start)
         reduced = weight_guesses(sample, start) + wrong_op_guesses(sample) if inquiry.case.reduce else []
-        yield [*fill_guesses(inquiry, start), *reduced, *stride_guesses(inquiry)]
+        yield [*fill_guesses(inquiry, start), *reduced, *stride_guesses(inquiry), *reversal_guesses(inquiry)]
         yield copy_guesses(
             inquiry, [call for call in self._calls if call.payload.tables == inquiry.payload.tables], start
         )

@@ -24,7 +24,8 @@ def as_reading(inquiry: Inquiry, fits: list[Fit], seams: list[tuple[int, int]], 
     if rivals:
         lines[0] += " (or the same bytes from another place: the run is too short to tell)"
     if len(lines) > _LINES:
-        lines[_LINES - 1 :] = [f"and {len(lines) - _LINES + 1} more stretches like these"]
+        more = "many" if any(fit.is_patchy for fit in fits) else len(lines) - _LINES + 1
+        lines[_LINES - 1 :] = [f"and {more} more stretches like these"]
     lines += [f"{inquiry.place(*seam)}, at the edge of a stretch: unexplained" for seam in seams[:2]]
     particulars: Particulars = dict(main.guess.particulars)
     if main.guess.source is not None and not rivals:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rankproof.backends.protocol import Library
 from rankproof.cases import DTYPES, OPS, ROOTED_OPS, Case
-from rankproof.collectives.diagnose.causes import UNEXPLAINED, Cause, varied_axes
+from rankproof.collectives.diagnose.causes import UNEXPLAINED, Cause, Witness, varied_axes
 from rankproof.collectives.evidence import Halt, Sighting, Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
@@ -159,7 +159,8 @@ def _extent(cause: Cause, ops: tuple[str, ...], dtypes: tuple[str, ...], setting
     who = roster.name(ranks) if roster and several_hosts else name_ranks(ranks)
     types = ", ".join(dtypes) if len(dtypes) <= 4 else f"{len(dtypes)} dtypes"
     calls = "every op" if len(ops) == len(OPS) else ", ".join(ops)
-    decoded = len({id(each.failure) for each in cause.witnesses})
-    partly = cause.kind not in (UNEXPLAINED, "error") and decoded < len(cause.failures)
-    basis = f"; {decoded:,} were decoded to this kind" if partly else ""
+    examined = [each for each in cause.failures if each.sightings]
+    fitting = sum(any(Witness(each, seen).reading(cause.kind) for seen in each.sightings) for each in examined)
+    partly = cause.kind not in (UNEXPLAINED, "error") and 0 < fitting < len(cause.failures)
+    basis = f"; {fitting:,} of {len(examined):,} examined fit this kind" if partly else ""
     return f"seen by {who} in {plural(len(cause.failures), 'case')} ({calls}; {types}){basis}"

@@ -1,0 +1,83 @@
+"""Many failed cases become few findings, each with the kind that all its cases bear out."""
+
+import numpy as np
+from support.scenes import Stage
+
+from rankproof.collectives.diagnose.causes import find_causes
+from rankproof.collectives.evidence import Failure
+
+COUNTS = (1, 2, 3, 17, 100, 1025, 4099)
+
+
+def failures(op, dtype, spoil, counts=COUNTS, rank=0, **options):
+    for count in counts:
+        stage = Stage(op, dtype, count, rank=rank, **options)
+        output = stage.right()
+        spoil(output, stage)
+        if output.tobytes() != stage.right().tobytes():
+            yield Failure(stage.case, 0, stage.serial, 1, 1, ((rank, rank + 1),), (stage.examine(output),))
+
+
+def kinds(*groups):
+    return [cause.kind for cause in find_causes(failure for group in groups for failure in group)]
+
+
+def clear_the_lowest_bit(output, stage):
+    output.view(np.uint32)[:] &= ~np.uint32(1)
+
+
+def flip_one_low_bit(output, stage):
+    output.view(np.uint8)[0] ^= 1
+
+
+def zero_the_tail(output, stage):
+    output[len(output) // 2 :] = 0
+
+
+def test_a_cut_bit_and_a_flipped_bit_are_told_apart_by_the_larger_cases():
+    assert kinds(failures("gather", "float32", clear_the_lowest_bit)) == ["precision"]
+    assert kinds(failures("gather", "float32", flip_one_low_bit)) == ["bit-flip"]
+
+
+def test_one_misplaced_element_a_call_is_enough():
+    def repeat_the_first(output, stage):
+        output[-1] = output[0]
+
+    assert kinds(failures("all_reduce", "float32", repeat_the_first, counts=range(20, 20_000, 1777))) == ["misplaced"]
+
+
+def test_a_random_byte_that_sometimes_fits_by_chance_stays_unexplained():
+    random = np.random.default_rng(0)
+
+    def spoil(output, stage):
+        output.view(np.uint8)[0] ^= 4 if stage.case.count == 23 else random.integers(1, 256)
+
+    assert kinds(failures("send_recv", "int32", spoil, counts=range(20, 40))) == ["unexplained"]
+
+
+def test_how_a_fault_looks_in_other_reductions_is_no_second_finding():
+    def without_rank_2(reduce):
+        def spoil(output, stage):
+            output[:] = reduce([*stage.inputs()[:2], np.zeros_like(output)], axis=0)
+
+        return spoil
+
+    sums = failures("all_reduce", "int32", without_rank_2(np.sum))
+    products = failures("all_reduce", "int32", without_rank_2(np.prod), reduce="prod")
+    maxima = failures("all_reduce", "int32", without_rank_2(np.max), reduce="max")
+    assert kinds(sums, products, maxima) == ["miscounted"]
+
+
+def test_two_faults_at_different_sizes_of_one_op_are_two_findings():
+    small = failures("all_gather", "int32", flip_one_low_bit, counts=(17, 40, 100))
+    large = failures("all_gather", "int32", zero_the_tail, counts=(5000, 9000))
+    assert sorted(kinds(small, large)) == ["bit-flip", "zeroed"]
+
+
+def test_one_kind_on_different_ranks_in_different_ops_is_two_findings_and_on_one_rank_is_one():
+    def both(second_rank):
+        return failures("all_gather", "int32", zero_the_tail), failures(
+            "all_reduce", "int32", zero_the_tail, rank=second_rank
+        )
+
+    assert (len(kinds(*both(0))), len(kinds(*both(2)))) == (1, 2)
