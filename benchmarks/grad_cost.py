@@ -59,7 +59,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "train.py")
         script.write_text(SCRIPT)
-        for width, batch in ((64, 8), (2048, 8), (2048, 256)):
+        for width, batch in ((64, 8), (1536, 8), (1536, 256)):
             run = [str(script), str(width), str(batch)]
             job = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
             store = f"file://{folder}/store-{width}-{batch}?world_size={RANKS}&rank="
