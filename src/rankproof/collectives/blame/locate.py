@@ -58,7 +58,7 @@ def _survey(prober: Prober, hosts: Hosts, options: Options, ledger: Ledger, publ
     if passed and failures:
         for failure in failures:
             ledger.add_failure(failure, was_passed=False)
-        ledger.causes = find_causes(ledger.failures.values(), prober.size)
+        ledger.causes = find_causes(ledger.failures.values())
     return links
 
 

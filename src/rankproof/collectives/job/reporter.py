@@ -25,7 +25,7 @@ class Reporter:
         self.ledger, self.size = ledger, size
         self._options, self._progress, self._rank = options, progress, rank
         self._lock = threading.Lock()
-        self._due = 0.0
+        self._due, self._pause = 0.0, 0.25
         self._closed = False
 
     def keep_up(self) -> None:
@@ -33,7 +33,8 @@ class Reporter:
         started = time.monotonic()
         if started >= self._due:
             self.keep(_UNFINISHED, [])
-            self._due = started + max(_KEEP_SECONDS, _WORK_FOR_EACH_KEEP * (time.monotonic() - started))
+            self._pause = min(2 * self._pause, _KEEP_SECONDS)
+            self._due = started + max(self._pause, _WORK_FOR_EACH_KEEP * (time.monotonic() - started))
 
     def keep(self, halt: Halt, pending: list[Failure]) -> None:
         # The ledger may change under the watchdog's thread, and then a later report will do.

@@ -85,6 +85,7 @@ class Watchdog:
         self._pulse, self._rank, self._timeout, self._arrival = pulse, rank, timeout, arrival
         self._reporter, self._owns_process = reporter, owns_process
         self._abort: Callable[[int], NoReturn] = os._exit
+        self._abort_ends_all = False
         self._courier: Courier | None = None
         self._halt: Halt | None = None
         self._status: int | None = None
@@ -110,6 +111,7 @@ class Watchdog:
     def abort_with(self, backend: Backend) -> None:
         if not is_under_gforker():
             self._abort = backend.abort
+            self._abort_ends_all = any(library.name == "mpi4py" for library in backend.libraries)
 
     def connect(self, mailbox: Mailbox | None) -> None:
         self._courier = None if mailbox is None else Courier(mailbox)
@@ -263,7 +265,7 @@ class Watchdog:
             others = [rank for rank in answers if rank != self._rank]
             self._courier.send(others, "call", msgspec.json.encode(_Call(self._rank, status, missing)))
             self._courier.close(self._window / 2)
-            time.sleep(4 * _TICK)
+            time.sleep(8 * _TICK)  # The side channel may end with this process.
         self._leave(status, missing)
 
     def _judge(self, answers: dict[int, _Answer], asked: set[int]) -> Halt | None:
@@ -273,6 +275,8 @@ class Watchdog:
         given = next((each.halt for _, each in sorted(answers.items()) if each.halt), None)
         signalled = max(each.signalled for each in answers.values())
         idle, limit = min(each.idle for each in answers.values()), self._patience(list(heard.values()))
+        if given and given.kind == "unexplained":
+            return given  # The side channel damages messages, so an unheard rank may well be alive.
         if unheard and (given or erred or (signalled and idle > self._window / 2)):
             started = any(where.trial for where in heard.values())
             return explain_departure(unheard, heard) if started or not given else given
@@ -284,8 +288,8 @@ class Watchdog:
 
     def _leave(self, status: int, missing: tuple[int, ...] = (), *, follows: bool = False) -> NoReturn:
         end_stopped_siblings(missing)
-        if follows:
-            time.sleep(10 * _TICK)  # The leader's abort ends us too, with one message and not one a rank.
+        if follows and self._abort_ends_all:
+            time.sleep(20 * _TICK)  # The leader's abort ends us too, with one message and not one a rank.
         # An abort that itself hangs, with the GIL held, must not keep the job alive.
         faulthandler.dump_traceback_later(_SECONDS_TO_REPORT, exit=True, file=os.open(os.devnull, os.O_WRONLY))
         self._abort(status)
