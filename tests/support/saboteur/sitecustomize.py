@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 
 _PLAN = json.loads(os.environ.get("SABOTAGE", "{}"))
-_RANK_VARIABLES = ("RANK", "MLX_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_RANK_VARIABLES = ("RANK", "MLX_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 def _strike(act, request, call):
