@@ -1,0 +1,73 @@
+# One pod a node and one rank a GPU, started by torchrun. Not yet run on a cluster.
+#
+#   kubectl apply -f sweep.yaml
+#   kubectl logs -f -l job-name=rankproof,batch.kubernetes.io/job-completion-index=0 --tail=-1
+#
+# The Job completes only if the verdict is a pass. For another size, change completions, parallelism and --nnodes.
+apiVersion: v1
+kind: Service
+metadata:
+  name: rankproof
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    job-name: rankproof
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: rankproof
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  backoffLimit: 0
+  activeDeadlineSeconds: 1800
+  template:
+    spec:
+      subdomain: rankproof
+      restartPolicy: Never
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  job-name: rankproof
+      containers:
+        - name: sweep
+          # The image that you train with, plus `pip install` of this repository.
+          image: your-training-image
+          command: [torchrun]
+          args:
+            - --nnodes=4
+            - --nproc-per-node=gpu
+            - --node-rank=$(NODE_RANK)
+            - --master-addr=rankproof-0.rankproof
+            - --master-port=29500
+            - -m
+            - rankproof
+            - sweep
+            - --backend=nccl
+            - --duration=10m
+          env:
+            - name: NODE_RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            # Findings then name the machine and not the pod.
+            - name: RANKPROOF_HOST
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          resources:
+            limits:
+              nvidia.com/gpu: 8
+          volumeMounts:
+            - name: shared-memory
+              mountPath: /dev/shm
+      volumes:
+        - name: shared-memory
+          emptyDir:
+            medium: Memory
