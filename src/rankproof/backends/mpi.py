@@ -14,7 +14,9 @@ from rankproof.backends.mpi_calls import Binding, datatype
 from rankproof.backends.mpi_names import RUN_LAYOUTS
 from rankproof.backends.protocol import Library, Mailbox, Request
 from rankproof.cases import Case
+from rankproof.launch.exchange import unwrap, wrap
 
+_LONGEST_TOPIC = 48
 _APIS = {
     "all_reduce": ("c-type",),
     "all_gather": ("v",),
@@ -121,6 +123,11 @@ def _lacks_form(case: Case) -> str | None:
     return None
 
 
+def _label(topic: str) -> bytes:
+    """With a checksum, as the message has: a damaged topic would leave its reader waiting."""
+    return wrap(topic.encode().ljust(_LONGEST_TOPIC))
+
+
 class _MpiMailbox:
     """Point-to-point bytes on a communicator of its own, so that a broken collective cannot touch them."""
 
@@ -133,7 +140,7 @@ class _MpiMailbox:
 
     def put(self, to: int, topic: str, message: bytes) -> None:
         with self._lock:
-            self._sending.append(self._comm.Isend([topic.encode() + b"\0" + message, MPI.BYTE], to))
+            self._sending.append(self._comm.Isend([_label(topic) + message, MPI.BYTE], to))
 
     def take(self, topic: str) -> bytes | None:
         with self._lock:
@@ -143,8 +150,8 @@ class _MpiMailbox:
                 letter = bytearray(status.Get_count(MPI.BYTE))
                 self._receiving.append((match.Irecv([letter, MPI.BYTE]), letter))
             while self._receiving and self._receiving[0][0].Test():
-                name, _, message = bytes(self._receiving.pop(0)[1]).partition(b"\0")
-                self._arrived[name] = message
+                whole, cut = bytes(self._receiving.pop(0)[1]), len(_label(""))
+                self._arrived[unwrap(whole[:cut]).rstrip()] = whole[cut:]
             return self._arrived.pop(topic.encode(), None)
 
     def close(self) -> None:

@@ -43,7 +43,10 @@ def start_each(variable: str, ranks: int, prepare: list[str], environ: str) -> s
     lines = [
         *prepare,
         f"ranks = [subprocess.Popen([sys.executable, __file__], env={environ}) for rank in range({ranks})]",
-        "sys.exit(int(any([each.wait() for each in ranks])))",
+        "failed = any(os.wait()[1] for _ in ranks)",
+        "for each in ranks:",
+        "    each.kill()",
+        "sys.exit(int(failed))",
     ]
     return f'if "{variable}" not in os.environ:  # No launcher: start the ranks here.\n    ' + "\n    ".join(lines)
 

@@ -23,8 +23,10 @@ def memory(values, view):
     return cells
 
 def compare(name, got, right, start={_FENCE}):
-    at = np.flatnonzero(got != right)[:4]
-    return [f"{{name}} cells {{at - start}} hold {{got[at].tolist()}}, not {{right[at].tolist()}}"] if len(at) else []'''
+    if len(at := np.flatnonzero(got != right)[:4]):
+        print(f"rank {{world_rank}}: {{name}} cells {{at - start}} hold {{got[at].tolist()}},", end=" ")
+        print(f"not {{right[at].tolist()}}", flush=True)
+        os._exit(1)'''
 
 
 def write_script(heading: str, replay: Replay, library: Library, dialect: Dialect, planted: data.Planted) -> str:
@@ -34,12 +36,11 @@ def write_script(heading: str, replay: Replay, library: Library, dialect: Dialec
     parts = [
         f"os.environ.update({forced!r})" if forced else "",
         dialect.opening(replay, library),
-        f"TIMEOUT, wrong = {seconds}, []",
+        f"TIMEOUT = {seconds}",
         _CHECKS,
         *(part for trial in replay.trials[:-1] for part in _section(trial, replay, dialect, {})),
         *_section(replay.trials[-1], replay, dialect, planted),
-        'print(f"rank {world_rank}: " + (wrong[0] if wrong else "right"), flush=True)\n'
-        f"{dialect.closing}sys.exit(1 if wrong else 0)",
+        dialect.closing + 'print(f"rank {world_rank}: right")',
     ]
     body = "\n\n".join(filter(None, parts))
     imports = ", ".join(name for name in _MODULES if re.search(rf"\b{name}\.", body))
@@ -109,7 +110,7 @@ def _check(case: Case, size: int, call: Call) -> Iterator[str]:
         checks.insert(0, 'compare("output", result.ravel(), right, 0)')
     else:
         checks.insert(0, 'compare("output", target, memory(right, output_view))')
-    yield f"{'yield' if case.depth > 1 else 'return'} {' + '.join(checks)}"
+    yield from checks + ["yield"] * (case.depth > 1)
 
 
 def _share(case: Case, size: int) -> Iterator[str]:
@@ -130,10 +131,10 @@ def _loop(trial: Trial, call: Call) -> Iterator[str]:
     yield f"for call in range({trial.calls}{'' if trial.case.group is None else ' if rank is not None else 0'}):"
     yield "faulthandler.dump_traceback_later(TIMEOUT, exit=True)  # A hang exits with 1."
     if depth == 1:
-        yield "wrong += check(call)"
+        yield "check(call)"
         return
     yield f"checks = [check({depth} * call + each) for each in range({depth})]"
     yield "started = [next(each) for each in checks]"
     yield from filter(None, [call.between])
     yield "for each, pending in zip(checks[::-1], started[::-1]):"
-    yield "    wrong += each.send(pending)"
+    yield "    each.send(pending)"
