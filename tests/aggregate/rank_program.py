@@ -81,6 +81,10 @@ def main(name):
 
         world, value = dist.group.WORLD, torch.tensor([rank], dtype=torch.bfloat16, requires_grad=True)
         pair = dist.new_group([0, 2])
+    elif name == "jax":
+        import jax.numpy as jnp
+
+        world, value = backend, jnp.array([rank], jnp.bfloat16)
     else:
         import mlx.core as mx
 

@@ -135,3 +135,16 @@ def test_many_overlaps_do_not_hide_a_gap():
 def test_malformed_boxes_are_refused(arguments, message):
     with pytest.raises(UsageError, match=message):
         check_cover(*arguments)
+
+
+def test_rows_and_columns_that_each_cover_the_shape_are_not_compared_cell_by_cell():
+    count = 20_000
+    boxes = [([at, 0], [1, count]) for at in range(count)] + [([0, at], [count, 1]) for at in range(count)]
+    cover = check([count, count], boxes)
+    assert (cover.gaps, len(cover.overlaps)) == ((), 20)
+
+
+def test_nested_boxes_are_not_peeled_off_one_by_one():
+    sizes = np.arange(1, 50_000).repeat(2).reshape(-1, 2)
+    cover = check_cover([49_999, 50_000], np.zeros_like(sizes), sizes)
+    assert (cover.gaps, len(cover.overlaps)) == ((Box((0, 49_999), (49_999, 1)),), 20)

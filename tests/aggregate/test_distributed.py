@@ -16,7 +16,7 @@ from rankproof.distributed.encoding import decode, encode
 from rankproof.launch.local import LocalJob
 
 
-@pytest.mark.parametrize("backend", ["mpi", "gloo", "mlx-ring"])
+@pytest.mark.parametrize("backend", ["mpi", "gloo", "mlx-ring", pytest.param("jax", marks=pytest.mark.slow)])
 def test_three_ranks_with_one_empty_all_get_the_single_process_answer(backend):
     needs(is_installed(backend), backend)
     with LocalJob(backend, 3, [sys.executable, str(Path(__file__).with_name("rank_program.py")), backend]) as job:

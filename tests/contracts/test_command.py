@@ -111,3 +111,11 @@ def test_killing_the_command_ends_the_function_too(tmp_path):
         time.sleep(0.05)
     running.process.kill()
     assert running.wait().status == -signal.SIGKILL
+
+
+def test_a_function_that_eats_memory_is_stopped_before_its_timeout(tmp_path, monkeypatch):
+    source = f"def mean(values):\n    while not values: held = b'x' * 10**8\n    return {MEAN}"
+    (tmp_path / "mine.py").write_text(source)
+    monkeypatch.setattr("rankproof.contracts.calling.process._MOST_GROWTH", 32 << 20)
+    (finding,) = check_contract("replica-mean", f"{tmp_path}/mine.py:mean", timeout=120).findings
+    assert (finding.kind, finding.actual) == ("hang", "took over 32 MiB of memory without returning")

@@ -4,7 +4,7 @@ Space is halved until a region's own edges make a small grid, whose cells are th
 boxes' corners cancel is exactly covered and is skipped, so a few faults cost about as much as none.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -58,7 +58,11 @@ def search(cells: Cells, enough: int) -> tuple[list[Hole], list[tuple[int, int]]
     holes: list[Hole] = []
     pairs: set[tuple[int, int]] = set()
     seen: set[int] = set()
-    for grid in _faulty_grids(cells):
+
+    def has_no_news(region: Cells) -> bool:
+        return (len(holes) >= enough and region.low.shape[1] < 2) or (len(pairs) >= enough and _slabs_fill(region))
+
+    for grid in _faulty_grids(cells, has_no_news):
         bare, crowded = grid.counts == 0, grid.counts > 1
         if len(holes) < enough and bare.any():
             _find_holes(cells, grid, bare, holes, enough)
@@ -131,12 +135,14 @@ def _grow(cells: Cells, holes: list[Hole], at: Any) -> Hole:
     return low.tolist(), high.tolist()
 
 
-def _faulty_grids(cells: Cells) -> Iterator[_Grid]:
+def _faulty_grids(cells: Cells, skip: Callable[[Cells], bool]) -> Iterator[_Grid]:
     """Grids that together hold every gap and overlap."""
     regions = [(cells, [np.arange(end + 1) for end in cells.end])]
     while regions:
         region, edges = regions.pop()
         count = region.low.shape[1]
+        if skip(region):
+            continue
         if prod(region.end.tolist()) <= _SMALL_GRID + _CELLS_PER_BOX * count:
             yield _Grid(edges, _count(region))
         elif not _corners_cancel(region):
@@ -150,14 +156,34 @@ def _count(region: Cells) -> Any:
     shape = region.end[cut].tolist()
     boxes = np.arange(region.low.shape[1])
     places, signs = np.zeros_like(boxes), np.ones(len(boxes))
-    for low, high, length in zip(region.low[cut], region.high[cut], shape, strict=True):
-        inner = high[boxes] < length
-        places = np.concatenate([places * length + low[boxes], places[inner] * length + high[boxes[inner]]])
-        boxes, signs = np.concatenate([boxes, boxes[inner]]), np.concatenate([signs, -signs[inner]])
+    summed = []
+    for axis, (low, high, length) in enumerate(zip(region.low[cut], region.high[cut], shape, strict=True)):
+        widths, places = (high - low)[boxes], places * length + low[boxes]
+        inner = np.flatnonzero(high[boxes] < length)
+        if widths.sum() <= len(boxes) + len(inner):
+            # Listing the cells of thin boxes is less work, and does not double with each axis.
+            steps = np.arange(widths.sum()) - (widths.cumsum() - widths).repeat(widths)
+            places, boxes, signs = places.repeat(widths) + steps, boxes.repeat(widths), signs.repeat(widths)
+        else:
+            places = np.concatenate([places, places[inner] + widths[inner]])
+            boxes, signs = np.concatenate([boxes, boxes[inner]]), np.concatenate([signs, -signs[inner]])
+            summed.append(axis)
     counts = np.bincount(places, signs, prod(shape)).reshape(shape or 1)
-    for axis in range(len(shape)):
+    for axis in summed:
         np.cumsum(counts, axis, out=counts)
     return counts
+
+
+def _slabs_fill(region: Cells) -> bool:
+    """Whether the boxes that span every axis but one leave no gap between them. It spares a search of a crowd."""
+    short = (region.low > 0) | (region.high < region.end[:, None])
+    short_axes = short.sum(axis=0)
+    for axis, end in enumerate(region.end):
+        slabs = short_axes == short[axis]
+        starts, stops = (np.bincount(edge[axis, slabs], minlength=end + 1) for edge in (region.low, region.high))
+        if (starts - stops).cumsum()[:-1].all():
+            return True
+    return False
 
 
 def _corners_cancel(region: Cells) -> bool:
@@ -166,6 +192,9 @@ def _corners_cancel(region: Cells) -> bool:
     The sum is zero if its differences along every axis are. Those of a box are +1 where it starts and -1 where it
     stops, and in a good cover they cancel those of its neighbours.
     """
+    # Volumes first, which is quick. They may wrap round, but equal ones stay equal.
+    if (region.high - region.low).prod(axis=0).sum() != region.end.prod():
+        return False
     low = np.hstack([region.low, np.zeros_like(region.end)[:, None]])
     high = np.hstack([region.high, region.end[:, None]])
     weights = np.append(np.ones(region.low.shape[1], np.int64), -1)
@@ -206,8 +235,14 @@ def _best_cut(region: Cells) -> tuple[int, int]:
             before = np.bincount(region.low[axis], minlength=end).cumsum()[:-1]
             after = region.low.shape[1] - np.bincount(region.high[axis], minlength=end + 1).cumsum()[1:-1]
             work = before**1.2 + after**1.2
-            choices.append((work.min(), axis, int(work.argmin()) + 1))
-    return min(choices)[1:]
+            at = int(work.argmin())
+            choices.append((work[at], max(before[at], after[at]), axis, at + 1))
+    _, larger_side, axis, at = min(choices)
+    if larger_side > 0.95 * region.low.shape[1]:
+        # Among nested boxes the best cut peels off one at a time. Halving the space bounds the depth.
+        axis = int(region.end.argmax())
+        at = int(region.end[axis]) // 2
+    return axis, at
 
 
 def _part(region: Cells, edges: list[Any], axis: int, start: int, stop: int) -> tuple[Cells, list[Any]]:

@@ -69,7 +69,7 @@ def _over_mlx(group: Any) -> Gatherer:
     import mlx.core as mx
 
     def all_gather(sent: Array) -> Array:
-        return np.array(mx.distributed.all_gather(mx.array(sent), group=group))
+        return np.array(mx.distributed.all_gather(mx.array(sent), group=group, stream=mx.cpu))
 
     return Gatherer(group.rank(), group.size(), all_gather)
 

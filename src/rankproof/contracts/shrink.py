@@ -21,7 +21,9 @@ def simplicity(args: Args) -> tuple[Any, ...]:
     digits = sum(len(repr(number)) for number in numbers if isinstance(number, float))
     sizes = [(abs(number), number < 0) for number in numbers]
     names = [(len(leaf), leaf.swapcase()) for leaf in leaves if isinstance(leaf, str)]
-    return len(leaves), digits, sorted(sizes, reverse=True), sizes, names
+    # An empty shard makes a puzzling example, so it counts for more than a shard of one value.
+    hollow = sum(isinstance(item, list) and [] in item for item in args[0])
+    return len(leaves) + 2 * hollow, digits, sorted(sizes, reverse=True), sizes, names
 
 
 def shrink(contract: Contract, start: Trial, fault: str, run: Callable[[Case], Trial]) -> Trial:
