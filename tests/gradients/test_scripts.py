@@ -109,6 +109,7 @@ def reports():
     jobs["one rank"] = job("loop.py accumulate", ranks=1)
     jobs["one rank, faulty"] = job("loop.py accumulate bug-depth", ranks=1)
     jobs["three ranks"] = job("loop.py fsdp wide clip bug-twice", ranks=3)
+    jobs["half on three"] = job("loop.py half-squares", ranks=3)
     jobs["no replay"] = job("loop.py gather bug-gather", replay=False)
     jobs["unreadable loss"] = job("loop.py fsdp root")
     jobs |= {"spawns": job("alone.py"), "spawns fewer": job("alone.py", ranks=3), "plain": job("alone.py plain")}
@@ -211,6 +212,17 @@ def test_a_script_with_no_process_group_is_inconclusive(reports):
     assert (reports["plain"]["verdict"], "no process group" in reports["plain"]["summary"]) == ("inconclusive", True)
 
 
+@pytest.mark.parametrize("key", ["loop.py half-squares", "half on three"])
+def test_half_a_squared_error_is_no_division_by_the_ranks(reports, key):
+    assert reports[key]["verdict"] == "pass"
+
+
+def test_a_model_too_large_for_one_process_is_checked_without_the_replay():
+    (report,) = check_all({"large": job("loop.py wide")}, memory=100_000).values()
+    assert (report["verdict"], {"weights", "replicas"} <= passed(report)) == ("pass", True)
+    assert "too large" in next(check["detail"] for check in report["checks"] if check["name"] == "replay")
+
+
 def test_one_rank_can_fail_but_not_pass(reports):
     assert reports["one rank"]["verdict"] == "inconclusive"
     assert kinds(reports["one rank, faulty"]) == ["not-divided"]
@@ -250,7 +262,8 @@ def test_correct_scripts_pass_on_every_seed(seed, ranks, tmp_path):
     for name in PAIRS:
         script = tmp_path / f"{name}.py"
         script.write_text((EXAMPLES / name / "ok.py").read_text().replace("manual_seed(0)", f"manual_seed({seed})"))
-        jobs[name] = {"script": script, "ranks": ranks}
+        if (name, ranks) != ("sync_flag_late", 3):  # It runs out of data.
+            jobs[name] = {"script": script, "ranks": ranks}
     assert {key: each["summary"] for key, each in check_all(jobs).items() if each["verdict"] != "pass"} == {}
 
 

@@ -10,11 +10,11 @@ import tempfile
 from pathlib import Path
 
 
-def check_all(jobs, env=None, timeout=1500):
-    """`jobs` maps any key to Options' fields. Returns the reports under the same keys."""
+def check_all(jobs, env=None, memory=0, timeout=1500):
+    """`jobs` maps any key to Options' fields. Returns the reports under the same keys. `memory` fakes the free bytes."""
     with tempfile.TemporaryDirectory() as folder:
         ran = subprocess.run(
-            [sys.executable, "-P", __file__, folder],
+            [sys.executable, "-P", __file__, folder, str(memory)],
             input=json.dumps(list(jobs.values()), default=str),
             cwd=folder,
             env=env,
@@ -26,10 +26,14 @@ def check_all(jobs, env=None, timeout=1500):
         return {key: json.loads(Path(folder, f"{index}.json").read_text()) for index, key in enumerate(jobs)}
 
 
-def main(folder):
+def main(folder, memory):
+    from rankproof.gradients import api
     from rankproof.gradients.api import Options, check_script
     from rankproof.progress import Progress
     from rankproof.report.saving import save_report
+
+    if memory:
+        api.available_memory = lambda: memory
 
     class Saving(Progress):
         def finish(self, report):
@@ -40,4 +44,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

@@ -155,6 +155,8 @@ def _judge(counted: tuple[Counted, ...], ranks: int, absent: int, tolerance: flo
             )
     if causes:
         return Reading("scaled", counted, *causes[0])
+    if forms == {"mean"} and near(total, 0.5) and counted[0].term.op in ("MseLoss", "mean"):
+        return Reading("summed", counted, cause="the loss is half of a mean, as a squared error often is")
     if forms == {"mean"}:
         return Reading("scaled", counted, total)
     if forms == {"sum"}:
