@@ -215,3 +215,9 @@ def test_a_single_file_only_warns_of_an_index_that_is_bare_or_agrees(with_shards
 def test_an_orbax_save_that_was_never_committed_fails(tmp_path):
     folder = copy_of("orbax_zarr2", tmp_path).rename(tmp_path / "7.orbax-checkpoint-tmp-0")
     assert kinds(audit(folder)) == {"unfinished"}
+
+
+def test_zero_files_left_by_a_save_from_more_ranks_are_leftovers(tmp_path):
+    folder = copy_of("ds_zero1_tied", tmp_path)
+    shutil.copy(sample("ds_zero2") / zero(2), folder / "global_step2")
+    assert [(f.kind, f.file) for f in audit(folder).findings] == [("leftover", zero(2).replace("step1", "step2"))]

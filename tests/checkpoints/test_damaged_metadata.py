@@ -11,6 +11,7 @@ from support.checkpoints import (
     copy_of,
     edited_json,
     edited_metadata,
+    flip,
     kinds,
     read_tensors,
     resized,
@@ -246,3 +247,19 @@ def test_a_tiled_tensor_only_warns_of_its_equal_chunks(tmp_path):
         shutil.copy(folder / "emb" / "0.0", folder / "emb" / f"{row}.0")
     report = audit(folder)
     assert (report.verdict, [found.kind for found in report.warnings]) == ("pass", ["copied"])
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "word"),
+    [
+        ("dcp_even", ".metadata", b"torch.strided"),
+        ("dcp_even", ".metadata", b"checkpoint.filesystem"),
+        ("orbax_zarr2", "_METADATA", b"store_array_data"),
+        ("orbax_zarr2", "_METADATA", b"key_type"),
+        ("orbax_zarr2", "emb/.zarray", b"dimension_separator"),
+    ],
+)
+def test_a_flipped_bit_in_a_word_that_only_the_loader_needs_fails(name, file, word, tmp_path):
+    path = copy_of(name, tmp_path) / file
+    flip(path, path.read_bytes().index(word) + 1)
+    assert [(found.kind, found.file) for found in audit(tmp_path / name).findings] == [("metadata", file)]

@@ -171,3 +171,26 @@ def test_ocdbt_without_tensorstore_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorstore", None)
     with pytest.raises(rankproof.UsageError, match="pip install tensorstore"):
         audit(sample("orbax_ocdbt"))
+
+
+def test_a_file_without_tensors_is_inconclusive(tmp_path):
+    write_tensors(tmp_path / "model.safetensors", {})
+    assert audit(tmp_path).exit_status == 3
+
+
+def test_torch_files_with_tied_and_strided_weights_merge_as_torch_loads_them(tmp_path):
+    import torch
+    from safetensors.torch import load_file
+
+    large = torch.arange(1_200_000.0).view(1000, 1200)
+    state = {
+        "a": large,
+        "tied": large,
+        "turned": large.T,
+        "sliced": large[3::2, 5:900:3],
+        "ids": large[0].expand(3, -1),
+    }
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    assert merge(tmp_path, tmp_path / "out").verdict == "pass"
+    merged = load_file(tmp_path / "out")
+    assert all(torch.equal(merged[name], tensor) for name, tensor in state.items())

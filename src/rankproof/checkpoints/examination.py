@@ -91,7 +91,8 @@ def check_data(
 def verdict_of(checkpoint: Checkpoint) -> Verdict:
     if checkpoint.findings:
         return "fail"
-    return "inconclusive" if checkpoint.unsupported and not checkpoint.tensors else "pass"
+    only_other_state = checkpoint.records and not checkpoint.unsupported
+    return "pass" if checkpoint.tensors or only_other_state else "inconclusive"
 
 
 def conclude(examination: Examination, command: str, outcome: str = "", written: Path | None = None) -> AuditReport:

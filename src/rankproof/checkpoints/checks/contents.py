@@ -99,8 +99,10 @@ def _longest_zeros(checkpoint: Checkpoint, record: Record) -> tuple[int, int]:
 
 def check_finite(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
     for tensor in (*checkpoint.tensors, *checkpoint.beside) if scan.non_finite else ():
-        shards = [shard for shard in tensor.shards if shard in scan.non_finite and scan.is_sound(shard.record)]
+        shards = [
+            shard for shard in tensor.shards if (tensor, shard) in scan.non_finite and scan.is_sound(shard.record)
+        ]
         if shards:
-            count, first = sum(scan.non_finite[shard] for shard in shards), shards[0]
+            count, first = sum(scan.non_finite[tensor, shard] for shard in shards), shards[0]
             summary = f"{tensor.name} has NaN or infinite values: {count:,} in {len(shards):,} of its shards"
             yield finding("non-finite", summary, file=first.file, tensor=tensor.name, box=first.box)

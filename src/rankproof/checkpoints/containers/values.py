@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Collection, Iterable
 from math import prod
 from typing import Any, TypeVar
 
@@ -31,6 +32,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
         raise Damage(f"lists {name[:200]} twice, and a loader would keep only one", "duplicate")
     return entries
+
+
+def check_spelling(words: Iterable[object], known: Collection[str]) -> None:
+    """A new version may bring new words, but hardly one that is a single letter away from an old one."""
+    for word in words:
+        for right in known if isinstance(word, str) and word not in known else ():
+            if len(str(word)) == len(right) and sum(a != b for a, b in zip(str(word), right, strict=True)) == 1:
+                raise Damage(f"has {word!r} in place of {right!r}")
 
 
 def expect(value: object, kind: type[_T], what: str) -> _T:

@@ -87,7 +87,8 @@ def _read_file(folder: Folder, file: str, items: list[Item], progress: tuple[int
         others = [item for item in items if item.offsets is None]
         start = _end(others)
         declared = sum(item.place.start == start and _is_bare(item) for item in tensors)
-        if 2 * declared > len(tensors) or (size > start + 10 and read(start + 8, 2) == b'{"'):
+        plain = size > start + 10 and not any(item.place.zstd and item.place.start == start for item in tensors)
+        if 2 * declared > len(tensors) or (plain and read(start + 8, 2) == b'{"'):
             contents.is_safetensors, items, size = True, others, min(start, size)
             try:
                 _read_safetensors(folder, file, start, tensors, contents)

@@ -48,11 +48,9 @@ class Metadata:
 
 def read_metadata(folder: Folder, file: str) -> Metadata:
     pickle = pickles.load(folder.read(file, limits.PICKLE_BYTES), folder.progress)
-    for word in {word for name in pickle.names for word in (name.module, name.name)}:
-        for known in _WORDS:
-            if len(word) == len(known) and sum(a != b for a, b in zip(word, known, strict=True)) == 1:
-                raise Damage(f"names {word!r}, which no loader will find, in place of {known!r}")
     top = _fields(pickle.value, "Metadata")
+    values.check_spelling(sorted({word for name in pickle.names for word in (name.module, name.name)}), _WORDS)
+    values.check_spelling(top, ("planner_data", "storage_meta"))
     tensors, others = {}, []
     for name, entry in values.named(top.get("state_dict_metadata"), "state_dict_metadata").items():
         if isinstance(entry, Call) and entry.name == "BytesStorageMetadata":
@@ -80,6 +78,8 @@ def _declared(entry: dict[str, Any]) -> Declared:
     dtype = properties.get("dtype") if isinstance(properties, dict) else None
     if isinstance(properties, tuple) and properties:
         dtype = properties[0]
+        layouts = [part.args[0] for part in properties[1:2] if isinstance(part, Call) and part.args]
+        values.check_spelling(layouts, ("torch.strided",))
     shape = values.shape(entry.get("size"))
     chunks = []
     for chunk in values.take(entry, "chunks", list):

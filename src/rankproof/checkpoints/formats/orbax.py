@@ -119,10 +119,14 @@ def _read_tree(checkpoint: Checkpoint, tree: _Tree, prefix: str) -> None:
 def _read_leaves(fields: dict[str, Any]) -> dict[str, str]:
     """The kind of each stored leaf, by the name that it is stored under."""
     leaves = {}
+    values.check_spelling(fields, ("use_ocdbt", "use_zarr3", "store_array_data_equal_to_fill_value"))
     for entry in values.take(fields, "tree_metadata", dict).values():
         keys = [values.expect(key, dict, "key_metadata").get("key") for key in values.take(entry, "key_metadata", list)]
         name = ".".join(str(key) if type(key) is int else values.expect(key, str, "key") for key in keys)
         value = values.take(entry, "value_metadata", dict)
+        values.check_spelling([*value, value.get("value_type")], ("skip_deserialize", "write_shape", *_ARRAYS))
+        for key in entry["key_metadata"]:
+            values.take(key, "key_type", int)
         if not value.get("skip_deserialize"):
             leaves[check_name(name) if name else ""] = values.take(value, "value_type", str)
     return leaves

@@ -59,6 +59,7 @@ def unravel(number: int, grid: Shape) -> Shape:
 def parse_array(fields: dict[str, Any], version: int) -> Array:
     if fields.get("zarr_format") != version:
         raise Damage(f"does not say that it is zarr {version}")
+    values.check_spelling(fields, ("dimension_separator", "fill_value"))
     array = _parse_three(fields) if version == 3 else _parse_two(fields)
     for sizes in (array.chunk, array.inner or array.chunk):
         if len(sizes) != len(array.shape) or 0 in sizes:
@@ -82,6 +83,7 @@ def _parse_two(fields: dict[str, Any]) -> Array:
     if fields.get("order") != "C" or separator not in (".", "/"):
         raise Damage("has no valid order or dimension_separator")
     codecs = [] if fields["compressor"] is None else [values.take(fields["compressor"], "id", str)]
+    values.check_spelling(fields["compressor"] or (), ("level",))
     shape, chunk = values.shape(fields.get("shape")), values.shape(fields.get("chunks"), "chunk shape")
     dtype = _dtype("bool" if name == "|b1" else name)
     return Array(dtype, shape, chunk, None, _is_zstd(codecs), "", separator, not fields["fill_value"])

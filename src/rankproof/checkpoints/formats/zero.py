@@ -121,13 +121,7 @@ def _read_slice(checkpoint: Checkpoint, matches: list[re.Match[str]], prefix: st
     first = optimizers[min(optimizers)] if optimizers else None
     stage = first.stage if first else 2 if None in models or not models else 3
     leader = models.get(0 if stage == 3 else None)
-    votes = Counter(max(optimizer.ranks) for optimizer in optimizers.values())
-    ranks = (
-        max(votes, key=lambda n: (bool(leader and leader.ranks == n), n == max(first.ranks if first else [0])))
-        if votes
-        else 0
-    )
-    ranks = ranks or (leader and leader.ranks) or 1
+    ranks = _count_ranks(leader, optimizers)
     checkpoint.format = f"DeepSpeed ZeRO {stage}" if first else checkpoint.format
     present = {home + match[0] for match in matches}
     for kind in ("optim", "model") if stage == 3 else ("optim",):
@@ -160,6 +154,13 @@ def _read_slice(checkpoint: Checkpoint, matches: list[re.Match[str]], prefix: st
             tensors |= {name: tensors[source] for name, source in leader.shared.items() if source in tensors}
             checkpoint.tensors += [replace(tensor, name=prefix + name) for name, tensor in tensors.items()]
     return leader.model_ranks
+
+
+def _count_ranks(model: ModelStates | None, optimizers: dict[int, OptimizerStates]) -> int:
+    """A later save overwrites the model file and the lowest ranks, so those speak for it."""
+    counts = [max(optimizers[rank].ranks) for rank in sorted(optimizers)]
+    declared = model.ranks if model else None
+    return declared if declared and (declared in counts or not counts) else counts[0] if counts else 1
 
 
 def _read_trained(

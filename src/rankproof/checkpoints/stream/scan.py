@@ -32,7 +32,7 @@ class Scan:
     openings: dict[Record, bytes] = field(default_factory=dict)
     """The first bytes of each."""
     unreadable: dict[Record, Damage] = field(default_factory=dict)
-    non_finite: dict[Shard, int] = field(default_factory=dict)
+    non_finite: dict[tuple[Tensor, Shard], int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
 
     def is_sound(self, record: Record | None) -> bool:
@@ -150,7 +150,7 @@ class _Work:
         if dtype.is_float:
             parts = [run] if shard.strides is None else [part for _, part in pieces(shard, elements, low)]
             if count := sum(count_non_finite(dtype, part) for part in parts):
-                self.result.non_finite[shard] = self.result.non_finite.get(shard, 0) + count
+                self.result.non_finite[tensor, shard] = self.result.non_finite.get((tensor, shard), 0) + count
         if output is not None and output.wants(tensor):
             if output.is_one_run(tensor, shard):
                 output.write_run(tensor, shard, max(low - shard.first, 0), run)
