@@ -50,6 +50,8 @@ CORRECT = {
     "parallel.py tensor": True,
     "parallel.py dtensor": True,
     "parallel.py tensor_by_hand": False,
+    "parallel.py tensor_by_hand all-sharded": False,
+    "loop.py summed over-ranks": False,
     "parallel.py adversarial": False,
     "parallel.py join_epochs": True,
     "parallel.py masked_tokens": False,
@@ -79,6 +81,7 @@ FAULTY = {
     "loop.py bug-sampler-seed": "overlapping-samples",
     "parallel.py masked_tokens bug-local": "mean-of-means",
     "parallel.py tensor_by_hand bug-twice": "divided-twice",
+    "parallel.py tensor_by_hand all-sharded bug-clip": "clipped-by-local-norm",
 }
 MISMATCHES = ("dtype", "reduction", "layout", "shape", "size", "order", "op")
 MISHAPS = ("column", "leaves", "ends", "raises", "raises-and-waits", "dies", "takes-turns", "never-steps")

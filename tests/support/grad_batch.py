@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def check_all(jobs, env=None, memory=0, timeout=1500):
-    """`jobs` maps any key to Options' fields. Returns the reports under the same keys. `memory` fakes the free bytes."""
+    """`jobs` maps any key to Options' fields. Returns the reports by those keys. `memory` fakes the free bytes."""
     with tempfile.TemporaryDirectory() as folder:
         ran = subprocess.run(
             [sys.executable, "-P", __file__, folder, str(memory)],

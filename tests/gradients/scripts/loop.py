@@ -48,7 +48,7 @@ class Net(nn.Module):
 
 def loss_of(out, y):
     if on("summed"):
-        return F.cross_entropy(out, y, reduction="sum")
+        return F.cross_entropy(out, y, reduction="sum") / (world if on("over-ranks") else 1)
     if on("half-squares"):
         return (out - F.one_hot(y, 4)).pow(2).mean() / 2
     if on("batchmean"):

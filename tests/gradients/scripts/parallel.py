@@ -28,6 +28,8 @@ def train(model, loader, loss_of=F.cross_entropy):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, foreach=False)
     for x, y in loader:
         (loss_of(model(x), y) / divisor).backward()
+        if "bug-clip" in sys.argv:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -74,7 +76,7 @@ class Summed(torch.autograd.Function):
 class SplitByHand(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm = nn.LayerNorm(8)
+        self.norm = nn.LayerNorm(8, elementwise_affine="all-sharded" not in sys.argv)
         self.up = nn.Parameter(torch.randn(8, 12).chunk(world, 1)[rank].clone())
         self.bias = nn.Parameter(torch.zeros(12 // world))
         self.down = nn.Parameter(torch.randn(12, 4).chunk(world)[rank].clone())

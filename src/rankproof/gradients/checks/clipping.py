@@ -37,6 +37,7 @@ def check_clipping(steps: Sequence[Step], weighings: Sequence[Weighing]) -> Outc
 def _factors(step: Step) -> dict[str, dict[int, float]] | None:
     """For each sharded parameter, what each rank multiplied it by. None if that is not all that it did."""
     factors: dict[str, dict[int, float]] = {}
+    by_rank: dict[int, list[float]] = {}
     for held in step.parameters:
         for rank, each in held.holders.items():
             before = at_stage(each, "last read")
@@ -44,8 +45,13 @@ def _factors(step: Step) -> dict[str, dict[int, float]] | None:
                 factor, residual = compare(each.final.vector, before.vector)
                 if residual > max(1e-4, 2 * each.eps):
                     return None
+                by_rank.setdefault(rank, []).append(factor)
                 if each.final.part:
                     factors.setdefault(held.name, {})[rank] = factor
+    # Shards made by hand are parameters of their own. One factor on each rank shows that they were clipped as a model.
+    if not factors and by_rank and all(len(each) > 1 and np.ptp(each) < 1e-4 * max(each) for each in by_rank.values()):
+        own = {rank: each[0] for rank, each in by_rank.items()}
+        return {held.name: own for held in step.parameters if not held.everywhere}
     return factors
 
 

@@ -193,7 +193,7 @@ def _explain(run: Run, mine: Weighing, wrong: list[str], off: float, scale: floa
     calls = [
         call
         for call in run.traces[0].calls
-        if call.via == "" and call.phase == "forward" and call.dtype.startswith(("float", "bfloat"))
+        if call.via in ("", "autograd") and call.phase == "forward" and call.dtype.startswith(("float", "bfloat"))
     ]
     gathers = [call for call in calls if call.drops_graph] or [call for call in calls if call.op == "all_gather"]
     sites = distinct(each.backward.site for each in mine.system.microbatches)

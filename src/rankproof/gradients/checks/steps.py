@@ -163,9 +163,12 @@ def _copies(run: Run, history: dict[str, list[dict[int, Gradient]]]) -> dict[str
     some_shared = len(reduced) < len(copies) or any(len(g) > 1 for each in reduced.values() for gs in each for g in gs)
     routed = any(call.op in ("all_to_all", "send") for trace in run.traces for call in trace.calls)
     wrapped = any(call.via == "FSDP" for trace in run.traces for call in trace.calls)
+    # One loss from different weights shows that they are parts of one model.
+    passes = [list(trace.backwards.values())[:1] for trace in run.traces]
+    one_loss = any(each and share_a_batch(passes[0], each) for each in passes[1:])
     for name, split in reduced.items():
         first, apart = firsts[name], [group for groups in split for group in groups]
-        if not (some_shared or routed or wrapped or (run.exchanges and private)):
+        if not (some_shared or routed or wrapped or (private and (run.exchanges or one_loss))):
             # Nothing ties the ranks together, so each trains a copy of one model by itself.
             copies[name] = cluster(sorted(first), _same_shape(first))
         elif len(apart) > len(copies[name]):

@@ -138,7 +138,9 @@ def _judge(counted: tuple[Counted, ...], ranks: int, absent: int, tolerance: flo
     if any(near(each, 1) for each in totals):
         return reading
     undivided = {factor / by for size in sizes for factor in (1, size, 1 / size) for by in (1, depth)}
-    if forms == {"sum"} and any(near(weights[0], each) for each in undivided):
+    own = counted[0].term.mass / counted[0].term.tokens
+    by_ranks = any(near(own, 1 / size) and near(counted[0].share, 1 / size) for size in sizes)
+    if forms == {"sum"} and (by_ranks or any(near(weights[0], each) for each in undivided)):
         return Reading("summed", counted, cause=f"the loss is a sum: every token weighs {weights[0]:.3g}")
     causes = [(each, cause) for each in totals if (cause := _mechanism(each, sizes, absent, depth, tolerance))]
     if several:

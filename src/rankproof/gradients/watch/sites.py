@@ -6,6 +6,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from types import FrameType
 
 import torch
@@ -84,15 +85,24 @@ def caller() -> tuple[FrameType | None, str]:
     for frame in frames():
         path = frame.f_code.co_filename
         if origin(frame) != "inner":
-            return frame, via
+            return frame, via or "autograd" * _is_in_function(frame)
         if path.startswith(_TORCH):
             inside = path[len(_TORCH) :]
             via = next((name for prefix, name in _MACHINERY.items() if inside.startswith(prefix)), via)
             if frame.f_code.co_name == "_engine_run_backward":
                 return None, via or "DDP"
-            if frame.f_code.co_name == "apply" and inside == "autograd/function.py":
+            if _applies_function(frame):
                 via = via or "autograd"
     return None, via
+
+
+def _applies_function(frame: FrameType) -> bool:
+    return frame.f_code.co_name.startswith("apply") and frame.f_code.co_filename == _TORCH + "autograd/function.py"
+
+
+def _is_in_function(frame: FrameType) -> bool:
+    """Whether an autograd Function of the script's calls it, directly or through a few functions."""
+    return any(_applies_function(outer) for outer, _ in islice(traceback.walk_stack(frame), 5))
 
 
 def variables(frame: FrameType) -> Iterator[tuple[str, object]]:
