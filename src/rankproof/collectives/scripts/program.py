@@ -24,8 +24,8 @@ def memory(values, view):
 
 def compare(name, got, right, start={_FENCE}):
     if len(at := np.flatnonzero(got != right)[:4]):
-        print(f"rank {{world_rank}}: {{name}} cells {{at - start}} hold {{got[at].tolist()}},", end=" ")
-        print(f"not {{right[at].tolist()}}", flush=True)
+        got, right = got[at].tolist(), right[at].tolist()
+        print(f"rank {{world_rank}}: {{name}} cells {{at - start}} hold {{got}}, not {{right}}", flush=True)
         os._exit(1)'''
 
 
