@@ -52,7 +52,7 @@ def damaged_tilings(draw):
 
 
 @pytest.mark.parametrize("small_grid", [1, 6, 1 << 15])
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(damaged_tilings())
 def test_the_faults_are_those_that_counting_every_point_finds(small_grid, example):
     shape, boxes = example

@@ -16,7 +16,9 @@ from rankproof.distributed.encoding import decode, encode
 from rankproof.launch.local import LocalJob
 
 
-@pytest.mark.parametrize("backend", ["mpi", "gloo", "mlx-ring", pytest.param("jax", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["mpi", "gloo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mlx-ring", "jax"))]
+)
 def test_three_ranks_with_one_empty_all_get_the_single_process_answer(backend):
     needs(is_installed(backend), backend)
     with LocalJob(backend, 3, [sys.executable, str(Path(__file__).with_name("rank_program.py")), backend]) as job:

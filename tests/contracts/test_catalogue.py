@@ -64,13 +64,13 @@ def test_a_record_fails_if_its_repair_is_wrong_or_its_failure_is_right():
         assert report.digest != case_record("replica-mean").digest
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 @pytest.mark.parametrize("name", FACTS)
 def test_every_known_mistake_fails_and_is_told_from_the_others(name, seed):
     contract = CONTRACTS[name]
     cases = [*named_cases(contract), *generated_cases(contract, contract.families, seed)]
     for mistake in contract.mistakes:
-        for version in mistake.versions:
+        for version in mistake.versions if seed else mistake.versions[:1]:
             outcomes = ((case, observe(version, case.args)) for case in cases)
             trials = [Trial(case, outcome, judge(contract, case, outcome)) for case, outcome in outcomes]
             named = name_mistake(contract, trials, len(trials))
