@@ -224,3 +224,11 @@ def test_with_a_seal_no_change_to_a_sealed_file_passes(tmp_path):
         (folder / name).write_bytes(changed := mutate_bytes(content, rng))
         assert audit(folder).exit_status == (changed != content)
         (folder / name).write_bytes(content)
+
+
+def test_an_empty_chunk_with_too_many_dimensions_is_a_finding(tmp_path):
+    folder = copy_of("dcp_safetensors_payload", tmp_path)
+    with edited_metadata(folder / ".metadata") as metadata:
+        chunk = metadata["state_dict_metadata"]["model.head.bias"].state["chunks"][-1].state
+        chunk["sizes"] = resized(chunk["sizes"], 0, 0, 0)
+    assert [found.tensor for found in audit(folder).findings] == ["model.head.bias"]

@@ -51,7 +51,8 @@ class Shard:
 
     @property
     def box(self) -> str:
-        return str(Box(self.offsets, self.sizes)) if self.sizes else ""
+        """Nothing for a scalar, or for an empty chunk whose offsets do not fit it."""
+        return str(Box(self.offsets, self.sizes)) if 0 < len(self.sizes) == len(self.offsets) else ""
 
     @property
     def count(self) -> int:
