@@ -4,6 +4,8 @@ from math import ceil, log2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.launchers import QUIET_MPI
+from support.shim import plant
 
 import rankproof
 from rankproof.collectives.blame.judge import Hosts, judge
@@ -35,6 +37,17 @@ def test_a_link_a_sender_and_a_receiver_are_told_apart(where, expected, ops):
 def test_a_link_and_a_host_are_found_among_many_ranks():
     assert blame_of("bit-flip:link=11-52", 64) == ("link", (11, 52))
     assert blame_of("bit-flip:host=3,per_host=4", 24) == ("host", (12, 13, 14, 15))
+
+
+@pytest.mark.parametrize(
+    ("fault", "where", "expected"),
+    [("sent-bit", {"rank": 2}, ("sender", (2,))), ("bit", {"op": "all_gather"}, ("library", ()))],
+)
+def test_beneath_real_mpi_a_bad_sender_is_told_from_a_library_bug(fault, where, expected, monkeypatch):
+    for name, value in (QUIET_MPI | plant(fault, **where)).items():
+        monkeypatch.setenv(name, value)
+    report = rankproof.sweep(backend="mpi", ranks=3, ops="all_gather", sizes="256", dtypes="int32", explain_time=10)
+    assert [(each.blame.culprit, each.blame.ranks) for each in report.findings] == [expected]
 
 
 def test_two_ranks_decide_nothing():

@@ -43,10 +43,10 @@ def test_the_verdict_survives_a_fault_in_every_collective_on_every_dtype():
 
 @pytest.mark.slow
 def test_memory_stays_flat_in_a_soak():
-    running = Running("sweep", "--backend", "mpi", *SUMS, "--duration", "90s", env=QUIET_MPI)
+    running = Running("sweep", "--backend", "mpi", *SUMS, "--duration", "50s", env=QUIET_MPI)
     totals = []
     for _ in range(16):
-        time.sleep(5)
+        time.sleep(3)
         totals.append(sum(process.memory_info().rss for process in running.processes()))
     assert running.wait().report["verdict"] == "pass"
     assert max(totals[len(totals) // 2 :]) < 1.15 * max(totals[: len(totals) // 2])

@@ -83,7 +83,7 @@ def _name_rank(bad: list[Link], failed: set[frozenset[int]], pairs: set[frozense
         elif all(link.receiver == rank for link in bad):
             culprit, how = "receiver", "as a receiver: it ends with wrong data whoever sends, and its partners do not"
         else:
-            culprit, how = "rank", "in both directions"
+            culprit, how = "rank", "whose pairs fail on its own side and on its partner's"
         return Blame(culprit, (rank,), (f"at fault: {hosts.name(rank)}, {how}",))
     return None
 

@@ -90,9 +90,9 @@ class Search:
         return judge(links.values(), self._hosts, "send_recv over single links")
 
     def _with_direction(self, blame: Blame, panel: Group) -> Blame:
-        """In a reduction both ranks of a pair may end with what one of them got wrong."""
+        """A rank's output holds its own contribution too, so both of a pair may end with what one got wrong."""
         both_ways = sum(bool(link.wrong_calls) for link in self.links.values()) > 1
-        if self._case.reduce is None or blame.culprit not in ("rank", "link") or not both_ways:
+        if blame.culprit not in ("rank", "link") or not both_ways:
             return blame
         links, closer = self.links, self._by_messages(panel)
         if closer is not None and set(closer.ranks) == set(blame.ranks):
