@@ -7,7 +7,7 @@ import time
 
 import pytest
 from support.command import BIN, Running, rankproof
-from support.launchers import LAUNCHERS, QUIET_MPI, sabotage, under
+from support.launchers import LAUNCHERS, QUIET_MPI, isolated, sabotage, under
 
 ONE_CASE = ("--ops", "all_reduce", "--dtypes", "int32", "--reduce", "sum", "--sizes", "4KiB")
 TROUBLED = ("sweep", *ONE_CASE, "--repeat", 20, "--timeout", 1.5)
@@ -161,6 +161,12 @@ def test_a_rank_that_cannot_run_does_not_hang_the_others(flags, words):
     if words:
         assert result.status == 2
         assert "on rank 2 (" in result.stderr and words in result.stderr
+
+
+def test_mlx_starts_on_the_open_mpi_wheel():
+    python = under("open-mpi", 2)["python"]
+    result = rankproof("sweep", "--backend", "mlx-mpi", *ONE_CASE, launcher=isolated(), python=python)
+    assert (result.status, result.report["ranks"]) == (0, 2), result
 
 
 def test_ranks_start_when_the_environment_is_not_on_the_path():

@@ -115,9 +115,10 @@ def _mpi_command(backend: str, ranks: int, argv: Sequence[str], environ: dict[st
     if mpiexec.vendor == "Open MPI":
         flags = ["--oversubscribe", "--bind-to", "none", *(["--allow-run-as-root"] * (os.geteuid() == 0))]
         defaults = {"OMPI_MCA_mpi_yield_when_idle": "1"}
-        libraries = sorted((mpiexec.path.parent.parent / "lib").glob("libmpi.*"))
+        # With no version in its name, the wheel's file is a linker script that cannot be loaded.
+        libraries = sorted((mpiexec.path.parent.parent / "lib").glob("libmpi.*[0-9]*"))
         if backend == "mlx-mpi":
-            defaults["MLX_MPI_LIBNAME"] = str(libraries[0]) if libraries else "libmpi.so.40"
+            defaults["MLX_MPI_LIBNAME"] = str(libraries[-1]) if libraries else "libmpi.so.40"
     else:
         # Without UCX_TLS, UCX listens on every interface. Spinning ranks that share a core starve each other.
         defaults = {"UCX_TLS": "self,sm"} | ({"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"} if ranks > cores else {})
