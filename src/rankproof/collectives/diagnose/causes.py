@@ -223,6 +223,11 @@ def _is_side_effect(cause: Cause, known: Cause) -> bool:
     tiny = all(case.count <= _TINY_COUNT for case in mine) and any(case.count > _TINY_COUNT for case in theirs)
     by_chance = 6 * cause.support < known.support and all(each.sighting.wrong_bits <= 32 for each in cause.witnesses)
     by_chance &= min(each.sighting.wrong_bits for each in known.witnesses) <= 32
+    # A few elements of a narrow sum hold so little that almost any error there is one bit, or one small input.
+    by_chance |= all(
+        each.failure.case.reduce and each.failure.case.itemsize <= 2 and each.sighting.wrong <= 8
+        for each in cause.witnesses
+    )
     same_calls = {id(each.failure) for each in cause.witnesses} <= {id(each.failure) for each in known.witnesses}
     slight = tiny and all(max((r.score for r in each.sighting.readings), default=0) < 64 for each in cause.witnesses)
     return (

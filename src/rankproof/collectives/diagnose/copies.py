@@ -141,6 +141,8 @@ def _lead(inquiry: Inquiry, origin: Origin, offset: int, start: int, confirmed: 
         if origin.rank is None
         else log2(origin.call.payload.size)
     )
+    # One rank's input where a reduction should be is, first of all, a reduction that counted only that rank.
+    cost += 3 * (inquiry.case.reduce is not None and origin.rank is not None)
     return _Lead(origin, offset - start, cost, confirmed)
 
 
@@ -192,7 +194,7 @@ def _as_share(inquiry: Inquiry, lead: _Lead, ranks: tuple[int, ...], others: Seg
         return f"the partial sum of {name_ranks(whose)} was that of their {span}{_name_call(inquiry, lead.origin.call)}"
 
     rounds_from = 2.0 ** (dtype.digits - 1) if dtype.family == "float" else None
-    cost, particulars = share.cost + 2 + len(ranks), share.particulars | {"share_of": whose}
+    cost, particulars = share.cost + len(ranks) - 1, share.particulars | {"share_of": whose}
     return replace(
         share, predict=predict, say=say, cost=cost, by_byte=False, rounds_from=rounds_from, particulars=particulars
     )
