@@ -232,3 +232,10 @@ def test_an_empty_chunk_with_too_many_dimensions_is_a_finding(tmp_path):
         chunk = metadata["state_dict_metadata"]["model.head.bias"].state["chunks"][-1].state
         chunk["sizes"] = resized(chunk["sizes"], 0, 0, 0)
     assert [found.tensor for found in audit(folder).findings] == ["model.head.bias"]
+
+
+def test_inner_chunks_without_dimensions_are_a_finding(tmp_path):
+    folder = copy_of("orbax_zarr3", tmp_path)
+    with edited_json(folder / "mask" / "zarr.json") as header:
+        header["codecs"][0]["configuration"]["chunk_shape"] = []
+    assert kinds(audit(folder)) == {"metadata"}

@@ -61,7 +61,7 @@ def parse_array(fields: dict[str, Any], version: int) -> Array:
         raise Damage(f"does not say that it is zarr {version}")
     values.check_spelling(fields, ("dimension_separator", "fill_value"))
     array = _parse_three(fields) if version == 3 else _parse_two(fields)
-    for sizes in (array.chunk, array.inner or array.chunk):
+    for sizes in (array.chunk, array.chunk if array.inner is None else array.inner):
         if len(sizes) != len(array.shape) or 0 in sizes:
             raise Damage("has a chunk shape that does not fit the array")
     if array.inner and any(outer % inner for outer, inner in zip(array.chunk, array.inner, strict=True)):
