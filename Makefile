@@ -9,7 +9,7 @@ sweep: .venv/.sweep
 	$(BIN)/rankproof sweep --backend mpi -n 2 $(ARGS)
 
 test: .venv/.test .venv-openmpi/.test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/.test .venv-openmpi/.test
 	$(BIN)/pytest -m slow $(ARGS)
