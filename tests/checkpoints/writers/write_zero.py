@@ -50,5 +50,6 @@ for stage, half in ((1, False), (2, True), (3, True)):
     if dist.get_rank() == 0:
         truth = get_fp32_state_dict_from_zero_checkpoint(folder)
         save_file({name: value.contiguous().clone() for name, value in truth.items()}, f"{folder}.truth.safetensors")
-        (folder / "zero_to_fp32.py").unlink()
+        for script in list(folder.glob("*.py")):  # DeepSpeed copies its converters into every checkpoint.
+            script.unlink()
     dist.barrier()
