@@ -113,6 +113,15 @@ def test_one_input_misplaced_before_summing_names_the_rank(op, dtype):
     assert "rank 2's share of the sum was taken from rank 2's elements" in reading.text
 
 
+def test_a_send_buffer_overwritten_with_the_result_is_traced():
+    """As in JAX on the CPU, where the write overtakes the send in the middle of an element."""
+    stage = Stage("reduce_scatter", "int32", 1000, ranks=2)
+    mine, theirs = stage.inputs()
+    theirs.view(np.uint8)[3903:4000] = (mine + theirs).view(np.uint8)[7903:8000]
+    reading = stage.read((mine + theirs)[:1000])
+    assert "rank 1's share of the sum was taken from the result's elements 1976..1999" in reading.text
+
+
 def test_one_input_shifted_by_a_byte_before_summing_is_misplaced():
     stage = Stage("all_reduce", "int32", 1000)
     inputs = stage.inputs()

@@ -66,6 +66,8 @@ def share_guesses(inquiry: Inquiry, calls: list[Call], start: int) -> Iterator[l
             Origin(call, [replace(call.payload.input(call.serial, 0), table=table)], ranks[0]) for call in related
         ]
         if len(ranks) == 1 and payload.size <= 8:
+            # A buffer that is reused while it is still being sent holds a result, this call's or an earlier one's.
+            origins += (each for call in related[:4] for each in outputs_of(call, 0))
             origins += (
                 each for call in related[:4] for each in inputs_of(call, range(payload.size)) if each.rank != ranks[0]
             )

@@ -85,7 +85,7 @@ class _Search:
         left = sum(stop - start for start, stop in seams)
         if (
             len(seams) > len(chosen) + 1
-            or 32 * left > self._damage.wrong_bytes
+            or 16 * left > self._damage.wrong_bytes
             or (seams and not self._inquiry.case.reduce)
         ):
             return None
