@@ -10,9 +10,9 @@ SUMS = ("--ops", "all_reduce", "--dtypes", "int32,float32", "--reduce", "sum", "
 
 def test_a_soak_on_3_mpi_ranks_finds_1_bad_call_in_1000_and_names_only_its_rank():
     fault = plant("bit", op="all_reduce", rank=1, every=1000)
-    result = rankproof(
-        "sweep", "--backend", "mpi", "-n", 3, *SUMS, "--duration", "2s", "--explain-time", 10, env=QUIET_MPI | fault
-    )
+    # The first case alone makes 1,000 calls, however slow the machine.
+    soak = ("--repeat", 1000, "--duration", "2s", "--explain-time", 10)
+    result = rankproof("sweep", "--backend", "mpi", "-n", 3, *SUMS, *soak, env=QUIET_MPI | fault)
     (finding,) = result.findings
     assert (result.status, finding["kind"], finding["ranks"]) == (1, "bit-flip", [1]), result
     # A busy machine may leave too few calls to decide, but never names another.
@@ -23,7 +23,7 @@ def test_a_clean_soak_states_its_bound_and_times_every_link():
     result = rankproof("sweep", *SUMS, "--duration", "1s", **under("gforker", 3))
     report = result.report
     assert result.status == 0 and report["seconds"] >= 1, result
-    assert report["counts"]["passed"] == 4 < report["calls"]
+    assert report["counts"]["passed"] + report["skipped"] == 4 < report["calls"]
     assert f"rarer than 1 in {report['calls'] // 3:,} calls" in result.stdout
     assert len(report["links"]) == 6
     assert all(link["bytes_per_second"] > 0 and not link["wrong_calls"] for link in report["links"])

@@ -1,7 +1,7 @@
 """Sweeps that launch their ranks more than once: for each algorithm, and after a crash."""
 
 import pytest
-from support.command import BIN, rankproof
+from support.command import rankproof
 from support.scripts import open_mpi
 from support.shim import plant
 
@@ -54,7 +54,7 @@ def test_nccl_is_forced_only_where_the_algorithm_applies():
     [
         (("--backend", "gloo", "--algorithms", "all"), (), "gloo has no switch"),
         (("--backend", "mpi", "--algorithms", "ring"), (), "choose from: all"),
-        (("--algorithms", "all"), (BIN / "mpiexec.gforker", "-n", 2), "cannot join a job"),
+        (("--algorithms", "all"), ("env", "RANK=0", "WORLD_SIZE=2"), "cannot join a job"),
     ],
 )
 def test_algorithms_that_cannot_be_forced_are_bad_usage(flags, launcher, reason):

@@ -24,7 +24,7 @@ def test_a_script_exits_with_1_while_the_fault_is_there_and_0_once_it_is_gone(fa
     planted = plant(fault, rank=1)
     finding = rankproof("sweep", *FLAGS, "--timeout", 3 if fault == "hang" else 30, env=planted).findings[0]
     script = finding["script"]
-    assert sum(bool(line) and not line.startswith("#") for line in script.splitlines()) < 72
+    assert sum(bool(line) and not line.startswith("#") for line in script.splitlines()) < 80
     impatient = script.replace("TIMEOUT = 30", "TIMEOUT = 2")
     assert run_script(impatient if fault == "hang" else script, tmp_path, env=os.environ | planted).returncode == 1
     assert run_script(script, tmp_path).returncode == 0

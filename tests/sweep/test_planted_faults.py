@@ -1,8 +1,12 @@
 """Faults planted beneath real MPICH are caught by the ordinary cases, explained, shrunk and replayed."""
 
+import time
+
 import pytest
-from support.command import rankproof
+from support.command import Running, rankproof
 from support.shim import plant
+
+from rankproof.backends.mpich_memory import mapped_segments
 
 SMALL = ["--profile", "quick", "--max-size", "64KiB"]
 
@@ -86,3 +90,13 @@ def test_a_lost_message_is_a_hang_that_names_its_case():
     assert (finding["kind"], finding["op"], finding["dtype"], finding["count"]) == ("hang", "all_gather", "int32", 1025)
     again = rankproof("replay", finding["replay"], "--timeout", 2, env=plant("hang", **where))
     assert the_finding(again)["kind"] == "hang"
+
+
+def test_a_job_that_is_cut_short_holds_no_name_in_shared_memory():
+    running = Running("sweep", "--backend", "mpi", "--timeout", 3, env=plant("hang", rank=1))
+    names = set()
+    while running.process.poll() is None:
+        names.update(*(mapped_segments(process.pid) for process in running.processes()))
+        time.sleep(0.02)
+    assert the_finding(running.wait())["kind"] == "hang"
+    assert not any(name.exists() for name in names)

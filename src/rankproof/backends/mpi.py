@@ -12,6 +12,7 @@ from mpi4py import MPI
 from rankproof.backends.forms import why_malformed
 from rankproof.backends.mpi_calls import Binding, datatype
 from rankproof.backends.mpi_names import RUN_LAYOUTS
+from rankproof.backends.mpich_memory import unlink_own_segments
 from rankproof.backends.protocol import Library, Mailbox, Request
 from rankproof.cases import Case
 from rankproof.launch.exchange import unwrap, wrap
@@ -161,4 +162,8 @@ class _MpiMailbox:
 
 
 def connect(name: str, timeout: float, device: str | None) -> MpiBackend:
-    return MpiBackend(MPI.COMM_WORLD)
+    backend = MpiBackend(MPI.COMM_WORLD)
+    if backend.libraries[0].name == "MPICH":
+        MPI.COMM_WORLD.Barrier()
+        unlink_own_segments()
+    return backend
