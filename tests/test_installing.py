@@ -25,4 +25,5 @@ def test_a_built_wheel_with_mpich_passes(tmp_path):
 
 
 def test_a_git_url_with_mlx_passes(tmp_path):
-    check_install(tmp_path, f"rankproof[mlx] @ git+file://{ROOT}", "mlx-ring")
+    # Older releases of pip take a file URL with no host for a path.
+    check_install(tmp_path, f"rankproof[mlx] @ git+file://localhost{ROOT}", "mlx-ring")
