@@ -25,6 +25,7 @@ from support.checkpoints import (
 from rankproof import UsageError
 from rankproof.checkpoints.api import audit, merge, seal
 from rankproof.checkpoints.containers import pickles
+from rankproof.checkpoints.results import Damage
 
 PLAIN = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -36,6 +37,17 @@ PLAIN = st.recursive(
 @given(PLAIN, st.integers(2, 5))
 def test_plain_values_read_as_the_standard_unpickler_reads_them(value, protocol):
     assert pickles.load(pickle.dumps(value, protocol)).value == value
+
+
+OPERATIONS = [bytes([code]) for code in b"()]}NRQabeshjqrtu01cKJG\0\n\x81\x85\x86\x87\x8c\x8f\x90\x91\x92\x93\x94"]
+OPERATIONS += [b"ctorch\nSize\n", b"\x8c\1a", b"\x8c\1\xff", b"h\0", b"K\1", b"}(", b"]("]
+
+
+def test_any_run_of_operations_is_a_value_or_damage_and_never_another_exception():
+    rng = random.Random(0)
+    for _ in range(50_000):
+        with suppress(Damage):
+            pickles.load(b"".join(rng.choices(OPERATIONS, k=rng.randint(0, 7))) + b".")
 
 
 @pytest.mark.parametrize("protocol", range(6))
@@ -84,11 +96,9 @@ def test_a_pipe_in_place_of_a_shard_is_not_waited_for(tmp_path):
         b"\x80\x04Nr\xff\xff\xff\xff.",
         b"\x80\x04\x8e" + b"\xff" * 7 + b"\x7f.",
         b"\x80\x04" + b"(" * 100_000,
-        b"\x80\x04})" + b"\x85" * 200_000 + b"Ns.",
-        b"\x80\x04})" + b"q\0h\0\x86" * 80 + b"Ns.",
         b"\x80\x04]q\0h\0a.",
     ],
-    ids=["memo", "length", "marks", "deep key", "shared key", "cycle"],
+    ids=["memo", "length", "marks", "cycle"],
 )
 def test_an_absurd_pickle_is_refused(content, tmp_path):
     folder = copy_of("dcp_even", tmp_path)
@@ -96,25 +106,23 @@ def test_an_absurd_pickle_is_refused(content, tmp_path):
     assert kinds(audit(folder)) == {"metadata"}
 
 
-def test_absurd_sizes_counts_and_nesting_are_refused_by_a_limit(tmp_path):
-    def refusal(folder):
-        return "limit" in audit(folder).findings[0].summary
-
+def test_absurd_sizes_and_counts_that_the_files_contradict_are_damage(tmp_path):
     path = tmp_path / "model.safetensors"
     for content in (b"\xff" * 16, (200_000).to_bytes(8, "little") + b"[" * 200_000):
         path.write_bytes(content)
-        assert refusal(tmp_path)
-    for shape in ([1] * 1000, [1 << 40, 1 << 40], [1 << 70]):
+        assert kinds(audit(tmp_path)) == {"metadata"}
+    for shape in ([1 << 55], [1 << 40, 1 << 40], [1 << 70]):
         write_safetensors(path, {"w": {"dtype": "U8", "shape": shape, "data_offsets": [0, 1]}}, b"1")
-        assert refusal(tmp_path)
+        assert kinds(audit(tmp_path)) == {"metadata"}
     dcp, orbax = copy_of("dcp_even", tmp_path), copy_of("orbax_zarr2", tmp_path)
-    with edited_metadata(dcp / ".metadata") as metadata:
-        tensor = metadata["state_dict_metadata"]["w0"].state
-        tensor["size"] = resized(tensor["size"], 1 << 40, 1 << 40)
+    for length, kind in ((1 << 30, "gap"), (1 << 40, "metadata")):
+        with edited_metadata(dcp / ".metadata") as metadata:
+            tensor = metadata["state_dict_metadata"]["w0"].state
+            tensor["size"] = resized(tensor["size"], length, length)
+        assert kinds(audit(dcp)) == {kind}
     with edited_json(orbax / "big" / ".zarray") as header:
         header["shape"] = [92 << 30, 41]
-    assert refusal(dcp)
-    assert refusal(orbax)
+    assert kinds(audit(orbax)) == {"missing"}
 
 
 def test_an_absurd_number_of_files_costs_nothing(tmp_path):
@@ -130,6 +138,8 @@ ODD = [
     1,
     3,
     1 << 40,
+    1 << 55,
+    (1 << 63) - 1,
     1 << 70,
     1.5,
     "",

@@ -7,7 +7,7 @@ from pathlib import Path
 from rankproof.checkpoints import sealing
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.examination import check_data, check_structure, conclude, verdict_of
-from rankproof.checkpoints.results import AuditReport, ShardFinding
+from rankproof.checkpoints.results import AuditReport, BeyondLimit, ShardFinding
 from rankproof.checkpoints.stream.output import Draft, MergedFile
 from rankproof.errors import UsageError
 from rankproof.progress import Progress
@@ -38,9 +38,10 @@ def merge(path: _Path, out: _Path, *, progress: Progress | None = None) -> Audit
         examination = check_structure(Path(path), progress or Progress())
         checkpoint = examination.checkpoint
         _check_apart(checkpoint, out, is_sealed=examination.seal is not None)
-        if checkpoint.unmergeable and not checkpoint.findings:
+        may_pass = not checkpoint.findings and not checkpoint.beyond_limit
+        if checkpoint.unmergeable and may_pass:
             raise UsageError(f"cannot merge {path}: {checkpoint.unmergeable}")
-        check_data(examination, output=None if checkpoint.findings else MergedFile(draft, checkpoint.tensors))
+        check_data(examination, output=MergedFile(draft, checkpoint.tensors) if may_pass else None)
         if verdict_of(checkpoint) != "pass":
             return conclude(examination, "merge", f"{out} was not written")
         draft.commit()
@@ -54,11 +55,15 @@ def seal(path: _Path, *, replace: bool = False, progress: Progress | None = None
     examination = check_structure(Path(path), progress or Progress(), heed_seal=not replace)
     checkpoint, manifest = examination.checkpoint, Path(path, sealing.NAME)
     with closing(Draft(manifest, follow_link=False)) as draft:
-        sizes = sealing.sizes_of(checkpoint, checkpoint.members)
+        sizes = {} if checkpoint.beyond_limit else sealing.sizes_of(checkpoint, checkpoint.members)
         scanned = check_data(examination, digest=sizes)
-        if verdict_of(checkpoint) == "fail":
+        if verdict_of(checkpoint) == "fail" or checkpoint.beyond_limit:
             return conclude(examination, "seal", "no seal was written")
-        draft.write(sealing.encode_seal(sizes, scanned), 0)
+        try:
+            draft.write(sealing.encode_seal(sizes, scanned), 0)
+        except BeyondLimit as limit:
+            checkpoint.stop_at(limit)
+            return conclude(examination, "seal", "no seal was written")
         draft.commit()
     return conclude(examination, "seal", f"sealed {plural(len(sizes), 'file')} in {manifest}", manifest)
 

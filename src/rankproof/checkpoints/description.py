@@ -8,7 +8,7 @@ from math import prod
 from rankproof.aggregate.cover import Box
 from rankproof.checkpoints.dtypes import DType
 from rankproof.checkpoints.folder import Folder
-from rankproof.checkpoints.results import Damage, ShardFinding
+from rankproof.checkpoints.results import BeyondLimit, Damage, ShardFinding
 
 Shape = tuple[int, ...]
 
@@ -107,14 +107,25 @@ class Checkpoint:
     unmergeable: str = ""
     unsupported: int = 0
     """Tensors, or groups of them, that could not be checked in full; a note says why."""
+    beyond_limit: str = ""
+    """Why the reading stopped early, if it did. The findings made until then stand, and nothing is described."""
 
     @contextmanager
     def reading(self, file: str, *, tensor: str = "", box: str = "") -> Iterator[None]:
-        """Damage ends the block and becomes a finding."""
+        """Damage ends the block and becomes a finding. A limit ends the whole reading, and learns its file here."""
         try:
             yield
         except Damage as damage:
             self.findings.append(damage.found_in(file, tensor=tensor, box=box))
+        except BeyondLimit as limit:
+            limit.file = limit.file or file
+            raise
+
+    def stop_at(self, limit: BeyondLimit) -> None:
+        """Drops the partial description, in which whatever was not reached would look like a gap."""
+        self.beyond_limit = self.beyond_limit or str(limit)
+        self.tensors, self.beside, self.shadowed, self.records = [], [], [], []
+        self.unsupported += 1
 
 
 def row_major(sizes: Shape) -> Shape:

@@ -51,7 +51,7 @@ def check_structure(path: Path, progress: Progress, *, heed_seal: bool = True) -
     with _collector_paused():
         checkpoint = catalog.describe(path, progress)
         seal = sealing.find_seal(checkpoint) if heed_seal else None
-        if not checkpoint.format and not checkpoint.findings and seal is None:
+        if not (checkpoint.format or checkpoint.findings or checkpoint.beyond_limit) and seal is None:
             raise catalog.no_checkpoint(checkpoint.folder)
         for done, tensor in enumerate(checkpoint.tensors):
             progress.update("checking the cover", done, len(checkpoint.tensors))
@@ -91,6 +91,8 @@ def check_data(
 def verdict_of(checkpoint: Checkpoint) -> Verdict:
     if checkpoint.findings:
         return "fail"
+    if checkpoint.beyond_limit:
+        return "inconclusive"
     only_other_state = checkpoint.records and not checkpoint.unsupported
     return "pass" if checkpoint.tensors or only_other_state else "inconclusive"
 
@@ -109,6 +111,11 @@ def conclude(examination: Examination, command: str, outcome: str = "", written:
         summary = f"{plural(len(findings), 'finding')} ({kinds})"
         if len(findings) > limits.FINDINGS:
             notes.append(f"only the first {limits.FINDINGS:,} findings are listed")
+        if checkpoint.beyond_limit:
+            notes.append(f"there may be more: the audit stopped because {checkpoint.beyond_limit}")
+    elif checkpoint.beyond_limit:
+        summary = checkpoint.beyond_limit
+        notes.append("this is no sign of damage: rankproof stopped at a limit, and has not checked the tensors")
     elif verdict == "inconclusive":
         summary = "the files are whole, but no tensor could be traced through them"
     else:

@@ -13,13 +13,17 @@ from rankproof.checkpoints import limits
 from rankproof.checkpoints.results import Damage
 from rankproof.errors import UsageError
 from rankproof.progress import Progress
-from rankproof.units import rough_size
+from rankproof.units import GIB
 
 ReadAt = Callable[[int, int], bytes]
 """Exactly the bytes at (start, length), or `Damage`."""
 
 _LFS_POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)")
 _LONGEST_POINTER = 1024
+_LONGEST_PATH = 4096
+_LONGEST_READ = GIB
+"""Linux returns less than 2 GiB from one call, and macOS refuses to be asked for more."""
+_ZEROED_TAIL = 16
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -27,7 +31,7 @@ def check_name(name: str) -> str:
     """A name from metadata. Links that the folder itself holds are followed, as the Hugging Face cache needs."""
     if name.startswith(("/", "\\")) or ".." in re.split(r"[/\\]", name):
         raise Damage(f"names {name[:200]!r}, which lies outside the checkpoint and was not opened", "escape")
-    if not 0 < len(name) <= limits.NAME_LENGTH or re.search("[\0\ud800-\udc7f\udd00-\udfff]", name):
+    if not 0 < len(name) <= _LONGEST_PATH or re.search("[\0\ud800-\udc7f\udd00-\udfff]", name):
         raise Damage(f"names {name[:200]!r}, which cannot be a file's name")
     return os.path.normpath(name)
 
@@ -35,6 +39,15 @@ def check_name(name: str) -> str:
 def in_order(name: str) -> list[str]:
     """A sort key that puts rank 2 before rank 10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _read_range(descriptor: int, start: int, length: int) -> bytes:
+    """Fewer bytes only if the file ends first."""
+    parts = []
+    while length and (part := os.pread(descriptor, min(length, _LONGEST_READ), start)):
+        parts.append(part)
+        start, length = start + len(part), length - len(part)
+    return b"".join(parts)
 
 
 @dataclass(frozen=True)
@@ -99,23 +112,25 @@ class Folder:
 
             def read(start: int, length: int) -> bytes:
                 inside = start >= 0 and 0 <= length <= size - start
-                content = os.pread(descriptor, length, start) if inside else b""
+                content = _read_range(descriptor, start, length) if inside else b""
                 if len(content) != length:
                     raise Damage(f"has {size:,} bytes, but {start + length:,} are needed", "truncated", name)
                 return content
 
             yield read, size
 
-    def read(self, name: str, limit: int) -> bytes:
+    def read(self, name: str, limit: int, *, growth: int = 0) -> bytes:
+        """A whole file of metadata. `growth` is the memory that the caller will need for each of its bytes."""
         with self.open(name) as (read, size):
-            if size > limit:
-                raise Damage(f"has {rough_size(size)}, above the limit of {rough_size(limit)}", file=name)
-            content = read(0, size)
-        if not content:
-            raise Damage("is empty", "truncated", name)
-        if content.endswith(bytes(min(16, size))):
-            raise Damage("ends in zeros, as an unfinished write does", "zeroed", name)
-        return content
+            if not size:
+                raise Damage("is empty", "truncated", name)
+            tail = min(_ZEROED_TAIL, size)
+            if not any(read(size - tail, tail)):
+                raise Damage("ends in zeros, as an unfinished write does", "zeroed", name)
+            limits.check_size("metadata", size, limit, name)
+            if growth:
+                limits.check_memory(growth * size, name)
+            return read(0, size)
 
     def _unreadable(self, name: str, error: OSError) -> UsageError:
         return UsageError(f"cannot read {self.path / name}: {error.strerror}")

@@ -1,19 +1,45 @@
-"""What metadata may claim before it is taken for damage. All lie far above real models; the manual lists them."""
+"""How much rankproof will read. The manual lists these.
 
-from rankproof.units import GIB, MIB
+Input beyond a limit may be sound, so it is `BeyondLimit` and never `Damage`. Whatever shows damage cheaply, such as a
+length that contradicts the file's size, is checked before the limit.
+"""
+
+from rankproof.checkpoints.results import BeyondLimit
+from rankproof.launch.memory import available_memory
+from rankproof.units import GIB, MIB, rough_size
 
 DIMENSIONS = 32
-ELEMENTS = 1 << 48
-"""Of one tensor."""
-SHARDS = 50_000_000
-RANKS = 1_000_000
-"""Also the files of one numbered series."""
-NESTING = 1_000
+"""The most that numpy 1 can hold."""
+CHUNKS = 50_000_000
+"""Of one zarr array or OCDBT store."""
+REPEATED_ELEMENTS = 1 << 28
+"""The elements that an expanded view may have beyond those stored."""
+DCP_METADATA_BYTES = 16 * GIB
+"""A chunk takes 132 bytes, so 3,400 tensors (Llama 405B and Adam's moments) cut among 16,384 ranks take 7 GiB."""
 PICKLE_BYTES = GIB
+"""Inside a torch file. Also of that file's zip directory."""
+PICKLE_NESTING = 1_000
 PICKLE_STACK = 10_000_000
+PICKLE_KEY_PARTS = 256
+UNPACKED_EXTRA_BYTES = GIB
+"""What a compressed DCP item may unpack to, beyond twice its tensor's size."""
 JSON_BYTES = 256 * MIB
 HEADER_BYTES = 100_000_000
 """Of a safetensors file; the format's own limit."""
-NAME_LENGTH = 4_096
 FINDINGS = 1_000
 """Listed in a report. Any more are counted."""
+
+
+def check_size(what: str, size: int, limit: int, file: str = "") -> None:
+    if size > limit:
+        raise BeyondLimit(f"has {size:,} bytes of {what}, above rankproof's limit of {rough_size(limit)}", file)
+
+
+def check_memory(needed: int, file: str) -> None:
+    """Refuses now what the system would kill us for minutes later."""
+    if needed > (available := available_memory()):
+        raise BeyondLimit(
+            f"would take about {rough_size(needed)} of memory to read, "
+            f"above the limit of the {rough_size(available)} that this machine has available",
+            file,
+        )

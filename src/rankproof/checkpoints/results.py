@@ -90,5 +90,16 @@ class Damage(Exception):
         return finding(self.kind, f"{file} {self.what}", *details, file=file, tensor=tensor, box=box)
 
 
+class BeyondLimit(Exception):
+    """Input that is too large for rankproof, and may be sound. It ends the reading; `what` is worded as `Damage`'s."""
+
+    def __init__(self, what: str, file: str = "") -> None:
+        super().__init__(what)
+        self.what, self.file = what, file
+
+    def __str__(self) -> str:
+        return f"{self.file} {self.what}"
+
+
 def some(names: list[str], shown: int = 4) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")

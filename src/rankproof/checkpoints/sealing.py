@@ -7,13 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from rankproof.checkpoints import limits
 from rankproof.checkpoints.checks.contents import explain
 from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.description import Checkpoint, Record
 from rankproof.checkpoints.folder import Folder, check_name
-from rankproof.checkpoints.results import Damage, ShardFinding, finding
+from rankproof.checkpoints.results import BeyondLimit, Damage, ShardFinding, finding
 from rankproof.checkpoints.stream.scan import Scan
 from rankproof.errors import UsageError
+from rankproof.units import rough_size
 
 NAME = "rankproof.seal.json"
 VERSION = 1
@@ -49,6 +51,8 @@ def find_seal(checkpoint: Checkpoint) -> Seal | None:
             return Seal({name.partition("/")[2]: sealed for name, sealed in own.items()}) if own else None
     except Damage as damage:
         checkpoint.findings.append(finding("seal", f"{NAME} {damage.what}", file=NAME))
+    except BeyondLimit as limit:
+        checkpoint.stop_at(BeyondLimit(limit.what, NAME))
     return None
 
 
@@ -102,9 +106,11 @@ def encode_seal(sizes: dict[str, int], scan: Scan) -> bytes:
         name: {"size": sealed.size, "sha256": sealed.sha256} | ({"parts": sealed.parts} if sealed.parts else {})
         for name, sealed in files.items()
     }
-    return (
-        json.dumps({"rankproof_seal": VERSION, "sha256": _digest(files), "files": entries}, indent=1).encode() + b"\n"
-    )
+    content = json.dumps({"rankproof_seal": VERSION, "sha256": _digest(files), "files": entries}, indent=1) + "\n"
+    if len(content) > limits.JSON_BYTES:  # No later audit could read it.
+        what = f"would have {len(content):,} bytes, above rankproof's limit of {rough_size(limits.JSON_BYTES)}"
+        raise BeyondLimit(what, NAME)
+    return content.encode()
 
 
 def check_seal(checkpoint: Checkpoint, seal: Seal, scan: Scan, *, whole: bool) -> Iterator[ShardFinding]:

@@ -8,10 +8,12 @@ from urllib.parse import unquote
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.folder import Folder, check_name
-from rankproof.checkpoints.results import Damage
+from rankproof.checkpoints.results import BeyondLimit, Damage
 from rankproof.errors import UsageError
 
 MANIFEST = "manifest.ocdbt"
+# Tensorstore raises ValueError for everything. These status codes, which start its message, say nothing of the bytes.
+_UNREADABLE = ("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +79,8 @@ class Store:
                     keys[key] = self._locate(entry["indirect_value"], node.file)
                 else:
                     keys[key] = Value(node.file, 0, len(entry["inline_value"]), entry["inline_value"])
-            if len(keys) > limits.SHARDS:
-                raise Damage(f"lists more than the limit of {limits.SHARDS:,} chunks", file=node.file)
+            if len(keys) > limits.CHUNKS:
+                raise BeyondLimit(f"lists more chunks than rankproof's limit of {limits.CHUNKS:,}", node.file)
 
     def _locate(self, location: str, parent: str) -> Value:
         _, base, path, start, length = location.split(":")
@@ -91,8 +93,9 @@ class Store:
         try:
             return self._dump(self._base, location).result()
         except ValueError as error:
-            if str(error).startswith("PERMISSION_DENIED"):
-                raise UsageError(f"cannot read {self._checkpoint.folder.path / file}: permission denied") from None
+            if (status := str(error).partition(":")[0]) in _UNREADABLE:
+                why = status.lower().replace("_", " ")
+                raise UsageError(f"cannot read {self._checkpoint.folder.path / file}: {why}") from None
             raise Damage(f"holds a damaged part of the OCDBT index ({_reason(error)})", "corrupt", file) from None
 
 

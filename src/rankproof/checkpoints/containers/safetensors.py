@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import NoReturn
 
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.description import Record, Shape, Shard, Tensor
 from rankproof.checkpoints.dtypes import BY_CODE, PACKED_BITS, DType
-from rankproof.checkpoints.folder import Folder
-from rankproof.checkpoints.results import Damage, ShardFinding, finding, some
+from rankproof.checkpoints.folder import Folder, ReadAt
+from rankproof.checkpoints.results import BeyondLimit, Damage, ShardFinding, finding, some
 
 SHARDING_KEY = "DCP_SHARDING_INFO"
+_HEADER_TAIL = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ def read_header(folder: Folder, file: str, start: int = 0) -> Header:
         if not length:
             raise Damage("has zeros in place of its header, as after an unfinished write", "zeroed")
         if length > limits.HEADER_BYTES:
-            raise Damage(f"claims a header of {length:,} bytes, above the limit of {limits.HEADER_BYTES:,}")
+            _refuse_long_header(read, start + 8, length, size)
         text = read(start + 8, length)
     if bytes(8) in text:
         raise Damage("has a run of zeros in its header, as after an unfinished write", "zeroed")
@@ -66,6 +68,16 @@ def read_header(folder: Folder, file: str, start: int = 0) -> Header:
     base = start + 8 + length
     tensors = {name: _stored(name, entry, file, base) for name, entry in entries.items()}
     return Header(tensors, metadata, _check_tiling(list(tensors.values()), file, base, size))
+
+
+def _refuse_long_header(read: ReadAt, start: int, length: int, size: int) -> NoReturn:
+    """A damaged length points beyond the file or into its values. A true one points at the end of some JSON."""
+    if start + length > size:
+        raise Damage(f"claims a header of {length:,} bytes, but has only {size:,} in all")
+    tail = read(start + length - _HEADER_TAIL, _HEADER_TAIL).rstrip()
+    if tail and (not tail.endswith(b"}") or min(b"".join(tail.split())) < ord(" ")):
+        raise Damage(f"claims a header of {length:,} bytes, but no header ends there")
+    raise BeyondLimit(f"has a header of {length:,} bytes, above safetensors' own limit of {limits.HEADER_BYTES:,}")
 
 
 def _stored(name: str, entry: object, file: str, base: int) -> Stored:

@@ -5,13 +5,14 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
+from rankproof.checkpoints import limits
 from rankproof.checkpoints.containers import pickles, values
 from rankproof.checkpoints.containers.pickles import Call, Global
 from rankproof.checkpoints.containers.zips import read_archive
 from rankproof.checkpoints.description import Checkpoint, Record, Shape, Shard, Wrapping, row_major
 from rankproof.checkpoints.dtypes import BY_NAME, DType
 from rankproof.checkpoints.folder import ReadAt
-from rankproof.checkpoints.results import Damage
+from rankproof.checkpoints.results import BeyondLimit, Damage
 
 _STORAGES = {
     "Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16",
@@ -22,8 +23,6 @@ _EXOTIC = (
     "_rebuild_wrapper_subclass", "_rebuild_sparse_tensor", "_rebuild_qtensor", "_rebuild_nested_tensor",
     "_rebuild_device_tensor_from_numpy", "_rebuild_device_tensor_from_cpu_tensor",
 )  # fmt: skip
-_MOST_REPEATED = 1 << 28
-"""The elements that an expanded view may have beyond those stored."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,8 +96,15 @@ class Saved:
         if 0 in sizes:
             return View(dtype, sizes, record, 0, None)
         last = first + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-        if (last + 1) * dtype.size > record.length or prod(sizes) > record.length + _MOST_REPEATED:
+        if (last + 1) * dtype.size > record.length:
             raise Damage("has a tensor that reaches beyond its storage")
+        if prod(sizes) > record.length + limits.REPEATED_ELEMENTS:
+            raise BeyondLimit(
+                f"has a tensor that is expanded to {prod(sizes):,} elements, "
+                f"above rankproof's limit of {limits.REPEATED_ELEMENTS:,} more than are stored"
+            )
+        # An axis of one element may have any stride, even one that numpy could not hold in bytes.
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(sizes, strides, strict=True))
         dense = all(size == 1 or a == b for size, a, b in zip(sizes, strides, row_major(sizes), strict=True))
         return View(dtype, sizes, record, first, None if dense else strides)
 

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.folder import Folder
-from rankproof.checkpoints.results import Damage
+from rankproof.checkpoints.results import BeyondLimit, Damage
 
 _T = TypeVar("_T")
+_LARGEST_COUNT = (1 << 63) - 1
+"""Every framework counts elements and bytes in an int64, so none can have written more."""
 
 
 def read_json(folder: Folder, name: str) -> dict[str, Any]:
@@ -19,11 +21,21 @@ def read_json(folder: Folder, name: str) -> dict[str, Any]:
 
 def parse_json(content: bytes | str, what: str = "JSON") -> dict[str, Any]:
     try:
-        return expect(json.loads(content, object_pairs_hook=_without_repeats), dict, "top level")
-    except ValueError as error:
+        parsed = json.loads(content, object_pairs_hook=_without_repeats, parse_int=_parse_integer)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise Damage(f"has unreadable {what} ({error})") from None
     except RecursionError:
-        raise Damage(f"has {what} that is nested beyond the limit") from None
+        if content.rstrip()[-1:] not in ("}", b"}"):
+            raise Damage(f"has unreadable {what} (it does not end as an object does)") from None
+        raise BeyondLimit(f"has {what} that is nested beyond Python's recursion limit") from None
+    return expect(parsed, dict, "top level")
+
+
+def _parse_integer(digits: str) -> int:
+    try:
+        return int(digits)
+    except ValueError:
+        raise BeyondLimit(f"has a number of {len(digits):,} digits, above Python's limit") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -65,25 +77,25 @@ def sequence(value: object, what: str) -> list[Any] | tuple[Any, ...]:
     return value
 
 
-def whole(value: object, what: str, limit: int = 1 << 62) -> int:
-    if type(value) is not int or value < 0:
+def whole(value: object, what: str, largest: int = _LARGEST_COUNT) -> int:
+    if type(value) is not int or not 0 <= value <= largest:
         raise Damage(f"has no valid {what}")
-    if value > limit:
-        raise Damage(f"claims a {what} above the limit of {limit:,}")
     return value
 
 
 def point(value: object, what: str) -> tuple[int, ...]:
     numbers = sequence(value, what)
-    if len(numbers) > limits.DIMENSIONS:
-        raise Damage(f"claims a {what} of more than the limit of {limits.DIMENSIONS} dimensions")
     for number in numbers:
-        whole(number, what, limits.ELEMENTS)
+        whole(number, what)
+    if len(numbers) > limits.DIMENSIONS:
+        raise BeyondLimit(
+            f"has a {what} of {len(numbers):,} dimensions, above rankproof's limit of {limits.DIMENSIONS}"
+        )
     return tuple(numbers)
 
 
 def shape(value: object, what: str = "shape") -> tuple[int, ...]:
     sizes = point(value, what)
-    if prod(size for size in sizes if size) > limits.ELEMENTS:
-        raise Damage(f"claims a {what} of more than the limit of {limits.ELEMENTS:,} elements")
+    if prod(size for size in sizes if size) > _LARGEST_COUNT:
+        raise Damage(f"claims a {what} of more elements than 64 bits can count")
     return sizes

@@ -58,6 +58,8 @@ def read_archive(read: ReadAt, base: int, length: int) -> Archive:
     pickle, entries = None, {}
     if listed[0].at:
         raise _garbled(read, base, "first entry")
+    if listed[-1].at > end:
+        raise Damage(f"has a zip directory that places an entry beyond byte {base + end:,}", "corrupt")
     for entry, stop in zip(listed, [*(entry.at for entry in listed[1:]), end], strict=True):
         name = entry.name.removeprefix(folder).decode(errors="replace")
         wanted = name == "data.pkl" or (entry.length < _SMALL and not name.startswith("data/"))
@@ -98,8 +100,9 @@ def _read_directory(read: ReadAt, base: int, length: int) -> tuple[list[_Listed]
         )
         sound &= _LOCATOR.unpack_from(tail, _END64.size) == (b"PK\6\7", 0, stop, 1)
         sound &= short[0] in (count, 0xFFFF) and short[1] in (size, _WIDE) and short[2] in (start, _WIDE)
-    if not sound or start + size != stop or not count or size > limits.PICKLE_BYTES:
+    if not sound or start + size != stop or not count:
         raise _garbled(read, base + length - longest, "end record", longest)
+    limits.check_size("zip directory", size, limits.PICKLE_BYTES)
     directory = read(base + start, size)
     listed, origins, at = [], set(), 0
     while at + _CENTRAL.size <= size:
@@ -127,8 +130,8 @@ def _read_entry(read: ReadAt, base: int, entry: _Listed, stop: int, wanted: bool
     fixed = _LOCAL.size + len(entry.name)
     if not fixed <= room <= fixed + 0xFFFF + 24:
         raise Damage(f"has a zip directory that does not match the entries near byte {base + stop:,}", "corrupt")
-    if wanted and entry.stored > limits.PICKLE_BYTES:
-        raise Damage(f"holds a pickle above the limit of {limits.PICKLE_BYTES:,} bytes")
+    if wanted:
+        limits.check_size("pickle", entry.stored, limits.PICKLE_BYTES)
     trailed = entry.method[2] & _HAS_TRAILER
     head = read(at, room + entry.stored if wanted else max(fixed, room - 16) if trailed else room)
     magic, method, crc, stored, plain, named, extra = _LOCAL.unpack_from(head)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from rankproof.checkpoints.folder import ReadAt
-from rankproof.checkpoints.results import Damage
-from rankproof.units import KIB, MIB
+from rankproof.checkpoints.results import BeyondLimit, Damage
+from rankproof.units import KIB, MIB, rough_size
 
 _KEPT = 64 * KIB
 
@@ -38,7 +38,7 @@ def open_unpacked(read: ReadAt, start: int, length: int, limit: int) -> tuple[Re
         tail = (tail + block)[-_KEPT:]
         size += len(block)
         if size > limit:
-            raise Damage("holds compressed data that unpacks to far more than it should", "corrupt")
+            raise BeyondLimit(f"holds compressed data that unpacks beyond rankproof's limit of {rough_size(limit)}")
 
     def read_unpacked(at: int, count: int) -> bytes:
         if at < 0 or not 0 <= count <= size - at:

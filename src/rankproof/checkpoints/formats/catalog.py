@@ -9,7 +9,7 @@ from typing import Protocol
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.folder import Folder
 from rankproof.checkpoints.formats import dcp, dcp_safetensors, huggingface, orbax, zero
-from rankproof.checkpoints.results import some
+from rankproof.checkpoints.results import BeyondLimit, some
 from rankproof.errors import UsageError
 from rankproof.progress import Progress
 
@@ -32,19 +32,30 @@ def describe(path: Path, progress: Progress) -> Checkpoint:
     """The format is left empty if a folder holds none."""
     if not os.path.lexists(path):
         raise UsageError(f"there is no {path}")
-    if not os.path.isdir(path):
-        checkpoint = Checkpoint(Folder(path.parent, progress))
-        if not huggingface.is_weights_file(path.name) or dcp_safetensors.is_shard(path.name):
-            hint = f"; its folder holds one, so give {path.parent}" if _recognise(checkpoint.folder) else ""
-            raise UsageError(f"{path} is not a checkpoint: give a folder, a safetensors file or an index{hint}")
-        huggingface.read_file(checkpoint, path.name)
-        return checkpoint
-    checkpoint = Checkpoint(Folder(path, progress))
+    is_folder = os.path.isdir(path)
+    checkpoint = Checkpoint(Folder(path if is_folder else path.parent, progress))
+    try:
+        if is_folder:
+            _read_folder(checkpoint)
+        else:
+            _read_file(checkpoint, path)
+    except BeyondLimit as limit:
+        checkpoint.stop_at(limit)
+    return checkpoint
+
+
+def _read_file(checkpoint: Checkpoint, path: Path) -> None:
+    if not huggingface.is_weights_file(path.name) or dcp_safetensors.is_shard(path.name):
+        hint = f"; its folder holds one, so give {path.parent}" if _recognise(checkpoint.folder) else ""
+        raise UsageError(f"{path} is not a checkpoint: give a folder, a safetensors file or an index{hint}")
+    huggingface.read_file(checkpoint, path.name)
+
+
+def _read_folder(checkpoint: Checkpoint) -> None:
     if (found := _recognise(checkpoint.folder)) is not None:
         found.read(checkpoint)
     if found in (dcp, orbax, zero) and huggingface.has_model(checkpoint.folder):
         _read_export(checkpoint)
-    return checkpoint
 
 
 def no_checkpoint(folder: Folder) -> UsageError:

@@ -10,7 +10,7 @@ from rankproof.checkpoints.folder import Folder
 from rankproof.checkpoints.formats.dcp_files import Item, read_files
 from rankproof.checkpoints.formats.dcp_metadata import Declared, Metadata, read_metadata
 from rankproof.checkpoints.formats.numbering import absent
-from rankproof.checkpoints.results import Damage, finding, some
+from rankproof.checkpoints.results import BeyondLimit, Damage, finding, some
 
 LOOKS_FOR = ".metadata or *.distcp (PyTorch DCP, Megatron)"
 _GLOBAL = ".metadata"
@@ -71,6 +71,9 @@ def _read_megatron(checkpoint: Checkpoint, names: list[str]) -> None:
         except Damage as damage:
             if _COMMON in names:
                 checkpoint.findings.append(damage.found_in(_BACKEND))
+        except BeyondLimit as limit:  # Other programs use that name too.
+            if _COMMON in names:
+                raise BeyondLimit(limit.what, _BACKEND) from None
     if _COMMON not in names and "sharded_backend" not in (backend or {}):
         return
     checkpoint.format = "Megatron torch_dist"
@@ -92,6 +95,8 @@ def _holds_common_state(checkpoint: Checkpoint) -> bool:
         return any(name.startswith("common_state") for name in read_metadata(checkpoint.folder, _GLOBAL).others)
     except Damage:
         return False
+    except BeyondLimit as limit:
+        raise BeyondLimit(limit.what, _GLOBAL) from None
 
 
 def _check_ranks(checkpoint: Checkpoint, names: list[str]) -> None:

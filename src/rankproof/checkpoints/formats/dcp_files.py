@@ -135,7 +135,7 @@ def _check_tiling(file: str, items: list[Item], size: int) -> list[ShardFinding]
 def _read_item(read: ReadAt, file: str, item: Item, contents: Contents) -> None:
     start, length, wrapping = item.place.start, item.place.length, None
     if item.place.zstd:
-        limit = limits.PICKLE_BYTES + (2 * prod(item.sizes) * item.dtype.size if item.dtype else 0)
+        limit = limits.UNPACKED_EXTRA_BYTES + (2 * prod(item.sizes) * item.dtype.size if item.dtype else 0)
         read, length = zstd.open_unpacked(read, start, length, limit)
         start, wrapping = 0, Wrapping(start, item.place.length, length, zstd=True)
     if item.offsets is None and not _looks_like_zip(read, start, length):

@@ -21,6 +21,8 @@ _WORDS = (
     "torch.distributed.checkpoint.planner PosixPath StorageMeta TensorProperties MetadataIndex _StorageInfo "
     "_get_layout _MEM_FORMAT_ENCODING SavePlan WriteItem WriteItemType TensorWriteData"
 ).split()
+_GROWTH = 24
+"""Bytes of memory at the peak for each byte of the pickle, as measured on one of 200,000 chunks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +49,7 @@ class Metadata:
 
 
 def read_metadata(folder: Folder, file: str) -> Metadata:
-    pickle = pickles.load(folder.read(file, limits.PICKLE_BYTES), folder.progress)
+    pickle = pickles.load(folder.read(file, limits.DCP_METADATA_BYTES, growth=_GROWTH), folder.progress)
     top = _fields(pickle.value, "Metadata")
     values.check_spelling(sorted({word for name in pickle.names for word in (name.module, name.name)}), _WORDS)
     values.check_spelling(top, ("planner_data", "storage_meta"))

@@ -47,7 +47,8 @@ def read(checkpoint: Checkpoint) -> None:
     _check_numbers(checkpoint, [match for file in files if (match := _NAME.fullmatch(file))])
     for file in files:
         if not _NAME.fullmatch(file):
-            _report_stranger(checkpoint, file, set(held))
+            with checkpoint.reading(file):
+                _report_stranger(checkpoint, file, set(held))
     checkpoint.blind_spots += [
         "changed values (no checksum)",
         "a file from another step",

@@ -11,10 +11,11 @@ from rankproof.checkpoints.containers.torch_files import is_before_zips, open_sa
 from rankproof.checkpoints.description import Checkpoint, Tensor
 from rankproof.checkpoints.folder import Folder, check_name
 from rankproof.checkpoints.formats.numbering import absent
-from rankproof.checkpoints.results import Damage, finding, some
+from rankproof.checkpoints.results import BeyondLimit, Damage, finding, some
 from rankproof.errors import UsageError
 
 LOOKS_FOR = "*.safetensors, their index or pytorch_model.bin (Hugging Face)"
+_FORMAT = "Hugging Face"
 _WEIGHTS = re.compile(r".*\.safetensors|(adapter_model|(diffusion_)?pytorch_model).*\.bin", re.IGNORECASE)
 _INDEX = re.compile(r"(.*\.(?:safetensors|bin))((?:\.\w+)?)\.index((?:\.\w+)?)\.json")
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})(\..*)")
@@ -46,6 +47,7 @@ def has_model(folder: Folder) -> bool:
 
 
 def read(checkpoint: Checkpoint) -> None:
+    checkpoint.format = _FORMAT
     sets = _find_sets(checkpoint.folder)
     checkpoint.members |= {name for name in checkpoint.folder.names() if is_weights_file(name)}
     chosen = [name for name in (*_PREFERRED, *_PREFERRED_LAST) if name in sets][:1]
@@ -61,7 +63,10 @@ def read(checkpoint: Checkpoint) -> None:
     for weights in others:
         if weights.name.endswith(".safetensors"):
             aside = Checkpoint(checkpoint.folder)
-            _read_set(aside, weights)
+            try:
+                _read_set(aside, weights)
+            except BeyondLimit as limit:
+                checkpoint.notes.append(f"{limit}, so its header was not checked")
             checkpoint.warnings += aside.findings[:3]
     if others:
         names = some([weights.index or weights.name for weights in others])
@@ -70,12 +75,14 @@ def read(checkpoint: Checkpoint) -> None:
 
 def read_file(checkpoint: Checkpoint, name: str) -> None:
     """One file or one index, whatever lies beside it."""
+    checkpoint.format = _FORMAT
+    checkpoint.members.add(name)
     if _INDEX.fullmatch(name):
         tensors, files = _read_indexed(checkpoint, name, ())
     else:
         tensors, files = _read_tensors(checkpoint, name) or [], {name}
     checkpoint.tensors += tensors
-    checkpoint.members |= {name, *files}
+    checkpoint.members |= files
     _describe(checkpoint, files)
 
 
@@ -119,7 +126,7 @@ def _read_set(checkpoint: Checkpoint, weights: _Weights) -> set[str]:
 
 def _describe(checkpoint: Checkpoint, files: set[str]) -> None:
     zips = bool(files) and all(file.endswith(".bin") for file in files)
-    checkpoint.format = "Hugging Face, torch files" if zips else "Hugging Face"
+    checkpoint.format = f"{_FORMAT}, torch files" if zips else _FORMAT
     checkpoint.blind_spots += [*([] if zips else ["changed values (no checksum)"]), "a file from another step"]
 
 

@@ -14,7 +14,7 @@ from rankproof.checkpoints.description import Checkpoint, Shape, Shard, Tensor
 from rankproof.checkpoints.folder import Folder, check_name
 from rankproof.checkpoints.formats.numbering import absent
 from rankproof.checkpoints.formats.zarr import Array, parse_array, read_chunk, unravel
-from rankproof.checkpoints.results import Damage, finding, some
+from rankproof.checkpoints.results import BeyondLimit, Damage, finding, some
 from rankproof.errors import UsageError
 
 LOOKS_FOR = "_METADATA or _CHECKPOINT_METADATA (Orbax)"
@@ -146,13 +146,23 @@ def _read_writes(checkpoint: Checkpoint, tree: _Tree) -> None:
         with checkpoint.reading(file):
             for key, text in values.read_json(folder, file).items():
                 sharding = values.parse_json(values.expect(text, str, "sharding"))
-                with suppress(ValueError, Damage):  # Only evidence: a form that is not known here proves nothing.
-                    tree.cuts[base64.urlsafe_b64decode(key).decode()] = _cuts(sharding)
+                with suppress(Damage):  # Only evidence: a form that is not known here proves nothing.
+                    tree.cuts[_decode_name(key)] = _cuts(sharding)
+
+
+def _decode_name(key: str) -> str:
+    try:
+        return base64.urlsafe_b64decode(key).decode()
+    except ValueError:
+        raise Damage("has a name that is not base64") from None
 
 
 def _cuts(sharding: dict[str, Any]) -> Shape:
     names = [values.expect(name, str, "axis") for name in values.take(sharding, "axis_names", list)]
-    mesh = dict(zip(names, values.shape(sharding.get("shape")), strict=True))
+    sizes = values.shape(sharding.get("shape"))
+    if len(sizes) != len(names):
+        raise Damage("has a mesh whose axes do not match its shape")
+    mesh = dict(zip(names, sizes, strict=True))
     axes = [part if isinstance(part, list) else [part] for part in values.take(sharding, "partition_spec", list)]
     return tuple(prod(mesh.get(axis) or 1 for axis in part[:32] if isinstance(axis, str)) for part in axes)
 
@@ -204,8 +214,12 @@ def _read_array(checkpoint: Checkpoint, tree: _Tree, name: str, full_name: str, 
     if (header := keys.pop(tree.header, None)) is None:
         raise Damage(f"lacks {name}/{tree.header}" if in_store else "is missing", "missing")
     header = _measure(folder, header)
-    array = parse_array(values.parse_json(header.read(folder, 0, min(header.length, limits.JSON_BYTES))), tree.version)
+    limits.check_size("metadata", header.length, limits.JSON_BYTES)
+    array = parse_array(values.parse_json(header.read(folder, 0, header.length)), tree.version)
     _check_against_writers(array, tree.chunks.get(name), tree.cuts.get(name, ()))
+    lacks_chunks = tree.stores_all and len(keys) < prod(array.grid)
+    if array.chunk_count > limits.CHUNKS and not lacks_chunks:
+        raise BeyondLimit(f"declares {array.chunk_count:,} chunks, above rankproof's limit of {limits.CHUNKS:,}")
     shards, present, strays = [], set(), []
     for key, value in keys.items():
         if (cell := array.cell(key)) is None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from rankproof.checkpoints import limits
 from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.containers.ocdbt import Value
 from rankproof.checkpoints.description import Record, Shape, Shard, Wrapping, row_major
@@ -35,6 +34,11 @@ class Array:
     @property
     def grid(self) -> Shape:
         return tuple(-(-size // chunk) for size, chunk in zip(self.shape, self.chunk, strict=True))
+
+    @property
+    def chunk_count(self) -> int:
+        """Of the inner chunks, if it has those."""
+        return prod(self.grid) * (prod(self.chunk) // prod(self.inner or self.chunk))
 
     def key(self, cell: Shape) -> str:
         return self.separator.join([*self.prefix, *map(str, cell)]) or "0"
@@ -66,8 +70,6 @@ def parse_array(fields: dict[str, Any], version: int) -> Array:
             raise Damage("has a chunk shape that does not fit the array")
     if array.inner and any(outer % inner for outer, inner in zip(array.chunk, array.inner, strict=True)):
         raise Damage("has inner chunks that do not divide the outer ones")
-    if prod(array.grid) * (prod(array.chunk) // prod(array.inner or array.chunk)) > limits.SHARDS:
-        raise Damage(f"claims more than the limit of {limits.SHARDS:,} chunks")
     return array
 
 

@@ -24,6 +24,7 @@ from rankproof.checkpoints.results import Damage, finding
 
 LOOKS_FOR = "latest or *_optim_states.pt (DeepSpeed ZeRO)"
 _LATEST = "latest"
+_LONGEST_TAG = 4096
 
 
 def has_states(folder: Folder, under: str = "") -> bool:
@@ -38,13 +39,19 @@ def recognise(folder: Folder) -> bool:
     if not folder.has(_LATEST) or folder.is_folder(_LATEST):
         return has_states(folder)
     try:
-        return has_steps(folder) or folder.has("zero_to_fp32.py") or b"global_step" in folder.read(_LATEST, 4096)
+        return has_steps(folder) or folder.has("zero_to_fp32.py") or b"global_step" in _read_latest(folder)
     except Damage:
         return False
 
 
+def _read_latest(folder: Folder) -> bytes:
+    if (size := folder.size(_LATEST)) > _LONGEST_TAG:
+        raise Damage(f"has {size:,} bytes, which cannot be a folder's name")
+    return folder.read(_LATEST, _LONGEST_TAG)
+
+
 def _read_tag(folder: Folder) -> str:
-    return check_name(folder.read(_LATEST, 4096).decode("utf-8-sig", errors="replace").strip())
+    return check_name(_read_latest(folder).decode("utf-8-sig", errors="replace").strip())
 
 
 def read(checkpoint: Checkpoint) -> None:

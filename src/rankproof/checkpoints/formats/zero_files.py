@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from rankproof.checkpoints import limits
 from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.containers.pickles import Call
 from rankproof.checkpoints.containers.torch_files import Saved, View, open_saved
@@ -78,9 +77,7 @@ def read_optimizer_states(checkpoint: Checkpoint, file: str) -> OptimizerStates:
     stage = state.get("zero_stage", 1)  # The bf16 optimizer names none, and cuts as stage 1 does.
     stage = values.whole(stage.args[0] if isinstance(stage, Call) and stage.args else stage, "zero_stage", 3)
     counts = state.get("partition_count")
-    ranks = tuple(
-        values.whole(n, "partition_count", limits.RANKS) for n in (counts if type(counts) is list else [counts])
-    )
+    ranks = tuple(values.whole(n, "partition_count") for n in (counts if type(counts) is list else [counts]))
     if not ranks or 0 in ranks:
         raise Damage("has no valid partition_count")
     key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
