@@ -52,7 +52,7 @@ def test_the_source_in_a_record_runs_as_printed_and_returns_what_is_listed(name)
         assert [finding.mechanism for finding in findings] == ([] if each.role == "repair" else [listed["mechanism"]])
 
 
-def test_a_record_fails_if_its_repair_is_wrong_or_its_failure_is_right():
+def test_a_record_is_our_bug_if_its_repair_is_wrong_or_its_failure_is_right():
     contract = CONTRACTS["replica-mean"]
     first, *others = contract.mistakes
     for broken in (
@@ -60,7 +60,7 @@ def test_a_record_fails_if_its_repair_is_wrong_or_its_failure_is_right():
         replace(contract, mistakes=(replace(first, versions=(contract.repair,)), *others)),
     ):
         report = make_record(broken)
-        assert (report.exit_status, report.counts.failed) == (1, 1)
+        assert (report.exit_status, report.findings) == (3, ()) and "a bug in rankproof" in report.summary
         assert report.digest != case_record("replica-mean").digest
 
 

@@ -2,16 +2,16 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
-from rankproof.contracts.calling.outcome import Caller
+from rankproof.contracts.calling.outcome import CallerError
 from rankproof.contracts.catalogue import CONTRACTS
 from rankproof.contracts.check import examine
 from rankproof.contracts.contract import Contract
 from rankproof.contracts.record import make_record
 from rankproof.contracts.results import ContractReport, RecordReport
-from rankproof.contracts.verdict import conclude
+from rankproof.contracts.verdict import conclude, conclude_own_failure
 from rankproof.errors import UsageError, choose
 from rankproof.progress import Progress
 from rankproof.units import parse_duration
@@ -37,15 +37,15 @@ def check_contract(
     from rankproof.contracts.calling.thread import ThreadCaller
 
     contract, seconds = _contract(name), parse_duration(timeout)
-    with ExitStack() as stack:
-        caller: Caller
-        if isinstance(function, str):
-            label, caller = function, stack.enter_context(ProcessCaller(function))
-        elif callable(function):
-            label, caller = getattr(function, "__name__", type(function).__name__), ThreadCaller(function)
-        else:
-            raise UsageError(f"function must be a callable or 'module:function', not {function!r}")
-        found = examine(contract, caller, strict=strict, seed=seed, timeout=seconds, progress=progress or Progress())
+    if not isinstance(function, str) and not callable(function):
+        raise UsageError(f"function must be a callable or 'module:function', not {function!r}")
+    label = function if isinstance(function, str) else getattr(function, "__name__", type(function).__name__)
+    progress = progress or Progress()
+    try:
+        with ProcessCaller(function) if isinstance(function, str) else nullcontext(ThreadCaller(function)) as caller:
+            found = examine(contract, caller, strict=strict, seed=seed, timeout=seconds, progress=progress)
+    except CallerError as failure:
+        return conclude_own_failure(contract, label, failure.error, strict=strict, seed=seed)
     printed = isinstance(caller, ProcessCaller) and caller.printed
     return conclude(contract, label, found, strict=strict, seed=seed, printed=printed)
 
@@ -65,7 +65,7 @@ def assert_contract(
         warnings.warn(f"{warning.summary} ({warning.details[-1]})", stacklevel=2)
     if report.verdict != "pass":
         lines = [line for each in report.findings for line in (f"{each.kind}: {each.summary}", *each.details)]
-        raise AssertionError("\n  ".join((report.summary, *lines)))
+        raise AssertionError("\n  ".join((report.summary, *(lines or report.notes))))
 
 
 def case_record(name: str) -> RecordReport:

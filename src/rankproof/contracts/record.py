@@ -11,7 +11,8 @@ from rankproof.contracts.contract import Contract
 from rankproof.contracts.results import RECORD_FORMAT, CaseRecord, Implementation, RecordReport
 from rankproof.contracts.trial import Trial, judge
 from rankproof.contracts.verdict import COLUMNS
-from rankproof.findings import Counts, Finding, Table
+from rankproof.findings import Counts, Table
+from rankproof.internal_errors import describe_internal_error
 
 
 def make_record(contract: Contract) -> RecordReport:
@@ -22,7 +23,7 @@ def make_record(contract: Contract) -> RecordReport:
         ("repair", "The repair", None, contract.repair),
     )
     tables = [Table("", (contract.name, ""), (("rule", contract.rule), ("root cause", contract.root_cause)))]
-    implementations, findings = [], []
+    implementations, surprises = [], []
     for role, title, mechanism, function in versions:
         outcomes = ((case, observe(function, case.args)) for case in named_cases(contract))
         trials = [Trial(case, outcome, judge(contract, case, outcome)) for case, outcome in outcomes]
@@ -34,18 +35,18 @@ def make_record(contract: Contract) -> RecordReport:
         tables.append(Table(f"{title}: {mechanism}" if mechanism else title, (f"source, SHA-256 {sha256}",), lines))
         tables.append(Table("", COLUMNS, tuple(trial.row for trial in trials)))
         if passed != (role == "repair"):
-            summary = f"{title} {'passes every' if passed else 'fails a'} case, so this record shows nothing."
-            findings.append(Finding(kind="record-broken", title=f"{contract.name}  {role}", summary=summary))
+            surprises.append(f"{title.lower()} {'passes every' if passed else 'fails a'} case")
     record = CaseRecord(RECORD_FORMAT, contract.name, contract.rule, contract.root_cause, tuple(implementations))
     digest = _sha256(json.dumps(asdict(record), sort_keys=True, separators=(",", ":")))
+    # All three versions are our own code, so a record that does not hold is our bug.
+    bug = describe_internal_error(AssertionError("; ".join(surprises))) if surprises else None
     return RecordReport(
         command="contract",
         title=f"Case record: {contract.name}",
-        verdict="fail" if findings else "pass",
-        summary="the record does not hold" if findings else "the repair passes, and both wrong versions fail",
-        counts=Counts(len(versions) - len(findings), len(findings)),
-        findings=tuple(findings),
-        notes=(f"the record's digest is {digest}",),
+        verdict="inconclusive" if bug else "pass",
+        summary=bug.summary if bug else "the repair passes, and both wrong versions fail",
+        counts=Counts(len(versions) - len(surprises), unsupported=len(surprises)),
+        notes=(f"the record's digest is {digest}", *(bug.details if bug else ())),
         tables=tuple(tables),
         record=record,
         digest=digest,

@@ -8,6 +8,7 @@ from rankproof.contracts.contract import Args, Contract, Mistake
 from rankproof.contracts.results import ContractFinding, ContractReport
 from rankproof.contracts.trial import clip
 from rankproof.findings import Counts, Table
+from rankproof.internal_errors import InternalError
 from rankproof.units import plural
 
 COLUMNS = ("check", "actual", "expected", "outcome")
@@ -49,6 +50,24 @@ def conclude(
         strict=strict,
         seed=seed,
         observations=tuple(trial.observation for trial in found.trials),
+    )
+
+
+def conclude_own_failure(
+    contract: Contract, function: str, error: InternalError, *, strict: bool, seed: int
+) -> ContractReport:
+    return ContractReport(
+        command="contract",
+        title=f"{contract.name}: {contract.rule}",
+        verdict="inconclusive",
+        summary=error.summary,
+        counts=Counts(),
+        notes=error.details,
+        contract=contract.name,
+        function=function,
+        strict=strict,
+        seed=seed,
+        observations=(),
     )
 
 

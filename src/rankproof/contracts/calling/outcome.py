@@ -6,13 +6,15 @@ import os
 import pickle
 import re
 import traceback
-from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Integral, Real
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from rankproof.contracts.contract import Args
+from rankproof.errors import RankproofError
+from rankproof.internal_errors import InternalError
 
 IMPORT_SECONDS = 120
 """How long a module may take to load. A call that is importing something gets as long again."""
@@ -21,6 +23,8 @@ _DEEPEST = 8
 _HUGE = 10**1000
 """Python refuses to print integers not far above this."""
 _MACHINERY = (os.path.dirname(__file__), os.path.dirname(importlib.__file__), "<frozen")
+_EXHAUSTED = object()
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -49,15 +53,39 @@ class Outcome:
         return self.ending in ("hang", "crash")
 
 
+class CallerError(RankproofError):
+    """Our own code around the function failed, in the thread or process that calls it."""
+
+    def __init__(self, error: InternalError) -> None:
+        super().__init__(error.summary)
+        self.error = error
+
+
 class Caller(Protocol):
-    def call(self, args: Args, timeout: float) -> Outcome: ...
+    def call(self, args: Args, timeout: float) -> Outcome:
+        """Raises `CallerError` for any failure that is not the function's."""
+
+
+class _UserCodeError(Exception):
+    def __init__(self, error: BaseException) -> None:
+        super().__init__()
+        self.error = error
+
+
+def _call_user_code(function: Callable[..., _T], *args: object) -> _T:
+    """Only what is raised in here counts against the function. That includes its result's methods and iteration."""
+    try:
+        return function(*args)
+    except BaseException as error:  # sys.exit() in the function is its failure, not our exit.
+        raise _UserCodeError(error) from None
 
 
 def observe(function: Callable[..., Any], args: Args) -> Outcome:
     given = pickle.loads(pickle.dumps(args))  # A deep copy, many times faster than copy's.
     try:
-        value = _plain(function(*given), iter(range(_MOST_ITEMS)), _DEEPEST)
-    except BaseException as error:  # sys.exit() in the function is its failure, not our exit.
+        value = _plain(_call_user_code(function, *given), iter(range(_MOST_ITEMS)), _DEEPEST)
+    except _UserCodeError as raised:
+        error = raised.error
         return Outcome("raised", type(error).__name__, f"raised {describe(error)}", locate(error))
     after = _text(given)
     return Outcome("returned", value, changed=None if after == repr(args) else after[1:-1][:300])
@@ -87,31 +115,38 @@ def _plain(value: Any, allowance: Iterator[int], depth: int) -> Any:
     """Tuples, arrays, tensors and iterators become lists, and their numbers Python's."""
     if type(value) is float or (type(value) is int and abs(value) < _HUGE):
         return value
-    if hasattr(value, "tolist") and not isinstance(value, type):
-        value = value.tolist()
+    if _call_user_code(hasattr, value, "tolist") and not isinstance(value, type):
+        value = _call_user_code(value.tolist)
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, Integral) or (isinstance(value, Real) and getattr(value, "denominator", 0) == 1):
-        whole = int(value)  # type: ignore[call-overload]
+        whole = _call_user_code(int, value)
         return whole if abs(whole) < _HUGE else Foreign("<a huge integer>")
     if isinstance(value, Real | Decimal):
-        return float(value)
+        return _call_user_code(float, value)
     if inspect.iscoroutine(value):
         value.close()
         return Foreign("<a coroutine: check a plain function that awaits it>")
     if not depth:
         return Foreign("...")
     if isinstance(value, Mapping):
-        pairs = _plain(value.items(), allowance, depth)
+        pairs = _plain(_call_user_code(value.items), allowance, depth)
         return Foreign("{" + ", ".join(sorted(repr(pair)[1:-1].replace(", ", ": ", 1) for pair in pairs))[:300] + "}")
     if isinstance(value, Sequence | Iterator | ItemsView | ValuesView) and not isinstance(value, str | bytes):
-        items = zip(allowance, value, strict=False)
+        items = zip(allowance, _iterate(value), strict=False)
         return [_plain(item, allowance, depth - 1) for _, item in items]
     return Foreign(_text(value)[:300])
 
 
+def _iterate(result: Iterable[Any]) -> Iterator[Any]:
+    iterator = _call_user_code(iter, result)
+    while (item := _call_user_code(next, iterator, _EXHAUSTED)) is not _EXHAUSTED:
+        yield item
+
+
 def _text(value: Any) -> str:
     try:
-        return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
-    except Exception:
+        text = _call_user_code(repr, value)
+    except _UserCodeError:
         return f"<a {type(value).__name__}>"
+    return re.sub(r" at 0x[0-9a-f]+", "", text)

@@ -7,20 +7,24 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from multiprocessing import Pipe
 from typing import Any, Self
 
 import psutil
 
-from rankproof.contracts.calling.outcome import IMPORT_SECONDS, Outcome
-from rankproof.contracts.calling.worker import IMPORTING, READY
+from rankproof.contracts.calling.outcome import IMPORT_SECONDS, CallerError, Outcome
+from rankproof.contracts.calling.worker import ENTERING, IMPORTING, READY
 from rankproof.contracts.contract import Args
 from rankproof.errors import UsageError
+from rankproof.internal_errors import InternalError, describe_internal_error
 from rankproof.units import GIB, rough_size
 
 _MOST_GROWTH = 2 * GIB
 _KEPT_OUTPUT = 4096
 _TICK = 0.05
+_OWN_SECONDS = 120
+"""How long the worker may take to reach the user's code. The user's timeout starts only there."""
 
 
 class ProcessCaller:
@@ -95,25 +99,36 @@ class ProcessCaller:
             os.killpg(self._child.pid, signal.SIGKILL)
 
     def _ask(self, question: object, timeout: float) -> Any:
-        """The worker's answer, or an Outcome that says why there is none."""
+        """The answer from the user's code, or an Outcome that says why there is none."""
+        with suppress(ConnectionError):  # The worker has gone, which the wait will describe.
+            self._line.send(question)
+        if (lost := self._await_message(_OWN_SECONDS)) != ENTERING:
+            error = describe_internal_error(ChildProcessError(f"outside your function, the worker {lost.trouble}"))
+            raise CallerError(replace(error, details=(*error.details, *lost.evidence)))
+        return self._await_message(timeout)
+
+    def _await_message(self, timeout: float) -> Any:
+        """The worker's next message, or an Outcome that says why there is none. Time spent importing is allowed for."""
         began = time.monotonic()
         deadline, memory = began + timeout, self._memory()
-        try:
-            self._line.send(question)
-            while True:
-                ready = self._read_output(_TICK)
-                if ready and (answer := self._line.recv()) != IMPORTING:
-                    return answer
-                if ready:
-                    deadline, memory = min(time.monotonic(), began + IMPORT_SECONDS) + timeout, self._memory()
-                elif self._child.poll() is not None:
+        while True:
+            if self._read_output(_TICK):
+                try:
+                    message = self._line.recv()
+                except (EOFError, OSError):
                     return self._crash()
-                elif time.monotonic() > deadline:
-                    return Outcome("hang", trouble=f"did not return within {timeout:g} s")
-                elif self._running and self._memory() - memory > _MOST_GROWTH:
-                    return Outcome("hang", trouble=f"took over {rough_size(_MOST_GROWTH)} of memory without returning")
-        except (EOFError, OSError):
-            return self._crash()
+                if isinstance(message, InternalError):
+                    raise CallerError(message)
+                if message != IMPORTING:
+                    return message
+                deadline, memory = min(time.monotonic(), began + IMPORT_SECONDS) + timeout, self._memory()
+            elif self._child.poll() is not None:
+                if not self._line.poll():  # Its last words may have come since the wait ended.
+                    return self._crash()
+            elif time.monotonic() > deadline:
+                return Outcome("hang", trouble=f"did not return within {timeout:g} s")
+            elif self._running and self._memory() - memory > _MOST_GROWTH:
+                return Outcome("hang", trouble=f"took over {rough_size(_MOST_GROWTH)} of memory without returning")
 
     def _read_output(self, wait: float) -> bool:
         """Keeps the end of what was printed. Returns whether the worker has something to say."""

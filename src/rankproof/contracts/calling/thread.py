@@ -9,8 +9,9 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
-from rankproof.contracts.calling.outcome import IMPORT_SECONDS, Outcome, observe
+from rankproof.contracts.calling.outcome import IMPORT_SECONDS, CallerError, Outcome, observe
 from rankproof.contracts.contract import Args
+from rankproof.internal_errors import describe_internal_error
 
 
 class ThreadCaller:
@@ -19,10 +20,14 @@ class ThreadCaller:
 
     def call(self, args: Args, timeout: float) -> Outcome:
         outcomes: list[Outcome] = []
+        own_errors: list[Exception] = []
 
         def run() -> None:
             with suppress(SystemExit):
-                outcomes.append(observe(self._function, args))
+                try:
+                    outcomes.append(observe(self._function, args))
+                except Exception as error:
+                    own_errors.append(error)
 
         thread = threading.Thread(target=copy_context().run, args=(run,), name="rankproof contract", daemon=True)
         last_chance, loaded = time.monotonic() + IMPORT_SECONDS, len(sys.modules)
@@ -32,6 +37,8 @@ class ThreadCaller:
             while thread.is_alive() and len(sys.modules) > loaded and time.monotonic() < last_chance:
                 loaded = len(sys.modules)
                 thread.join(timeout)
+            if own_errors:
+                raise CallerError(describe_internal_error(own_errors[0]))
             return outcomes[0] if outcomes else Outcome("hang", trouble=f"did not return within {timeout:g} s")
         finally:
             if thread.is_alive() and thread.ident is not None:

@@ -1,4 +1,7 @@
-"""The process that imports the user's function and calls it for `process.py`."""
+"""The process that imports the user's function and calls it for `process.py`.
+
+It sends ENTERING just before the user's code runs. A crash or a hang is the user's only between that and the answer.
+"""
 
 import faulthandler
 import os
@@ -18,8 +21,9 @@ from typing import Any
 
 from rankproof.contracts.calling.outcome import IMPORT_SECONDS, describe, locate, observe
 from rankproof.errors import UsageError
+from rankproof.internal_errors import describe_internal_error
 
-READY, IMPORTING = "ready", "importing"
+ENTERING, IMPORTING, READY = "entering", "importing", "ready"
 
 
 def main() -> None:
@@ -34,7 +38,15 @@ def main() -> None:
 
     faulthandler.enable()
     threading.Thread(target=_watch, args=(os.getppid(), send), daemon=True).start()
-    module, name, sys.path[:] = line.recv()
+    try:
+        _serve(line.recv, send)
+    except Exception as error:
+        send(describe_internal_error(error))
+
+
+def _serve(receive: Callable[[], Any], send: Callable[[object], None]) -> None:
+    module, name, sys.path[:] = receive()
+    send(ENTERING)
     try:
         function = _find(module, name)
     except UsageError as error:
@@ -42,9 +54,10 @@ def main() -> None:
         return
     send(READY)
     while True:
-        args, timeout = line.recv()
+        args, timeout = receive()
         # If the checker is killed while a loop in C starves the watching thread, this still ends us.
         signal.alarm(int(min(timeout, 1e6)) + 2 * IMPORT_SECONDS)
+        send(ENTERING)
         send(observe(function, args))
 
 
@@ -57,6 +70,8 @@ def _watch(parent: int, send: Callable[[object], None]) -> None:
             if len(sys.modules) > loaded:
                 loaded = len(sys.modules)
                 send(IMPORTING)
+    except Exception as error:
+        send(describe_internal_error(error))
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)
 
