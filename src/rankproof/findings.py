@@ -57,3 +57,8 @@ class Report:
     @property
     def exit_status(self) -> int:
         return EXIT_STATUS[self.verdict]
+
+    @property
+    def heading(self) -> str:
+        """The word that opens the last line."""
+        return self.verdict.upper()

@@ -54,6 +54,10 @@ def rough_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def spell_seconds(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds:.1f} s"
+
+
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -1,10 +1,15 @@
 """The back ends by name: what each needs, and how to open it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
-from rankproof.backends.protocol import Backend
+from rankproof.backends.jax_capabilities import JaxCapabilities
+from rankproof.backends.mlx_capabilities import MlxCapabilities
+from rankproof.backends.mpi_capabilities import MpiCapabilities
+from rankproof.backends.protocol import Backend, Offer
+from rankproof.backends.torch_capabilities import TorchCapabilities
 from rankproof.errors import UsageError
 
 
@@ -13,16 +18,18 @@ class Entry:
     module: str
     package: str
     install: str
+    counts_arrivals: bool = False
+    """Whether `connect` can tell which ranks have come, and so limits its own wait for the rest."""
 
 
-_MLX = Entry("mlx", "mlx", 'pip install "mlx[cpu]" (on a Mac: pip install mlx)')
+_MLX = Entry("mlx", "mlx", 'pip install "mlx[cpu]" (on a Mac: pip install mlx)', counts_arrivals=True)
 CATALOG = {
     "mpi": Entry("mpi", "mpi4py", "pip install mpi4py mpich (leave out mpich to test the MPI that you have)"),
-    "gloo": Entry("torch", "torch", "pip install torch"),
-    "nccl": Entry("torch", "torch", "pip install torch (a CUDA build)"),
+    "gloo": Entry("torch", "torch", "pip install torch", counts_arrivals=True),
+    "nccl": Entry("torch", "torch", "pip install torch (a CUDA build)", counts_arrivals=True),
     "jax": Entry("jax", "jax", "pip install jax"),
     "mlx-ring": _MLX,
-    "mlx-mpi": _MLX,
+    "mlx-mpi": replace(_MLX, counts_arrivals=False),
     "mlx-jaccl": _MLX,
     "mlx-jaccl-ring": _MLX,
 }
@@ -48,13 +55,29 @@ def installed_backends() -> list[str]:
     return names
 
 
-def open_backend(name: str, timeout: float, device: str | None = None) -> Backend:
-    """Join the job that the environment describes. `timeout` bounds the library's own waits, where it has any."""
+def capabilities(name: str, size: int, device: str | None) -> Offer:
+    """What current releases of the back end can do on this many ranks. It needs neither the library nor hardware."""
+    if CATALOG[name].module == "torch":
+        return TorchCapabilities(name, size, on_gpu=name == "nccl" or device == "cuda")
+    if CATALOG[name].module == "mlx":
+        return MlxCapabilities(name, size)
+    return MpiCapabilities(size) if name == "mpi" else JaxCapabilities(size)
+
+
+def load_backend(name: str) -> ModuleType:
+    """Import the library, which does not yet wait for any other rank."""
     require(name)
     try:
-        module = import_module(f"rankproof.backends.{CATALOG[name].module}")
+        return import_module(f"rankproof.backends.{CATALOG[name].module}")
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(f"the {name} back end does not load ({reason}). Try: {CATALOG[name].install}") from error
-    backend: Backend = module.connect(name, timeout, device)
+
+
+def open_backend(name: str, timeout: float, device: str | None = None, *, arrival: float | None = None) -> Backend:
+    """Join the job that the environment describes. `timeout` bounds the library's own waits, where it has any.
+
+    A back end that can count the ranks as they come raises `JoinError` if some have not after `arrival` seconds.
+    """
+    backend: Backend = load_backend(name).connect(name, timeout, device, arrival)
     return backend

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from rankproof.backends.catalog import open_backend
 from rankproof.backends.mlx_transport import launched_transport
 from rankproof.backends.protocol import Backend
 from rankproof.errors import UsageError
+from rankproof.launch.joining import JoinError, host_name
 
 
 def framework_of(group: Any) -> str:
@@ -34,22 +36,24 @@ def framework_of(group: Any) -> str:
 
 
 @contextmanager
-def adopt_group(group: Any, timeout: float, device: str | None) -> Iterator[tuple[str, Backend]]:
+def adopt_group(group: Any, timeout: float, device: str | None, arrival: float) -> Iterator[tuple[str, Backend]]:
     """The back end and its name. Nothing is freed after an exception, when the ranks may be out of step."""
     framework = framework_of(group)
     if framework == "torch":
+        from rankproof.backends.torch_device import adopt_device
+
         dist = sys.modules["torch.distributed"]
         if group is not None and group is not dist.group.WORLD:
             raise UsageError("with torch, preflight checks the default process group: leave the group out")
-        name = "nccl" if "nccl" in dist.get_backend() else "gloo"
-        backend = open_backend(name, timeout, device)
+        name, _ = adopt_device(device)
+        backend = open_backend(name, timeout, device, arrival=arrival)
         yield name, backend
         backend.close()
     elif framework == "mpi4py":
         from rankproof.backends.mpi import MpiBackend
 
         # On a duplicate, our messages cannot match a receive that the program has posted.
-        duplicate = (sys.modules["mpi4py.MPI"].COMM_WORLD if group is None else group).Dup()
+        duplicate = _duplicate(sys.modules["mpi4py.MPI"].COMM_WORLD if group is None else group, arrival)
         yield "mpi", (backend := MpiBackend(duplicate))
         backend.close()
         duplicate.Free()
@@ -58,8 +62,18 @@ def adopt_group(group: Any, timeout: float, device: str | None) -> Iterator[tupl
 
         mx = sys.modules["mlx.core"]
         name = launched_transport(os.environ) if "MLX_RANK" in os.environ else "mlx-mpi"
-        with mx.stream(mx.cpu):
-            yield name, MlxBackend(name, mx.distributed.init() if group is None else group)
+        yield name, MlxBackend(name, mx.distributed.init() if group is None else group)
+
+
+def _duplicate(comm: Any, seconds: float) -> Any:
+    """It takes every rank, so this is where one that never comes is missed."""
+    duplicate, request = comm.Idup()
+    deadline = time.monotonic() + seconds
+    while not request.Test():
+        if time.monotonic() > deadline:
+            raise JoinError({comm.rank: host_name()}, (), comm.size, seconds)
+        time.sleep(0.001)
+    return duplicate
 
 
 def _package_of(kind: type) -> str | None:

@@ -54,8 +54,9 @@ def _over_torch(group: Any) -> Gatherer:
     import torch
     import torch.distributed as dist
 
-    name = dist.get_backend(group)
-    device = "cuda" if "nccl" in name and "cpu:" not in name else "cpu"
+    from rankproof.backends.torch_device import libraries_by_device, programs_gpu
+
+    device = "cpu" if "cpu" in libraries_by_device(group) else programs_gpu()
 
     def all_gather(sent: Array) -> Array:
         received = torch.zeros((group.size(), sent.size), dtype=torch.uint8, device=device)

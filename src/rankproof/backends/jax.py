@@ -13,61 +13,37 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rankproof.backends.forms import why_malformed
+from rankproof.backends.jax_capabilities import ALL_REDUCE, JaxCapabilities
 from rankproof.backends.jax_job import StoreMailbox, join_job
 from rankproof.backends.protocol import Library, Mailbox, Request, neighbours
 from rankproof.cases import DTYPES, Array, Case
 
 _AXIS = "ranks"
-_ALL_REDUCE = {"sum": "psum", "max": "pmax", "min": "pmin", "avg": "pmean"}
-_OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 
 
-class JaxBackend:
+class JaxBackend(JaxCapabilities):
     device = "host"
+    # XLA reports some failures of its transport as a ValueError.
+    errors: tuple[type[Exception], ...] = (RuntimeError, OSError, ValueError)
 
     def __init__(self, *, owns_job: bool) -> None:
+        super().__init__(jax.process_count())
         self._owns_job = owns_job
         self.rank: int = jax.process_index()
-        self.size: int = jax.process_count()
+        self.facts: dict[str, str] = {}
         self._devices = [jax.local_devices(process)[0] for process in range(self.size)]
+        # On accelerators, a program's first run makes the communicator for its devices.
+        self.connects_lazily = self._devices[0].platform != "cpu"
         self.libraries = (
             Library(f"jax {self._devices[0].platform}", jax.__version__),
             Library("jaxlib", jaxlib.__version__),
         )
 
-    def apis(self, op: str) -> tuple[str, ...]:
-        return ("plain", "stacked") if op in ("all_gather", "reduce_scatter", "all_to_all") else ("plain",)
-
-    def modes(self, op: str) -> tuple[str, ...]:
-        return ("blocking", "in-flight", "lazy-batch")
-
-    def lacks(self, case: Case) -> str | None:
-        if case.op not in _OPS:
-            return f"no {case.op}"
-        if case.reduce not in (None, "sum") and (case.op != "all_reduce" or case.reduce not in _ALL_REDUCE):
-            return f"no {case.reduce}"
-        if case.dtype == "bool" and case.reduce == "sum":
-            return "a sum of bool is an integer"
-        if case.dtype.startswith("float8"):
-            return "XLA may widen float8 to move it"
-        if case.values == "subnormal":
-            return "XLA flushes subnormals to zero, as JAX documents"
-        if case.input_layout not in ("contiguous", "transposed", "3d"):
-            return "JAX arrays have no offsets or strides"
-        if not case.count and case.op in ("all_gather", "reduce_scatter"):
-            return "XLA gathers and scatters no empty arrays"
-        if case.uneven:
-            return "no uneven pieces"
-        if case.in_place and (case.op in ("all_gather", "reduce_scatter") or case.input_layout == "transposed"):
-            return "only an input of the result's shape can be donated"
-        return why_malformed(case, self, has_output=False)
-
-    def works_in_place(self, case: Case) -> bool:
-        return case.in_place
-
     def enter_group(self, group: tuple[int, ...]) -> None:
         """A mesh needs no call: processes outside it take no part."""
+
+    def release_groups(self) -> None:
+        """XLA keeps its communicators to itself."""
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
@@ -85,7 +61,8 @@ class JaxBackend:
             assert request.target is not None
             local = np.asarray(result.addressable_data(0))
             if local.dtype != DTYPES[case.dtype].numpy or local.size != request.target.count:
-                raise TypeError(f"JAX returned {local.size} x {local.dtype}, not {request.target.count} x {case.dtype}")
+                returned = f"{local.size} x {local.dtype}"
+                raise RuntimeError(f"JAX returned {returned}, not {request.target.count} x {case.dtype}")
             request.target.numpy()[...] = local.reshape(request.target.shape)
             if not case.in_place:
                 _stored(request)[...] = np.asarray(given.addressable_data(0))[0]
@@ -99,6 +76,9 @@ class JaxBackend:
         return isinstance(error, NotImplementedError) or any(
             words in str(error).lower() for words in ("unsupported", "unimplemented", "not supported")
         )
+
+    def still_runs(self, case: Case) -> bool:
+        return True
 
     def mailbox(self) -> Mailbox | None:
         return StoreMailbox(self.rank) if self.size > 1 else None
@@ -132,7 +112,7 @@ def _program(case: Case, devices: tuple[Any, ...]) -> tuple[Any, Any]:
 
 def _collective(case: Case, x: Any, size: int) -> Any:
     if case.op == "all_reduce":
-        return getattr(lax, _ALL_REDUCE[case.reduce or ""])(x, _AXIS)
+        return getattr(lax, ALL_REDUCE[case.reduce or ""])(x, _AXIS)
     if case.op == "send_recv":
         return lax.ppermute(x, _AXIS, [(place, neighbours(case, place, size)[0]) for place in range(size)])
     tiled = case.api == "plain"
@@ -144,5 +124,5 @@ def _collective(case: Case, x: Any, size: int) -> Any:
     return lax.all_to_all(pieces, _AXIS, 0, 0, tiled=tiled).reshape(x.shape)
 
 
-def connect(name: str, timeout: float, device: str | None) -> JaxBackend:
+def connect(name: str, timeout: float, device: str | None, arrival: float | None = None) -> JaxBackend:
     return JaxBackend(owns_job=join_job(timeout))

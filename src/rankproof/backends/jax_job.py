@@ -7,8 +7,10 @@ from typing import Any
 import jax
 
 from rankproof.errors import UsageError
+from rankproof.launch.launchers import local_rank
 
 _LOOPBACK = ("127.0.0.1", "localhost")
+_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def join_job(timeout: float) -> bool:
@@ -19,6 +21,8 @@ def join_job(timeout: float) -> bool:
     settings: dict[str, Any] = {"initialization_timeout": int(timeout), "heartbeat_timeout_seconds": int(timeout)}
     if "RANK" in environ and "WORLD_SIZE" in environ:
         settings |= {"process_id": int(environ["RANK"]), "num_processes": int(environ["WORLD_SIZE"])}
+    if "JAX_LOCAL_DEVICE_IDS" not in environ and (gpu := _own_gpu()) is not None:
+        settings["local_device_ids"] = [gpu]
     address = _coordinator()
     if address is not None and address.rpartition(":")[0] in _LOOPBACK:
         settings |= {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
@@ -32,6 +36,13 @@ def join_job(timeout: float) -> bool:
         advice = "set JAX_COORDINATOR_ADDRESS to rank 0's HOST:PORT"
         raise UsageError(f"JAX cannot tell how to join this job ({str(error).rstrip('.')}): {advice}") from error
     return True
+
+
+def _own_gpu() -> int | None:
+    """This rank's place among the GPUs that it sees. Under torchrun, JAX would give all of a host's ranks GPU 0."""
+    rank = local_rank()
+    visible = next(filter(None, map(os.environ.get, _VISIBLE_GPUS)), None)
+    return rank if rank is None or visible is None else rank % len(visible.split(","))
 
 
 def _coordinator() -> str | None:

@@ -9,71 +9,43 @@ from typing import Any, NoReturn
 import mlx.core as mx
 import numpy as np
 
-from rankproof.backends.forms import why_malformed
+from rankproof.backends.mlx_capabilities import ALL_REDUCE, MlxCapabilities
 from rankproof.backends.mlx_transport import select_transport
 from rankproof.backends.protocol import Library, Mailbox, Request, View, neighbours, sends_first
-from rankproof.cases import DTYPES, Case
+from rankproof.cases import Case
 from rankproof.errors import UsageError
+from rankproof.internal_errors import first_line
+from rankproof.launch.mlx_joining import JACCL_CHECKS, await_mlx_ranks
 
-_ALL_REDUCE = {"sum": "all_sum", "max": "all_max", "min": "all_min"}
-_TRANSFORMS = {"all_reduce": ("compile", "vmap", "jvp"), "all_gather": ("compile", "vmap", "jvp")}
 # So much of the arena before a view goes into its array, so that the view keeps its offset.
 _PAGE = 4096
 
 
 def _dtype(name: str) -> Any:
-    return getattr(mx, "bool_" if name == "bool" else name, None)
+    return getattr(mx, "bool_" if name == "bool" else name)
 
 
-class MlxBackend:
+class MlxBackend(MlxCapabilities):
     device = "host"
+    errors: tuple[type[Exception], ...] = (RuntimeError, OSError)
+    connects_lazily = False
 
     def __init__(self, name: str, group: Any) -> None:
-        self._name = name
+        super().__init__(name, group.size())
         self._groups: dict[tuple[int, ...] | None, Any] = {None: group}
-        self._splits = name == "mlx-mpi"
         self._stream: Any = None
+        self._producer = mx.default_stream(mx.default_device())
         self.rank: int = group.rank()
-        self.size: int = group.size()
         self.libraries = (Library(name.replace("mlx-", "MLX "), mx.__version__),)
-
-    def apis(self, op: str) -> tuple[str, ...]:
-        return ("plain", *_TRANSFORMS.get(op, ()))
-
-    def modes(self, op: str) -> tuple[str, ...]:
-        # Sends and receives in one batch could be evaluated in an order that deadlocks.
-        return ("blocking", "non-blocking", "own-stream", *(["lazy-batch"] * (op != "send_recv")))
-
-    def lacks(self, case: Case) -> str | None:
-        if case.group is not None and not self._splits and (case.op != "send_recv" or len(case.group) != 2):
-            return "no subgroups"
-        scatters = "jaccl" in self._name and hasattr(mx.distributed, "sum_scatter")
-        if case.op not in ("all_reduce", "all_gather", "send_recv") and not (case.op == "reduce_scatter" and scatters):
-            return f"no {case.op}"
-        if _dtype(case.dtype) is None:
-            return f"no {case.dtype}"
-        if case.reduce not in (None, "sum") and (case.op != "all_reduce" or case.reduce not in _ALL_REDUCE):
-            return f"no {case.reduce}"
-        if case.dtype == "bool" and case.reduce and self._name == "mlx-mpi":
-            return "MPI has no arithmetic on bool"
-        step = case.root + 1 if case.group is None else (case.group[1] - case.group[0]) % self.size
-        if case.op == "send_recv" and self._name.endswith("ring") and step not in (1, self.size - 1):
-            return "a ring reaches only its neighbours"
-        if case.uneven:
-            return "no uneven pieces"
-        if case.in_place and (case.op != "all_reduce" or case.api != "plain"):
-            return "only all_reduce reuses a donated input"
-        if case.api == "jvp" and (DTYPES[case.dtype].family != "float" or case.reduce not in (None, "sum")):
-            return "only sums and gathers of floats pass their tangents on"
-        return why_malformed(case, self, has_output=False)
-
-    def works_in_place(self, case: Case) -> bool:
-        return case.in_place
+        self.facts = {"inputs from": self._producer.device.type.name}
 
     def enter_group(self, group: tuple[int, ...]) -> None:
         if self._splits and group not in self._groups:
             member = self.rank in group
             self._groups[group] = self._groups[None].split(int(member), group.index(self.rank) if member else 0)
+
+    def release_groups(self) -> None:
+        """MLX has no call that frees a group."""
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
@@ -86,14 +58,24 @@ class MlxBackend:
             to, origin = neighbours(case, place, case.group_size(self.size))
             # Without subgroups a pair of ranks can still talk, by their world ranks.
             peers = (to, origin) if self._splits else (case.world_rank(to), case.world_rank(origin))
-            yield partial(_call, requests, partial(_send_recv, case, *peers, keywords))
+            collective: Callable[[Any], Any] = partial(_send_recv, case, *peers, keywords)
         else:
             name = {"all_gather": "all_gather", "reduce_scatter": "sum_scatter"}.get(case.op)
-            function = getattr(mx.distributed, name or _ALL_REDUCE[case.reduce or ""])
-            yield partial(_call, requests, _transformed(case.api, lambda x: function(x, **keywords)))
+            function = getattr(mx.distributed, name or ALL_REDUCE[case.reduce or ""])
+            collective = _transformed(case.api, lambda x: function(x, **keywords))
+
+        def call() -> None:
+            # These transports run on the CPU, and Metal has no float64.
+            with mx.stream(mx.cpu):
+                _call(requests, collective, self._producer)
+
+        yield call
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
         return "not supported" in str(error) or "not yet implemented" in str(error)
+
+    def still_runs(self, case: Case) -> bool:
+        return True
 
     def mailbox(self) -> Mailbox | None:
         return None
@@ -105,10 +87,10 @@ class MlxBackend:
         os._exit(status)
 
 
-def _call(requests: Sequence[Request], collective: Callable[[Any], Any]) -> None:
+def _call(requests: Sequence[Request], collective: Callable[[Any], Any], producer: Any) -> None:
     case = requests[0].case
     sources = [request.source for request in requests if request.source is not None]
-    blocks = [_to_mlx(_block(source)) for source in sources]
+    blocks = [_produce(_block(source), producer) for source in sources]
     if not case.in_place:
         # MLX allocates the outputs, and its cache hands back what was freed last. The targets hold poison.
         mx.eval([_to_mlx(request.target) for request in requests if request.target is not None])
@@ -157,27 +139,40 @@ def _view_of(block: Any, view: View) -> Any:
     return block if (offset, view.strides) == (0, (1,)) else mx.as_strided(block, view.shape, view.strides, offset)
 
 
+def _bits(view: View) -> Any:
+    """As unsigned integers: numpy has no bfloat16 that MLX knows, and float64 would be narrowed."""
+    return mx.array(view.numpy().view(f"u{view.dtype.size}"))
+
+
+def _produce(view: View, stream: Any) -> Any:
+    """The view's values, as the result of a kernel on this stream that has not run yet.
+
+    On a Mac that is the GPU's stream, so the collective must wait at the fence between the GPU and the CPU, as it does
+    in a real job. Evaluating the input first would skip the fence.
+    """
+    return mx.view(mx.bitwise_xor(_bits(view), 0, stream=stream), _dtype(view.dtype.name))
+
+
 def _to_mlx(view: View) -> Any:
-    # By way of integers: numpy has no bfloat16 that MLX knows, and float64 would be narrowed.
-    bits = mx.array(view.numpy().view(f"u{view.dtype.size}"))
-    array = mx.view(bits, _dtype(view.dtype.name))
+    array = mx.view(_bits(view), _dtype(view.dtype.name))
     mx.eval(array)
     return array
 
 
 def _from_mlx(array: Any, view: View) -> None:
     if array.dtype != _dtype(view.dtype.name) or array.size != view.count:
-        raise TypeError(f"MLX returned {array.size} x {array.dtype}, not {view.count} x {view.dtype.name}")
+        raise RuntimeError(f"MLX returned {array.size} x {array.dtype}, not {view.count} x {view.dtype.name}")
     bits = np.asarray(mx.view(array, getattr(mx, f"uint{8 * view.dtype.size}")))
     view.numpy().view(bits.dtype)[...] = bits.reshape(view.shape)
 
 
-def connect(name: str, timeout: float, device: str | None) -> MlxBackend:
+def connect(name: str, timeout: float, device: str | None, arrival: float | None = None) -> MlxBackend:
     transport = select_transport(name, os.environ)
-    # These transports run on the CPU, and Metal has no float64.
-    mx.set_default_device(mx.cpu)
+    if arrival is not None:
+        await_mlx_ranks(name, arrival)
     try:
         group = mx.distributed.init(strict=True, backend=transport)
     except (RuntimeError, ValueError) as error:
-        raise UsageError(f"MLX could not start its {transport} back end: {error}") from error
+        failure = f"MLX could not start its {transport} back end: {first_line(error)}"
+        raise UsageError("\n  ".join((failure, *JACCL_CHECKS)) if transport == "jaccl" else failure) from error
     return MlxBackend(name, group)

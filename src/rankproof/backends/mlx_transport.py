@@ -18,7 +18,7 @@ def launched_transport(environ: Mapping[str, str]) -> str:
     """The back end that MLX itself would pick in this environment."""
     if not any(name in environ for name in _DEVICES):
         return "mlx-ring"
-    cabling = _read_cabling(environ)
+    cabling = read_cabling(environ)
     # Any value selects the ring, even 0.
     prefers_ring = any(name in environ for name in _RING)
     return "mlx-jaccl-ring" if is_ring(cabling) and (prefers_ring or not is_mesh(cabling)) else "mlx-jaccl"
@@ -28,7 +28,7 @@ def select_transport(name: str, environ: MutableMapping[str, str]) -> str:
     """Steer MLX to the named back end, or refuse. Returns the name that `mx.distributed.init` takes."""
     if "jaccl" not in name:
         return name.removeprefix("mlx-")
-    cabling = _read_cabling(environ)
+    cabling = read_cabling(environ)
     if name == "mlx-jaccl-ring":
         if not is_ring(cabling):
             raise UsageError("the cabling is no ring, so MLX would not use mlx-jaccl-ring: check the host file")
@@ -53,7 +53,7 @@ def is_ring(cabling: Cabling) -> bool:
     return size > 1 and len(wires) == 1 and wires != {0}
 
 
-def _read_cabling(environ: Mapping[str, str]) -> Cabling:
+def read_cabling(environ: Mapping[str, str]) -> Cabling:
     path = next((environ[name] for name in _DEVICES if name in environ), None)
     if path is None:
         raise UsageError(

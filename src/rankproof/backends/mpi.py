@@ -7,68 +7,46 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import mpi4py
-from mpi4py import MPI
 
-from rankproof.backends.forms import why_malformed
-from rankproof.backends.mpi_calls import Binding, datatype
-from rankproof.backends.mpi_names import RUN_LAYOUTS
+from rankproof.backends.mpi_calls import Binding
+from rankproof.backends.mpi_capabilities import MpiCapabilities
+from rankproof.backends.mpi_library import MPI, start_mpi
+from rankproof.backends.mpi_names import DATATYPES
 from rankproof.backends.mpich_memory import unlink_own_segments
 from rankproof.backends.protocol import Library, Mailbox, Request
 from rankproof.cases import Case
 from rankproof.launch.exchange import unwrap, wrap
 
 _LONGEST_TOPIC = 48
-_APIS = {
-    "all_reduce": ("c-type",),
-    "all_gather": ("v",),
-    "reduce_scatter": ("v", "c-type"),
-    "reduce": ("c-type",),
-    "gather": ("v",),
-    "scatter": ("v",),
-    "all_to_all": ("v", "w"),
-    "send_recv": ("send", "ssend"),
-}
 
 
-class MpiBackend:
+class MpiBackend(MpiCapabilities):
     device = "host"
+    errors: tuple[type[Exception], ...] = (RuntimeError, OSError)
+    connects_lazily = False
 
     def __init__(self, world: Any) -> None:
+        datatypes = {name for name in DATATYPES if getattr(MPI, name, MPI.DATATYPE_NULL) != MPI.DATATYPE_NULL}
+        super().__init__(world.Get_size(), datatypes=datatypes, is_mpi_4=_has_mpi_4_calls())
         self._groups: dict[tuple[int, ...] | None, Any] = {None: world}
         self._world = world
         self._mailbox: _MpiMailbox | None = None
         self.rank: int = world.Get_rank()
-        self.size: int = world.Get_size()
-        self._is_mpi_4 = _has_mpi_4_calls()
+        self.facts: dict[str, str] = {}
         vendor, version = MPI.get_vendor()
         self.libraries = (Library(vendor, ".".join(map(str, version))), Library("mpi4py", mpi4py.__version__))
-
-    def apis(self, op: str) -> tuple[str, ...]:
-        return ("plain", *_APIS.get(op, ()))
-
-    def modes(self, op: str) -> tuple[str, ...]:
-        return ("blocking", "non-blocking", "in-flight", "polled", "waited-twice", "persistent")
-
-    def lacks(self, case: Case) -> str | None:
-        # Decided here and not by trying: older libraries abort on a pair that they lack.
-        if datatype(case) == MPI.DATATYPE_NULL:
-            return "only integers have two names" if case.api == "c-type" else f"no {case.dtype}"
-        if case.reduce == "avg":
-            return "no avg"
-        if case.dtype == "bool" and case.reduce not in (None, "land", "lor", "lxor"):
-            return "only logical reductions of bool"
-        if not self._is_mpi_4 and _needs_mpi_4(case):
-            return "this form came with MPI 4"
-        return why_malformed(case, self, has_output=not case.in_place or case.op == "scatter") or _lacks_form(case)
-
-    def works_in_place(self, case: Case) -> bool:
-        return case.in_place
 
     def enter_group(self, group: tuple[int, ...]) -> None:
         if group not in self._groups:
             member = self.rank in group
             key = group.index(self.rank) if member else 0
             self._groups[group] = self._world.Split(0 if member else MPI.UNDEFINED, key)
+
+    def release_groups(self) -> None:
+        for group, comm in self._groups.items():
+            if group is not None and comm != MPI.COMM_NULL:
+                comm.Free()
+        self._groups = {None: self._world}
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
@@ -83,6 +61,9 @@ class MpiBackend:
         declined = (MPI.ERR_OP, MPI.ERR_TYPE, MPI.ERR_UNSUPPORTED_OPERATION)
         return case.dtype == "float16" and isinstance(error, MPI.Exception) and error.Get_error_class() in declined
 
+    def still_runs(self, case: Case) -> bool:
+        return True
+
     def mailbox(self) -> Mailbox | None:
         if self._mailbox is None and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             self._mailbox = _MpiMailbox(self._world.Dup())
@@ -91,9 +72,7 @@ class MpiBackend:
     def close(self) -> None:
         if self._mailbox is not None:
             self._mailbox.close()
-        for group, comm in self._groups.items():
-            if group is not None and comm != MPI.COMM_NULL:
-                comm.Free()
+        self.release_groups()
 
     def abort(self, status: int) -> NoReturn:
         self._world.Abort(status)
@@ -104,24 +83,6 @@ def _has_mpi_4_calls() -> bool:
     """Open MPI 5 has them, and still reports MPI 3.1."""
     vendor, version = MPI.get_vendor()
     return bool(MPI.Get_version() >= (4, 0) or (vendor == "Open MPI" and version >= (5,)))
-
-
-def _needs_mpi_4(case: Case) -> bool:
-    return case.api == "plain" and case.mode != "blocking" if case.op == "send_recv" else case.mode == "persistent"
-
-
-def _lacks_form(case: Case) -> str | None:
-    if case.reduce is not None and not case.layouts <= RUN_LAYOUTS:
-        return "MPI's own reductions take no derived datatypes"
-    if case.uneven and case.api not in ("v", "w"):
-        return "uneven pieces need the v form"
-    if case.uneven and case.in_place and case.op == "all_to_all":
-        return "all_to_all in place must receive as much as it sends"
-    if case.op == "send_recv" and case.api == "plain" and case.mode == "persistent":
-        return "Sendrecv has no persistent form"
-    if case.op == "send_recv" and case.api != "plain" and case.in_place:
-        return "only Sendrecv works in place"
-    return None
 
 
 def _label(topic: str) -> bytes:
@@ -161,7 +122,8 @@ class _MpiMailbox:
             self._comm.Free()
 
 
-def connect(name: str, timeout: float, device: str | None) -> MpiBackend:
+def connect(name: str, timeout: float, device: str | None, arrival: float | None = None) -> MpiBackend:
+    start_mpi()
     backend = MpiBackend(MPI.COMM_WORLD)
     if backend.libraries[0].name == "MPICH":
         MPI.COMM_WORLD.Barrier()

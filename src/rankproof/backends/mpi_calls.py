@@ -7,8 +7,7 @@ from itertools import accumulate
 from math import prod
 from typing import Any
 
-from mpi4py import MPI
-
+from rankproof.backends.mpi_library import MPI
 from rankproof.backends.mpi_names import RUN_LAYOUTS, function_name, in_mode, type_name
 from rankproof.backends.protocol import Request, View, neighbours, sends_first
 from rankproof.cases import ROOTED_OPS, Case

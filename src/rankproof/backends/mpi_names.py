@@ -21,6 +21,7 @@ C_TYPES = {
     "uint32": "UNSIGNED",
     "uint64": "UNSIGNED_LONG",
 }
+DATATYPES = frozenset({*TYPES.values(), *C_TYPES.values()})
 RUN_LAYOUTS = frozenset({"contiguous", "offset", "unaligned"})
 """Those that need no derived datatype."""
 _FUNCTIONS = {

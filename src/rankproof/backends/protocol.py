@@ -1,6 +1,6 @@
 """What a back end must offer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import prod
@@ -9,6 +9,11 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from rankproof.cases import Array, Case, DType
+
+ONE_GPU_PER_RANK = (
+    "NCCL needs one GPU per rank: start no more ranks on a host than it has GPUs, "
+    "and in your own program call torch.cuda.set_device(local_rank) first"
+)
 
 
 @dataclass(slots=True)
@@ -101,17 +106,35 @@ class Backend(Offer, Protocol):
     def libraries(self) -> tuple[Library, ...]:
         """The one that carries the data comes first."""
 
+    @property
+    def facts(self) -> Mapping[str, str]:
+        """What else the roster should hold about this rank. Two ranks of a host may not have the same "gpu"."""
+
+    @property
+    def errors(self) -> tuple[type[Exception], ...]:
+        """The exceptions by which the library reports a failure. Any other means that we called it wrongly."""
+
+    @property
+    def connects_lazily(self) -> bool:
+        """Whether the first call of an op on a group sets up connections, which may take minutes."""
+
     def works_in_place(self, case: Case) -> bool:
         """Whether this call's input and output are one buffer."""
 
     def enter_group(self, group: tuple[int, ...]) -> None:
         """Make a subgroup ready. Every rank calls this, members or not, in the same order."""
 
+    def release_groups(self) -> None:
+        """Free the subgroups, where the library can. Every rank calls this at the same point."""
+
     def bind(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], None]]:
         """A function that makes the library's call for each request and returns when the results are in place."""
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
-        """Whether this error is the library declining a kind of call, which leaves the group usable."""
+        """Whether this error is the library declining a kind of call."""
+
+    def still_runs(self, case: Case) -> bool:
+        """Whether later calls will run, now that this one has raised. Every rank of its group asks at once."""
 
     def mailbox(self) -> Mailbox | None:
         """A side channel between the ranks, if the library has one."""

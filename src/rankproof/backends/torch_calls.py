@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 
 from rankproof.backends.protocol import Request, View, neighbours, sends_first
+from rankproof.backends.torch_capabilities import REDUCTIONS
 from rankproof.cases import Case
-
-REDUCTIONS = {name: name.upper() for name in ("sum", "max", "min", "avg", "band", "bor", "bxor")} | {"prod": "PRODUCT"}
 
 Start = Callable[[], Any]
 """Makes a call, and returns what is left to wait for: None, one thing with a `wait`, or a list of them."""
@@ -74,8 +73,8 @@ def prepare_call(request: Request, group: Any) -> Start:
 
 
 def _send_recv(case: Case, source: Any, target: Any, group: Any) -> list[Any] | None:
-    place = dist.get_rank(group)
-    next_place, previous_place = neighbours(case, place, dist.get_world_size(group))
+    place, size = dist.get_rank(group), dist.get_world_size(group)
+    next_place, previous_place = neighbours(case, place, size)
     to, origin = case.world_rank(next_place), case.world_rank(previous_place)
     keywords = {} if group is None else {"group": group}
     if case.api == "batch":
@@ -84,7 +83,9 @@ def _send_recv(case: Case, source: Any, target: Any, group: Any) -> list[Any] | 
     if case.mode != "blocking":
         return [dist.isend(source, to, **keywords), dist.irecv(target, origin, **keywords)]
     steps = (partial(dist.send, source, to), partial(dist.recv, target, origin))
-    for step in steps if sends_first(place, next_place) else reversed(steps):
+    # Neighbours pair off by parity. Otherwise NCCL would make their communicators one after another, round the ring.
+    first = place % 2 == 0 if case.root in (0, size - 2) else sends_first(place, next_place)
+    for step in steps if first else reversed(steps):
         step(**keywords)
     return None
 

@@ -2,11 +2,13 @@
 
 import io
 import sys
+from contextlib import suppress
 from typing import Annotated, NoReturn
 
 import typer
 
 from rankproof.cli import audit, contract, grad, merge, replay, report, seal, sweep
+from rankproof.cli.output import report_internal_error
 from rankproof.errors import UsageError
 from rankproof.findings import EXIT_STATUS, EXIT_USAGE
 from rankproof.launch.pmi import abandon_job
@@ -55,6 +57,14 @@ def main() -> None:
     except SystemExit as ending:
         # Typer's status for Ctrl-C. Work that was cut short has checked too little to pass or fail.
         _exit(EXIT_STATUS["inconclusive"] if ending.code == 130 else ending.code)
+    except Exception as error:
+        # Not through the terminal's report, which may be what failed.
+        report = report_internal_error(error)
+        lines = (*(f"note: {note}" for note in report.notes), f"{report.heading}: {report.summary}")
+        with suppress(OSError):
+            print(printable("\n".join(lines)), flush=True)
+        abandon_job()
+        sys.exit(report.exit_status)
 
 
 def _exit(status: str | int | None) -> NoReturn:

@@ -1,5 +1,6 @@
 """What every command does with its report: show progress, write `--json`, print, and exit with the verdict."""
 
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NoReturn, Self
@@ -7,7 +8,8 @@ from typing import Annotated, NoReturn, Self
 import typer
 
 from rankproof.errors import UsageError
-from rankproof.findings import Report
+from rankproof.findings import Counts, Report
+from rankproof.internal_errors import describe_internal_error
 from rankproof.report.progress import TerminalProgress
 from rankproof.report.saving import check_writable, save_report
 from rankproof.report.terminal import print_report
@@ -15,20 +17,30 @@ from rankproof.report.terminal import print_report
 JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the report as JSON.")]
 
 
+def report_internal_error(error: Exception) -> Report:
+    bug = describe_internal_error(error)
+    command = next((word for word in sys.argv[1:] if not word.startswith("-")), "")
+    return Report(command=command, verdict="inconclusive", summary=bug.summary, counts=Counts(), notes=bug.details)
+
+
 class Output(TerminalProgress):
     """`with Output(json) as output: output.deliver(work(progress=output))`."""
 
     def __init__(self, json: Path | None, *, check_path: bool = True) -> None:
         super().__init__()
-        self._json = json
+        self._json, self._writes = json, check_path
         if json is not None and check_path:
             check_writable(json)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """An exception that we did not expect goes on to `main`, but no older report may stand in `--json`."""
         self.close()
+        if isinstance(error, Exception) and not isinstance(error, UsageError | typer.Exit) and self._writes:
+            with suppress(Exception):
+                self.keep(report_internal_error(error))
 
     def keep(self, report: Report) -> None:
         # A pipe or device would get every interim report, one after another.

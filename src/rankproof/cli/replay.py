@@ -5,7 +5,15 @@ from typing import Annotated
 import typer
 
 from rankproof.cli.output import JsonOption
-from rankproof.cli.sweep import BackendOption, DeviceOption, FaultOption, ScriptsOption, TimeoutOption, open_output
+from rankproof.cli.sweep import (
+    BackendOption,
+    DeviceOption,
+    FaultOption,
+    ScriptsOption,
+    StartTimeoutOption,
+    TimeoutOption,
+    open_output,
+)
 
 
 def replay(
@@ -15,6 +23,7 @@ def replay(
         int | None, typer.Option("-n", "--ranks", metavar="RANKS", help="As many as the finding had, by default.")
     ] = None,
     timeout: TimeoutOption = None,
+    start_timeout: StartTimeoutOption = None,
     device: DeviceOption = None,
     fault: FaultOption = None,
     scripts: ScriptsOption = None,
@@ -25,6 +34,13 @@ def replay(
 
     with open_output(json, scripts) as output:
         report = run_replay(
-            token, backend=backend, ranks=ranks, timeout=timeout, device=device, fault=fault, progress=output
+            token,
+            backend=backend,
+            ranks=ranks,
+            timeout=timeout,
+            start_timeout=start_timeout,
+            device=device,
+            fault=fault,
+            progress=output,
         )
     raise typer.Exit(report.exit_status)

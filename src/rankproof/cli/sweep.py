@@ -24,6 +24,10 @@ RanksOption = Annotated[
     int | None, _option("RANKS", "Ranks to launch on this machine (2 by default).", "-n", "--ranks")
 ]
 TimeoutOption = Annotated[str | None, _option("SECONDS", "How long a call may take (30 by default).", "--timeout")]
+StartTimeoutOption = Annotated[
+    str | None,
+    _option("TIME", "How long ranks may take to join (2m by default), and NCCL to connect (5m).", "--start-timeout"),
+]
 DeviceOption = Annotated[str | None, _option("KIND", "With gloo, keep the buffers on cuda or cpu tensors.", "--device")]
 FaultOption = Annotated[
     list[str] | None, _option("NAME", "With --backend sim, plant this fault. `list` names them.", "--fault")
@@ -77,6 +81,7 @@ def sweep(
     max_size: Annotated[str | None, _option("SIZE", "The largest size, such as 8MiB.", "--max-size")] = None,
     repeat: Annotated[int | None, _option("K", "Calls of each case, each with fresh data.", "--repeat")] = None,
     timeout: TimeoutOption = None,
+    start_timeout: StartTimeoutOption = None,
     duration: Annotated[str | None, _option("TIME", "Cycle through the cases this long: 10m.", "--duration")] = None,
     seed: Annotated[int, _option("S", "Chooses the data (0 by default).", "--seed")] = 0,
     explain_time: Annotated[
@@ -89,6 +94,7 @@ def sweep(
     ] = None,
     allow_known: Annotated[bool, typer.Option("--allow-known", help="Let known library bugs pass.")] = False,
     hostfile: Annotated[Path | None, _option("FILE", "Run on the hosts of MLX's host file.", "--hostfile")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, with no hardware and no launch.")] = False,
     scripts: ScriptsOption = None,
     json: JsonOption = None,
 ) -> None:
@@ -112,6 +118,7 @@ def sweep(
             max_size=max_size,
             repeat=repeat,
             timeout=timeout,
+            start_timeout=start_timeout,
             duration=duration,
             seed=seed,
             explain_time=explain_time,
@@ -120,6 +127,7 @@ def sweep(
             algorithms=algorithms,
             allow_known=allow_known,
             hostfile=hostfile,
+            dry_run=dry_run,
             progress=output,
         )
     raise typer.Exit(report.exit_status)

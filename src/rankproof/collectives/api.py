@@ -7,15 +7,17 @@ from os import PathLike, fspath
 from rankproof.backends.catalog import installed_backends, require
 from rankproof.collectives import options as checks
 from rankproof.collectives.job.joined import join
+from rankproof.collectives.job.member import check_device
 from rankproof.collectives.job.supervisor import supervise
 from rankproof.collectives.options import MAX_REPEAT, PROFILES, Names, Options, Size
 from rankproof.collectives.plan.footprint import check_fits
+from rankproof.collectives.plan.launches import check_algorithms
 from rankproof.collectives.results import SweepReport
 from rankproof.collectives.tokens import decode
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import UsageError, choose
 from rankproof.launch.commands import find_mpiexec
-from rankproof.launch.launchers import find_launcher
+from rankproof.launch.launchers import Launcher, find_launcher
 from rankproof.launch.local import MAX_LOCAL_RANKS
 from rankproof.launch.memory import available_memory
 from rankproof.progress import Progress
@@ -36,6 +38,7 @@ def sweep(
     max_size: Size | None = None,
     repeat: int | None = None,
     timeout: str | float | None = None,
+    start_timeout: str | float | None = None,
     duration: str | float | None = None,
     seed: int = 0,
     explain_time: str | float | None = None,
@@ -44,6 +47,7 @@ def sweep(
     algorithms: str | None = None,
     allow_known: bool = False,
     hostfile: str | PathLike[str] | None = None,
+    dry_run: bool = False,
     progress: Progress | None = None,
 ) -> SweepReport:
     """Check that collectives return the right bytes. The arguments are the flags of `rankproof sweep`.
@@ -62,6 +66,7 @@ def sweep(
         max_size=None if max_size is None else parse_size(max_size),
         repeat=None if repeat is None else checks.check_number("--repeat", repeat, 1, MAX_REPEAT),
         timeout=checks.check_timeout(timeout),
+        start_timeout=checks.check_start_timeout(start_timeout),
         duration=None if duration is None else parse_duration(duration),
         seed=checks.check_number("--seed", seed, 0, 2**64 - 1),
         explain_time=Options.explain_time if explain_time is None else parse_duration(explain_time),
@@ -71,7 +76,7 @@ def sweep(
         allow_known=allow_known,
         hostfile=None if hostfile is None else fspath(hostfile),
     )
-    return execute(checks.check_together(options), progress or Progress())
+    return (_plan if dry_run else execute)(checks.check_together(options), progress or Progress())
 
 
 def replay(
@@ -80,6 +85,7 @@ def replay(
     backend: str | None = None,
     ranks: int | None = None,
     timeout: str | float | None = None,
+    start_timeout: str | float | None = None,
     device: str | None = None,
     fault: Iterable[str] | None = None,
     progress: Progress | None = None,
@@ -96,6 +102,7 @@ def replay(
         backend=checks.check_backend(name),
         ranks=recorded.ranks if ranks is None and launcher is None else ranks,
         timeout=checks.check_timeout(timeout),
+        start_timeout=checks.check_start_timeout(start_timeout),
         seed=recorded.trials[-1].seed,
         explain_time=_REPLAY_EXPLAIN_TIME,
         device=checks.check_device(device or recorded_device),
@@ -108,11 +115,7 @@ def replay(
 
 def execute(options: Options, progress: Progress) -> SweepReport:
     """Gives the report to `progress` once, in the one process that should show it."""
-    if options.faults and options.backend != "sim":
-        raise UsageError("--fault plants a fault in the simulator: add --backend sim")
-    launcher = None if options.backend == "sim" or options.hostfile else find_launcher()
-    # A shell from `srun --pty` is a job of one task, in which -n still means "launch them here".
-    if launcher is not None and not (launcher.size == 1 and (options.ranks or 1) > 1):
+    if (launcher := _job_to_join(options)) is not None:
         if options.algorithms or options.forced:
             from rankproof.collectives.job.algorithms import prepare_joined
 
@@ -123,6 +126,29 @@ def execute(options: Options, progress: Progress) -> SweepReport:
         return join(launcher, options, progress)
     report = _run_alone(options, progress)
     progress.finish(report)
+    return report
+
+
+def _job_to_join(options: Options) -> Launcher | None:
+    launcher = None if options.backend == "sim" or options.hostfile else find_launcher()
+    # A shell from `srun --pty` is a job of one task, in which -n still means "launch them here".
+    return None if launcher is not None and launcher.size == 1 and (options.ranks or 1) > 1 else launcher
+
+
+def _plan(options: Options, progress: Progress) -> SweepReport:
+    """Under a launcher, the plan for its job, unless -n or --backend name another."""
+    from rankproof.collectives.dry_run import plan_only
+
+    if (launcher := _job_to_join(options)) is not None:
+        options = replace(options, ranks=launcher.size if options.ranks is None else options.ranks)
+    if options.backend == "auto" and not options.hostfile:
+        options = replace(options, backend=launcher.backend if launcher else _local_backend("auto"))
+    check_device(options)
+    if options.algorithms:
+        check_algorithms(options)
+    report = plan_only(options)
+    if launcher is None or launcher.rank == 0:
+        progress.finish(report)
     return report
 
 

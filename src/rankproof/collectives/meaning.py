@@ -14,6 +14,8 @@ from rankproof.cases import Array, Case
 
 _CUTS_INPUT = frozenset({"reduce_scatter", "scatter", "all_to_all"})
 _JOINS_OUTPUT = frozenset({"all_gather", "gather", "all_to_all"})
+_PATTERN = 5
+"""How many lengths uneven pieces take in turn."""
 
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
     "sum": np.add,
@@ -57,7 +59,9 @@ def piece(case: Case, sender: int, receiver: int) -> int:
         return case.count
     turn = sender * (case.op in _JOINS_OUTPUT) + receiver * (case.op in _CUTS_INPUT) * (1 + (case.op == "all_to_all"))
     # The pattern turns with the count, so that even two ranks meet an empty piece.
-    return (case.count, case.count // 2, 0, max(case.count - 1, 0), case.count // 3)[(turn + case.count // 2) % 5]
+    return (case.count, case.count // 2, 0, max(case.count - 1, 0), case.count // 3)[
+        (turn + case.count // 2) % _PATTERN
+    ]
 
 
 def has_input(case: Case, rank: int) -> bool:
@@ -93,6 +97,17 @@ def input_count(case: Case, size: int, rank: int) -> int:
 def buffer_counts(case: Case, size: int) -> tuple[int, int]:
     """The most elements that any rank's input and output hold."""
     return case.count * (size if case.op in _CUTS_INPUT else 1), case.count * (size if case.op in _JOINS_OUTPUT else 1)
+
+
+def delivered_count(case: Case, size: int) -> int:
+    """The elements in all the ranks' outputs together."""
+    if not case.uneven:
+        return {"broadcast": size - 1, "reduce": 1, "gather": 1}.get(case.op, size) * buffer_counts(case, size)[1]
+    # The lengths of uneven pieces repeat, so the first few ranks stand for all the others.
+    everyone = {rank: len(range(rank, size, _PATTERN)) for rank in range(min(size, _PATTERN))}
+    senders = everyone if case.op in _JOINS_OUTPUT else {0: 1}
+    receivers = {case.root: 1} if case.op == "gather" else everyone
+    return sum(piece(case, a, b) * senders[a] * receivers[b] for a in senders for b in receivers)
 
 
 def flows(case: Case, size: int, rank: int) -> list[Flow]:

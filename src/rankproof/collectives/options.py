@@ -37,6 +37,7 @@ class Options:
     max_size: int | None = None
     repeat: int | None = None
     timeout: float = DEFAULT_TIMEOUT
+    start_timeout: float | None = None
     duration: float | None = None
     seed: int = 0
     explain_time: float = 30.0
@@ -72,6 +73,10 @@ def check_timeout(timeout: str | float | None) -> float:
     return DEFAULT_TIMEOUT if timeout is None else min(parse_duration(timeout), _LONGEST_TIMEOUT)
 
 
+def check_start_timeout(timeout: str | float | None) -> float | None:
+    return None if timeout is None else check_timeout(timeout)
+
+
 def check_ops(given: Names) -> tuple[str, ...] | None:
     return _check_names("op", given, OPS, _OP_ALIASES)
 
@@ -93,10 +98,16 @@ def check_sizes(given: Size | Iterable[Size] | None) -> tuple[int, ...] | None:
 
 def check_together(options: Options) -> Options:
     """Refuse options that contradict each other. `--sizes` promises exactly those sizes."""
+    if options.faults and options.backend != "sim":
+        raise UsageError("--fault plants a fault in the simulator: add --backend sim")
+    if options.device == "cpu" and options.backend == "nccl":
+        raise UsageError("nccl carries only CUDA tensors: leave out --device cpu, or use --backend gloo")
     if options.algorithms and (options.backend == "sim" or options.hostfile):
         raise UsageError("--algorithms needs the mpi or nccl back end")
     if options.device and options.backend not in ("auto", "gloo", "nccl"):
         raise UsageError(f"--device is for gloo and nccl, not {options.backend}")
+    if options.device and options.hostfile:
+        raise UsageError("--hostfile runs MLX's transports, which take no --device")
     narrowest = min((DTYPES[name] for name in options.dtypes or DTYPES), key=lambda dtype: dtype.size)
     for size in options.sizes or ():
         if size % narrowest.size:

@@ -2,24 +2,28 @@
 
 import io
 import sys
+from dataclasses import replace
 from typing import Any
 
 from rankproof.backends.existing import adopt_group
 from rankproof.backends.protocol import Backend
+from rankproof.collectives.evidence import Halt
+from rankproof.collectives.job.halts import Timeouts
 from rankproof.collectives.job.joined import Post, sweep_at
 from rankproof.collectives.job.member import check_device
 from rankproof.collectives.job.reporter import Reporter
 from rankproof.collectives.job.watchdog import Watchdog
 from rankproof.collectives.ledger import Ledger
-from rankproof.collectives.options import Options, check_number, check_timeout
+from rankproof.collectives.options import Options, check_number, check_start_timeout, check_timeout
 from rankproof.collectives.results import SweepReport
 from rankproof.collectives.run.pulse import PULSE_BYTES, Pulse
-from rankproof.collectives.verdict.conclude import lone_rank
+from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import RankproofError, choose
 from rankproof.findings import Report
 from rankproof.launch.exchange import open_exchange
+from rankproof.launch.joining import JoinError
 from rankproof.progress import Progress
-from rankproof.units import KIB, MIB
+from rankproof.units import KIB, MIB, spans_of
 
 __all__ = ["PreflightError", "preflight"]
 
@@ -54,47 +58,62 @@ class _ToStandardError(Progress):
 
 
 def preflight(
-    group: Any = None, *, timeout: str | float | None = None, seed: int = 0, device: str | None = None
+    group: Any = None,
+    *,
+    timeout: str | float | None = None,
+    start_timeout: str | float | None = None,
+    seed: int = 0,
+    device: str | None = None,
 ) -> SweepReport:
     """Check the process group of this torch, mpi4py or MLX program. Every rank must call it.
 
     `group` is an mpi4py communicator or an MLX group; by default, all ranks. A fault raises `PreflightError` on every
     rank. No exception can leave a call that hangs, so after `timeout` seconds (30 by default) a hang prints its
-    finding and ends the process with status 1. A group of one rank gives an inconclusive report.
+    finding and ends the process with status 1. `start_timeout` is how long the other ranks may take to arrive, and
+    NCCL to connect. A group of one rank gives an inconclusive report.
     """
-    limit, seed = check_timeout(timeout), check_number("seed", seed, 0, 2**64 - 1)
-    arrival = _SECONDS_TO_ARRIVE if timeout is None else limit
-    device = None if device is None else choose("device", device, ("cpu", "cuda"))
-    pulse = Pulse(bytearray(PULSE_BYTES))
-    with adopt_group(group, 4 * limit + 600, device) as (name, backend):
-        options = _options(name, backend, limit, seed, device)
-        check_device(options)
-        if backend.size == 1:
-            return lone_rank(options)
-        reporter = Reporter(Ledger(), options, _ToStandardError(), backend.rank, backend.size)
-        watchdog = Watchdog(pulse, backend.rank, backend.size, limit, reporter, arrival=arrival, owns_process=False)
-        with watchdog:
-            watchdog.abort_with(backend)
-            watchdog.connect(mailbox := backend.mailbox())
-            exchange = open_exchange(backend, mailbox)
-            report = sweep_at(Post(pulse, reporter, watchdog), backend, exchange, options, Progress())
+    options = Options(
+        profile="quick",
+        dtypes=("int32", "float32", "bfloat16"),
+        reductions=("sum",),
+        timeout=check_timeout(timeout),
+        start_timeout=check_start_timeout(start_timeout),
+        seed=check_number("seed", seed, 0, 2**64 - 1),
+        explain_time=_EXPLAIN_SECONDS,
+        device=None if device is None else choose("device", device, ("cpu", "cuda")),
+    )
+    arrival = options.start_timeout or (_SECONDS_TO_ARRIVE if timeout is None else options.timeout)
+    timeouts = replace(Timeouts.of(options), join=arrival)
+    try:
+        with adopt_group(group, timeouts.library, options.device, arrival) as (name, backend):
+            options = _fit(options, name, backend.size)
+            check_device(options)
+            if backend.size == 1:
+                return lone_rank(options)
+            report = _sweep(backend, options, timeouts)
+    except JoinError as error:
+        halt = Halt("silence", str(error), missing=spans_of(error.missing), details=error.details)
+        report = conclude(Ledger(halts=[halt]), options, error.size)
     if report.verdict != "pass":
         raise PreflightError(report)
     return report
 
 
-def _options(name: str, backend: Backend, timeout: float, seed: int, device: str | None) -> Options:
-    return Options(
+def _sweep(backend: Backend, options: Options, timeouts: Timeouts) -> SweepReport:
+    pulse, mailbox = Pulse(bytearray(PULSE_BYTES)), backend.mailbox()
+    reporter = Reporter(Ledger(), options, _ToStandardError(), backend.rank, backend.size)
+    with Watchdog(pulse, backend.rank, backend.size, timeouts, reporter, owns_process=False) as watchdog:
+        watchdog.abort_with(backend)
+        watchdog.connect(mailbox)
+        return sweep_at(Post(pulse, reporter, watchdog), backend, open_exchange(backend, mailbox), options, Progress())
+
+
+def _fit(options: Options, name: str, ranks: int) -> Options:
+    return replace(
+        options,
         backend=name,
-        profile="quick",
         ops=_OPS if name == "nccl" else (*_OPS, *_POINT_TO_POINT),
-        dtypes=("int32", "float32", "bfloat16"),
-        reductions=("sum",),
-        sizes=tuple(size for size in _SIZES if size == _SIZES[0] or size * backend.size <= _LARGEST_BUFFER),
-        timeout=timeout,
-        seed=seed,
-        explain_time=_EXPLAIN_SECONDS,
-        device=device,
+        sizes=tuple(size for size in _SIZES if size == _SIZES[0] or size * ranks <= _LARGEST_BUFFER),
     )
 
 
@@ -104,4 +123,6 @@ def _spell(report: Report) -> str:
     for finding in report.findings[:4]:
         lines = (f"{finding.kind}: {finding.summary}", *finding.details)
         print(f"\n{finding.title}", *lines, sep="\n  ", file=text, end="")
+    if report.verdict == "inconclusive":
+        print("", *report.notes, sep="\n  ", file=text, end="")
     return text.getvalue()

@@ -75,6 +75,8 @@ class SweepReport(Report):
     simulated: bool = False
     only_rank: int | None = None
     """Set when this is one rank's own account, because it could not reach the others."""
+    never_joined: tuple[int, ...] = ()
+    """The ranks that are known not to have reached the first case."""
     libraries: tuple[Library, ...] = ()
     roster: dict[str, dict[str, Spans]] = field(default_factory=dict)
     """Hosts, devices, versions and the variables that steer the transport: for each value, the ranks that have it."""
@@ -85,3 +87,43 @@ class SweepReport(Report):
     seconds: float = 0.0
     grid: tuple[Cell, ...] = ()
     links: tuple[Link, ...] = ()
+
+
+@dataclass(frozen=True)
+class Planned:
+    """The cases of one op, dtype and reduction that a sweep would run."""
+
+    op: str
+    dtype: str
+    reduce: str | None
+    cases: int
+    calls: int
+    bytes: int
+    """In all the ranks' outputs, over all those calls."""
+    largest: int
+    """The largest size, in bytes."""
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    reason: str
+    cases: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanReport(SweepReport):
+    """What `--dry-run` gives. It checked nothing, so its verdict is inconclusive; but it did what was asked."""
+
+    dry_run: bool = True
+    plan: tuple[Planned, ...]
+    left_out: tuple[LeftOut, ...]
+    bytes_to_move: int
+    memory_per_rank: int
+
+    @property
+    def exit_status(self) -> int:
+        return 0
+
+    @property
+    def heading(self) -> str:
+        return "DRY RUN"

@@ -3,13 +3,13 @@
 import os
 import platform
 import re
-import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
-from rankproof.backends.protocol import Library
+from rankproof.backends.protocol import ONE_GPU_PER_RANK, Library
 from rankproof.collectives.evidence import Halt
 from rankproof.collectives.options import Options
+from rankproof.launch.joining import host_name
 from rankproof.units import Spans, members, merge_spans, name_ranks, spans_of
 from rankproof.version import __version__
 
@@ -19,7 +19,7 @@ _STEERING = re.compile(
 )
 _PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASS|PWD|AUTH|CRED|COOKIE|_RANK$|COORDINATOR|HOSTNAME|IBV_DEVICES$", re.I)
 _LOGIN = re.compile(r"//[^/\s]*@")
-_PER_RANK_OPTIONS = ("ranks", "timeout")
+_PER_RANK_OPTIONS = ("ranks", "timeout", "start_timeout")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,17 @@ class Roster:
         """Why some rank cannot run the sweep, if any cannot."""
         for reason, ranks in sorted(self.facts.get("objection", {}).items()):
             return reason if len(members(ranks)) == self.size else f"on {self.name(members(ranks))}: {reason}"
+        if shared := self._ranks_on_one_gpu():
+            return f"{self.name(shared)} are on the same GPU. {ONE_GPU_PER_RANK}"
         return None
+
+    def _ranks_on_one_gpu(self) -> list[int]:
+        """Some ranks of one host that have one GPU. Virtual GPUs of different hosts may share a UUID."""
+        gpus = [members(ranks) for ranks in self.facts.get("gpu", {}).values()]
+        crowded = sorted(ranks for ranks in gpus if len(ranks) > 1)
+        hosts = [set(ranks) for ranks in self.holders("host").values()] if crowded else []
+        together = (sorted(host.intersection(ranks)) for ranks in crowded for host in hosts)
+        return next((ranks for ranks in together if len(ranks) > 1), [])
 
     def name(self, ranks: Sequence[int]) -> str:
         """The ranks with their hosts."""
@@ -69,11 +79,16 @@ class Roster:
 
 
 def introduce(
-    ranks: Spans, size: int, device: str, libraries: Sequence[Library], options: Options, objection: str | None = None
+    ranks: Spans,
+    size: int,
+    device: str,
+    libraries: Sequence[Library],
+    options: Options,
+    objection: str | None = None,
+    more_facts: Mapping[str, str] | None = None,
 ) -> Roster:
     """These ranks' own entry. Facts under "plan:" must agree; those under "software:" and "variable:" should."""
-    host = (os.environ.get("RANKPROOF_HOST") or socket.gethostname()).encode(errors="replace").decode()
-    facts = {"host": host, "device": device, "plan:rankproof's version": __version__}
+    facts = {"host": host_name(), "device": device, **(more_facts or {}), "plan:rankproof's version": __version__}
     facts |= {f"software:{library.name}": library.version for library in libraries}
     facts["software:Python"] = platform.python_version()
     facts |= {"objection": objection} if objection else {}

@@ -56,7 +56,7 @@ def rank_commands(
         raise UsageError(
             f"{backend} runs between Macs joined by Thunderbolt, not on one machine: start it with "
             f"`mlx.launch --backend {backend.removeprefix('mlx-')} --hostfile FILE "
-            "-- /path/to/python -m rankproof sweep`"
+            "-- env /path/to/python -m rankproof sweep`"
         )
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}

@@ -55,18 +55,30 @@ class HubMailbox:
     def _listen(self, line: socket.socket) -> None:
         with suppress(OSError, ExchangeError):
             while True:
-                to, topic, length = _HEADER.unpack(_read_wrapped(line, _HEADER.size))
+                to, topic, length = _HEADER.unpack(read_wrapped(line, _HEADER.size))
                 self._route(to, topic.rstrip(b"\0"), _read(line, length))
 
 
 def mlx_address(backend: str, environ: Mapping[str, str] = os.environ) -> Address | None:
-    """Where rank 0 listened while MLX started, if that is known."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        if backend == "mlx-ring":
-            return _split(json.loads(Path(environ["MLX_HOSTFILE"]).read_bytes())[0][0])
-        if backend.startswith("mlx-jaccl"):
+    """Where rank 0 listens while MLX starts, if that is known."""
+    if backend == "mlx-ring":
+        return next(iter(ring_addresses(environ)), None)
+    if backend.startswith("mlx-jaccl"):
+        with suppress(ValueError, KeyError):
             return _split(environ.get("JACCL_COORDINATOR") or environ["MLX_JACCL_COORDINATOR"])
     return None
+
+
+def ring_addresses(environ: Mapping[str, str] = os.environ) -> list[Address]:
+    """The first address of each rank of MLX's TCP ring. Empty if its host file cannot be read."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        return [_split(addresses[0]) for addresses in json.loads(Path(environ["MLX_HOSTFILE"]).read_bytes())]
+    return []
+
+
+def listen_on(address: Address, backlog: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    return socket.create_server(address, family=family, backlog=backlog)
 
 
 def open_hub(address: Address, rank: int, size: int) -> HubMailbox | None:
@@ -83,14 +95,13 @@ def _split(address: str) -> Address:
 def _gather(address: Address, size: int) -> dict[int, socket.socket]:
     lines: dict[int, socket.socket] = {}
     deadline = time.monotonic() + _SECONDS_TO_GATHER
-    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    with suppress(OSError), socket.create_server(address, family=family, backlog=size) as server:
+    with suppress(OSError), listen_on(address, size) as server:
         while len(lines) < size - 1 and (left := deadline - time.monotonic()) > 0:
             server.settimeout(left)
             line = server.accept()[0]
             line.settimeout(left)
             with suppress(OSError, ExchangeError):
-                greeting, rank, world = _HELLO.unpack(_read_wrapped(line, _HELLO.size))
+                greeting, rank, world = _HELLO.unpack(read_wrapped(line, _HELLO.size))
                 if greeting == _GREETING and world == size and 0 < rank < size and rank not in lines:
                     lines[rank] = line
                     continue
@@ -115,14 +126,14 @@ def _dial(address: Address, rank: int, size: int) -> dict[int, socket.socket]:
         with suppress(OSError, ExchangeError):
             line.settimeout(3 * _SECONDS_TO_GATHER)
             line.sendall(wrap(_HELLO.pack(_GREETING, rank, size)))
-            if _read_wrapped(line, len(_GREETING)) == _GREETING:
+            if read_wrapped(line, len(_GREETING)) == _GREETING:
                 return {0: line}
         line.close()
         break
     return {}
 
 
-def _read_wrapped(line: socket.socket, length: int) -> bytes:
+def read_wrapped(line: socket.socket, length: int) -> bytes:
     return unwrap(_read(line, len(wrap(bytes(length)))))
 
 

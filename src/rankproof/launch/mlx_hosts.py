@@ -11,6 +11,7 @@ import msgspec
 
 from rankproof.backends.mlx_transport import is_mesh, is_ring
 from rankproof.errors import UsageError
+from rankproof.units import plural
 
 _LARGEST_FILE = 1 << 20
 
@@ -29,8 +30,8 @@ class HostFile:
     envs: list[str] = field(default_factory=list)
 
 
-def read_hostfile(path: Path) -> HostFile:
-    """Either of MLX's forms: a list of hosts, or an object that holds one."""
+def read_hostfile(path: Path, ranks: int | None = None) -> HostFile:
+    """Either of MLX's forms: a list of hosts, or an object that holds one. `ranks` is what -n asked for."""
     try:
         with path.open("rb") as file:
             content = file.read(_LARGEST_FILE).removeprefix(b"\xef\xbb\xbf")
@@ -50,6 +51,8 @@ def read_hostfile(path: Path) -> HostFile:
     for host in read.hosts:
         if not host.ssh or host.ssh.startswith("-"):
             raise UsageError(f"in {path}, {host.ssh!r} is not a host that ssh can be given")
+    if ranks not in (None, len(read.hosts)):
+        raise UsageError(f"-n is {ranks}, but the host file has {plural(len(read.hosts), 'host')}: leave -n out")
     return read
 
 
@@ -82,4 +85,5 @@ def mlx_launch_command(file: HostFile, backend: str, folder: Path, argv: Sequenc
     if launcher is None:
         raise UsageError('--hostfile needs mlx.launch: pip install mlx (on Linux: pip install "mlx[cpu]")')
     (path := folder / "hosts.json").write_bytes(msgspec.json.encode(file))
-    return [launcher, "--backend", backend.removeprefix("mlx-"), "--hostfile", str(path), "--", *argv]
+    # Before MLX 0.32, a first word that names a file is run as a Python script, even if it is the interpreter.
+    return [launcher, "--backend", backend.removeprefix("mlx-"), "--hostfile", str(path), "--", "env", *argv]

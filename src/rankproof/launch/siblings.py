@@ -1,4 +1,4 @@
-"""Ends stopped ranks of our own job, on which mlx.launch would wait for ever and torchrun for half a minute."""
+"""The other ranks of our own job that run on this host, found among its processes."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -14,7 +14,10 @@ _SECONDS_APART = 10
 
 
 def end_stopped_siblings(ranks: Collection[int]) -> None:
-    """Only processes that our own parent started along with us, with our command line, as one of these ranks."""
+    """On these, mlx.launch would wait for ever and torchrun for half a minute.
+
+    Only processes that our own parent started along with us, with our command line, as one of these ranks.
+    """
     me = psutil.Process()
     with suppress(psutil.Error):
         parent = me.parent()
@@ -26,14 +29,23 @@ def end_stopped_siblings(ranks: Collection[int]) -> None:
                         other.kill()
 
 
+def running_siblings() -> set[int]:
+    """The ranks, this one included, whose process has started on this host and is not stopped."""
+    me, ranks = psutil.Process(), set()
+    for other in psutil.process_iter():
+        with suppress(psutil.Error, UsageError):
+            alive = other.status() != psutil.STATUS_STOPPED
+            if alive and _is_twin(me, other) and (launcher := find_launcher(other.environ())):
+                ranks.add(launcher.rank)
+    return ranks
+
+
 def _waits_for_it(launcher: Launcher) -> bool:
     return launcher.name in ("torchrun", "mlx.launch") or is_under_gforker()
 
 
 def _is_twin(me: psutil.Process, other: psutil.Process) -> bool:
+    if other.cmdline() != me.cmdline() or abs(other.create_time() - me.create_time()) >= _SECONDS_APART:
+        return False
     mine, theirs = me.environ(), other.environ()
-    return (
-        other.cmdline() == me.cmdline()
-        and abs(other.create_time() - me.create_time()) < _SECONDS_APART
-        and all(mine.get(name) == theirs.get(name) for name in _JOB_VARIABLES)
-    )
+    return all(mine.get(name) == theirs.get(name) for name in _JOB_VARIABLES)

@@ -42,7 +42,7 @@ def print_report(report: Report, file: TextIO | None = None) -> None:
         if len(findings) > _SHOWN:
             console.print(f"\n... and {len(findings) - _SHOWN} more, which --json lists")
     console.print()
-    console.print(Text.assemble((report.verdict.upper(), _STYLES[report.verdict]), ": ", printable(report.summary)))
+    console.print(Text.assemble((report.heading, _STYLES[report.verdict]), ": ", printable(report.summary)))
     console.file.flush()
 
 

@@ -38,6 +38,7 @@ def locate_faults(crew: Crew, options: Options, ledger: Ledger, publish: Callabl
         prober.left += budget * (1 - _SHARE_FOR_SURVEY) / len(causes)
         search = Search(prober, hosts, cause, ledger)
         cause.blame = search.run()
+        prober.release_groups()
         for link in search.links.values():
             if link.wrong_calls or size <= 16:
                 add_link(links, link)

@@ -9,6 +9,7 @@ from rankproof.collectives.blame.results import Link
 from rankproof.collectives.evidence import Failure, Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.meaning import has_output
+from rankproof.collectives.plan.profiles import in_offered_form
 from rankproof.collectives.run.crew import Crew
 from rankproof.units import members
 
@@ -44,6 +45,13 @@ class Prober:
 
     def can_run(self, case: Case) -> bool:
         return self._crew.offer.lacks(case) is None
+
+    def release_groups(self) -> None:
+        self._crew.release_groups()
+
+    def runnable(self, cases: Iterable[Case]) -> list[Case]:
+        """Those that the library can make, each in the form that it offers."""
+        return list(filter(self.can_run, (in_offered_form(case, self._crew.offer) for case in cases)))
 
     def run(self, cases: Sequence[Case], calls: int, *, explain: bool | None = False) -> list[Probe]:
         """One round. Cases on disjoint groups run side by side."""

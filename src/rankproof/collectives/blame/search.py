@@ -82,7 +82,7 @@ class Search:
             powers = [step for bit in range(size.bit_length()) for step in (1 << bit, size - (1 << bit))]
             steps = range(1, size) if size <= _MOST_SHIFTS else [case.root + 1] * own + powers
             cases = [replace(message, root=step - 1) for step in dict.fromkeys(steps) if 0 < step < size]
-        links = self._repeat([each for each in cases if self._prober.can_run(each)], self._period)
+        links = self._repeat(self._prober.runnable(cases), self._period)
         if not any(link.wrong_calls for link in links.values()):
             self.links = self.links or links
             return None

@@ -11,7 +11,7 @@ from rankproof.units import KIB, MIB
 
 _SMALLEST, _LARGEST = 4 * KIB, 4 * MIB
 _CALLS, _TIMINGS = 2, 2
-# Each pair is a group that the library must keep until the end.
+# Each pair is a group, which takes about a second to set up on GPUs.
 _MOST_PAIRS = 120
 
 
@@ -23,7 +23,7 @@ def survey_links(prober: Prober, hosts: Hosts, size: int, *, timed: bool, explai
     for pair in _pairs(hosts):
         cases = on_pair(Case("broadcast", "int32", count), pair)
         if not all(map(prober.can_run, cases)):
-            cases = [case for case in on_pair(Case("send_recv", "int32", count), pair) if prober.can_run(case)]
+            cases = prober.runnable(on_pair(Case("send_recv", "int32", count), pair))
         for case in cases if prober.has_time else ():
             carried: Links = {}
             seconds = []
@@ -33,9 +33,10 @@ def survey_links(prober: Prober, hosts: Hosts, size: int, *, timed: bool, explai
                 count_links(carried, probes, prober.size)
                 failures += [probe.failure for probe in probes if probe.failure]
                 seconds.append(prober.last_seconds)
-            rate = round(len(carried) * _CALLS * case.size / max(min(seconds), 1e-9)) if timed else None
+            rate = round(len(carried) * _CALLS * case.size / max(min(seconds[1:]), 1e-9)) if timed else None
             for link in carried.values():
                 add_link(links, replace(link, bytes_per_second=rate))
+        prober.release_groups()
     return links, failures
 
 

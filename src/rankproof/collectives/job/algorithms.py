@@ -9,16 +9,19 @@ from rankproof.collectives.job.supervisor import supervise
 from rankproof.collectives.ledger import Ledger, OpAccount, Tally
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.forcing import check_forced
-from rankproof.collectives.plan.launches import Launch, list_launches
+from rankproof.collectives.plan.launches import Launch, asks_for_ll128, check_algorithms, list_launches
 from rankproof.collectives.results import SweepFinding, SweepReport
 from rankproof.collectives.verdict.conclude import conclude
-from rankproof.errors import UsageError, choose
+from rankproof.collectives.verdict.known import release_of
+from rankproof.errors import UsageError
 from rankproof.findings import Finding, Report, Table
 from rankproof.progress import Progress
 from rankproof.units import plural
 
 _DEFAULT = Launch("the default choice", (), (), ())
 _LEAST_EXPLAIN_SECONDS = 2.0
+# Earlier releases run the ring in place of an algorithm that is unavailable.
+_NCCL_REFUSES_SINCE = (2, 24)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class _Run:
     launch: Launch
     ledger: Ledger
     report: SweepReport
+
+    @property
+    def is_unavailable(self) -> bool:
+        """Whether the library refused the algorithm. NCCL returns from an empty call before it chooses one."""
+        return self.ledger.complete and not self.ledger.checked and not self.report.findings
 
 
 def prepare_joined(options: Options) -> None:
@@ -44,7 +52,7 @@ def sweep_algorithms(options: Options, progress: Progress) -> SweepReport:
     if options.algorithms is None:
         check_forced(options.forced)
         return _launch(options, progress)[1]
-    choose("value of --algorithms", options.algorithms, ("all",))
+    check_algorithms(options)
     launches, notes = _select(list_launches(options), options)
     share = options.duration and options.duration / (len(launches) + 1)
     runs: list[_Run] = []
@@ -87,11 +95,17 @@ def _select(launches: list[Launch], options: Options) -> tuple[list[Launch], lis
     """Leaves out, and says so, those that the user's variables or the profile rule out."""
     theirs = sorted({name for each in launches for name, _ in each.choice + each.switches if name in os.environ})
     notes = [f"you set {name}={os.environ[name]}, so every launch kept that" for name in theirs]
-    free = [each for each in launches if all(os.environ.get(name, value) == value for name, value in each.choice)]
+    free = [
+        each
+        for each in launches
+        if all(os.environ.get(name, value).lower() == value.lower() for name, value in each.choice)
+    ]
     reached = [each for each in free if options.profile == "deep" or each.is_plain]
     if len(reached) < len(free):
         others = plural(len(free) - len(reached), "algorithm")
         notes.append(f"{others} for non-blocking and uneven calls did not run: --profile deep makes such calls")
+    if options.backend == "nccl" and not asks_for_ll128():
+        notes.append("LL128 was not forced, since it can corrupt data without NVLink: NCCL_PROTO=LL128 asks for it")
     return reached, notes
 
 
@@ -117,17 +131,20 @@ class _Relay(Progress):
 
 def _merge(runs: list[_Run], missed: int, options: Options, notes: list[str]) -> SweepReport:
     assert options.ranks is not None
-    total = _add_ledgers([run.ledger for run in runs])
+    total = _add_ledgers([run.ledger for run in runs if run.launch is _DEFAULT or not run.is_unavailable])
     total.complete &= not missed
     report = conclude(total, options, options.ranks)
     findings = tuple(_once_each((run.launch, each) for run in runs for each in run.report.findings))
     warnings = {(each.title, each.summary): each for run in runs for each in run.report.warnings}
     notes += [f"{plural(missed, 'algorithm')} did not run"] * bool(missed)
-    if options.backend == "mpi":
+    forced = [run for run in runs if run.launch is not _DEFAULT]
+    if unavailable := [run.launch.name for run in forced if run.is_unavailable]:
+        notes.append(f"the library moved no data under {', '.join(unavailable)}, so nothing counts from there")
+    if _falls_back_in_silence(report):
         notes.append("where a forced algorithm does not suit a call, the library may use another without a word")
     report = replace(
         report,
-        title=f"{report.title}, {plural(len(runs) - 1, 'forced algorithm')}",
+        title=f"{report.title}, {plural(len(forced) - len(unavailable), 'forced algorithm')}",
         tables=(*report.tables, _table(runs)),
         notes=(*report.notes, *notes),
         warnings=tuple(_one_for_each_bug(warnings.values())),
@@ -137,6 +154,11 @@ def _merge(runs: list[_Run], missed: int, options: Options, notes: list[str]) ->
     counts = report.counts
     cases = f"{plural(counts.passed, 'case')} passed, {counts.failed:,} failed, {counts.unsupported:,} unsupported"
     return replace(report, verdict="fail", findings=findings, summary=f"{plural(len(findings), 'finding')}; {cases}")
+
+
+def _falls_back_in_silence(report: SweepReport) -> bool:
+    nccl = [release_of(library.version) for library in report.libraries if library.name == "NCCL"]
+    return report.backend == "mpi" or any(release < _NCCL_REFUSES_SINCE for release in nccl)
 
 
 def _add_ledgers(ledgers: list[Ledger]) -> Ledger:
@@ -199,7 +221,7 @@ def _table(runs: list[_Run]) -> Table:
         (
             run.launch.name,
             " ".join(f"{name}={value}" for name, value in run.launch.choice) or "-",
-            f"{run.report.counts.passed:,}",
+            "unavailable" if run.is_unavailable else f"{run.report.counts.passed:,}",
             f"{run.report.counts.failed:,}",
         )
         for run in runs

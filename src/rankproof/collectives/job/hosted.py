@@ -14,11 +14,13 @@ from typing import TypeVar
 
 import msgspec
 
+from rankproof.collectives.evidence import Halt
+from rankproof.collectives.job.halts import explain_exception
 from rankproof.collectives.job.joined import join
 from rankproof.collectives.options import Options
 from rankproof.collectives.results import SweepReport
 from rankproof.errors import UsageError
-from rankproof.findings import EXIT_USAGE, Report
+from rankproof.findings import EXIT_STATUS, EXIT_USAGE, Report
 from rankproof.launch.launchers import find_launcher
 from rankproof.progress import Progress
 
@@ -37,6 +39,10 @@ class News:
     report: SweepReport | None = None
     final: bool = False
     refusal: str | None = None
+    halt: Halt | None = None
+    """Why a rank stopped, if it could not make a report."""
+    started: int | None = None
+    """The rank that sends this, as soon as it runs."""
 
 
 def pack(value: object) -> str:
@@ -91,6 +97,7 @@ def main() -> int:
     try:
         if options is None or launcher is None:
             raise UsageError("a host could not read its orders: install the same release of rankproof on every host")
+        _tell(News(started=launcher.rank))
         # mpirun gives its input to rank 0 alone, and passes signals on by itself.
         if launcher.name == "mlx.launch":
             threading.Thread(target=_obey_input, name="input", daemon=True).start()
@@ -98,6 +105,9 @@ def main() -> int:
     except UsageError as error:
         _tell(News(refusal=str(error)))
         return EXIT_USAGE
+    except Exception as error:
+        _tell(News(halt=explain_exception(launcher.rank if launcher else 0, error)))
+        return EXIT_STATUS["inconclusive"]
 
 
 if __name__ == "__main__":

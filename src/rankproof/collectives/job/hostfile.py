@@ -9,13 +9,13 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from rankproof.collectives.evidence import Halt
-from rankproof.collectives.job.halts import INTERRUPTED, OWN_WORK_SECONDS
+from rankproof.collectives.job.halts import INTERRUPTED, OWN_WORK_SECONDS, Timeouts
 from rankproof.collectives.job.hosted import ALIVE, MARK, STOP, News, pack, unpack
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
@@ -23,25 +23,22 @@ from rankproof.collectives.results import SweepReport
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import UsageError
 from rankproof.findings import Counts, Verdict
+from rankproof.launch.joining import name_hosts
 from rankproof.launch.mlx_hosts import HostFile, choose_transports, mlx_launch_command, read_hostfile
+from rankproof.launch.mlx_joining import JACCL_CHECKS
 from rankproof.launch.signals import catch_interrupts
 from rankproof.progress import Progress
-from rankproof.units import plural
+from rankproof.units import name_ranks, plural, spans_of
 
 PYTHON_VARIABLE = "RANKPROOF_REMOTE_PYTHON"
 _SECONDS_TO_END = 15.0
+_EXIT = re.compile(r"Node with rank (\d+) exited with code (-?\d+)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def sweep_hosts(options: Options, progress: Progress) -> SweepReport:
     assert options.hostfile is not None
-    file = read_hostfile(Path(options.hostfile))
-    if options.ranks not in (None, len(file.hosts)):
-        raise UsageError(
-            f"-n is {options.ranks}, but the host file has {plural(len(file.hosts), 'host')}: leave -n out"
-        )
-    if options.algorithms or options.device:
-        raise UsageError("--hostfile runs MLX's transports, which take neither --algorithms nor --device")
+    file = read_hostfile(Path(options.hostfile), options.ranks)
     if len(file.hosts) == 1:
         return lone_rank(options)
     backends = choose_transports(file, options.backend)
@@ -90,7 +87,10 @@ class _Launch:
         self._options, self._file, self._progress, self._before = options, file, progress, before
         self._final: SweepReport | None = None
         self._interim = _without_report(options, file, Halt("silence", "no rank reported"))
-        self._refusal: str | None = None
+        self._refusals: list[str] = []
+        self._started: set[int] = set()
+        self._exits: dict[int, int] = {}
+        """The statuses that mlx.launch has told of, by rank, in the order that it did."""
         self._output: deque[str] = deque(maxlen=6)
 
     def run(self, interrupts: Callable[[], int]) -> SweepReport:
@@ -108,23 +108,54 @@ class _Launch:
                     # Its ssh sessions go with it, and the ranks with them.
                     with suppress(ProcessLookupError, PermissionError):
                         os.killpg(process.pid, signal.SIGKILL)
+        if self._final is not None and self._final.never_joined:
+            return replace(self._final, notes=(f"look at {self._name(self._final.never_joined)}", *self._final.notes))
         if self._final is not None:
             return self._final
-        if self._refusal is not None:
-            raise UsageError(self._refusal)
-        hint = f"every host needs rankproof and mlx in {python}; {PYTHON_VARIABLE} names another interpreter"
-        notes = [*(f"| {line[:200]}" for line in self._output), *[hint] * (not self._interim.libraries)]
-        return replace(self._interim, notes=(*self._interim.notes, *notes))
+        if self._refusals:
+            # One host's failure breaks the others' start too, so each is heard, and the advice that they share once.
+            lines = dict.fromkeys(line for refusal in self._refusals for line in refusal.splitlines())
+            raise UsageError("\n".join(sorted(lines, key=lambda line: line.startswith(" "))))
+        output = tuple(f"| {line[:200]}" for line in self._output)
+        if self._interim.libraries or interrupts():
+            return replace(self._interim, notes=(*self._interim.notes, *output))
+        return _without_report(self._options, self._file, self._explain_failed_start(python, output))
+
+    def _explain_failed_start(self, python: str, output: tuple[str, ...]) -> Halt:
+        """mlx.launch kills the rest when one rank exits, so the first to do so is the one to look at."""
+        ranks = list(self._exits)[:1] or [rank for rank in range(len(self._file.hosts)) if rank not in self._started]
+        if self._exits:
+            text = f"{self._name(ranks)} exited with status {self._exits[ranks[0]]} before the first case"
+        else:
+            text = f"{self._name(ranks)} did not start" if ranks else "the ranks started, but none reported"
+        if started := self._started.difference(ranks):
+            text += f"; {self._name(started)} had started"
+        advice: tuple[str, ...] = ()
+        if not self._started.issuperset(ranks):
+            advice = (
+                "check that ssh reaches every host without asking for anything",
+                f"every host needs rankproof and mlx in {python}; {PYTHON_VARIABLE} names another interpreter",
+            )
+        elif "jaccl" in self._options.backend:
+            advice = JACCL_CHECKS
+        return Halt("silence", text, missing=spans_of(ranks), details=(*output, *advice))
+
+    def _name(self, ranks: Collection[int]) -> str:
+        return f"{name_ranks(ranks)} ({name_hosts([self._file.hosts[rank].ssh for rank in ranks])})"
 
     def _follow(self, process: "subprocess.Popen[bytes]", interrupts: Callable[[], int]) -> None:
         assert process.stdin and process.stdout and process.stderr
         os.set_blocking(process.stdin.fileno(), False)
         streams = {process.stdout.fileno(): b"", process.stderr.fileno(): b""}
         # The ranks' own watchdogs fire long before this.
-        patience = self._options.timeout + 3 * OWN_WORK_SECONDS
+        timeouts = Timeouts.of(self._options)
+        patience = max(timeouts.call, timeouts.join) + 3 * OWN_WORK_SECONDS
         heard = told = time.monotonic()
         ending: float | None = None
-        while streams and interrupts() < 2 and time.monotonic() < (ending or heard + patience):
+        first_start = heard + timeouts.join
+        while streams and interrupts() < 2:
+            if time.monotonic() > (ending or (heard + patience if self._started else first_start)):
+                break
             for stream in select.select(list(streams), [], [], 0.2)[0]:
                 heard = time.monotonic()
                 data = os.read(stream, 1 << 16)
@@ -133,7 +164,7 @@ class _Launch:
                     self._hear(line.decode(errors="replace").strip())
                 if not data:
                     del streams[stream]
-            if ending is None and (interrupts() or self._final or self._refusal):
+            if ending is None and (interrupts() or self._final or self._refusals):
                 ending = time.monotonic() + _SECONDS_TO_END
                 if interrupts() and self._options.backend == "mlx-mpi":
                     os.killpg(process.pid, signal.SIGINT)
@@ -146,9 +177,16 @@ class _Launch:
         if MARK not in line:
             if (line := _COLOUR.sub("", line).strip(". ")) and self._final is None:
                 self._output.append(line)
+                if (ended := _EXIT.search(line)) and int(ended[1]) < len(self._file.hosts):
+                    self._exits.setdefault(int(ended[1]), int(ended[2]))
             return
         news = unpack(line.partition(MARK)[2], News) or News()
-        self._refusal = self._refusal or news.refusal
+        if news.started is not None:
+            self._started.add(news.started)
+        if news.refusal is not None and news.refusal not in self._refusals:
+            self._refusals.append(news.refusal)
+        if news.halt is not None and self._final is None:
+            self._final = _without_report(self._options, self._file, news.halt)
         if news.label is not None:
             self._progress.update(f"{self._options.backend}: {news.label}", news.fraction, 1)
         if news.report is not None and not news.final:

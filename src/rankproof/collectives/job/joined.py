@@ -1,12 +1,14 @@
 """A sweep as one rank of a job that another launcher started."""
 
+import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rankproof.backends.catalog import open_backend
+from rankproof.backends.catalog import CATALOG, load_backend, open_backend
 from rankproof.backends.protocol import Backend, Mailbox
 from rankproof.collectives.evidence import Halt
-from rankproof.collectives.job.member import check_device, check_world, library_timeout, take_part
+from rankproof.collectives.job.halts import OWN_WORK_SECONDS, Timeouts, explain_exception, explain_start_failure
+from rankproof.collectives.job.member import ObjectionError, check_device, check_world, take_part
 from rankproof.collectives.job.reporter import Reporter
 from rankproof.collectives.job.watchdog import Watchdog
 from rankproof.collectives.ledger import Ledger
@@ -16,15 +18,20 @@ from rankproof.collectives.results import SweepReport
 from rankproof.collectives.run.pulse import PULSE_BYTES, Phase, Pulse
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import UsageError
+from rankproof.internal_errors import first_line
 from rankproof.launch.exchange import Exchange, ExchangeError, open_exchange
 from rankproof.launch.gforker import is_under_gforker, print_only_ascii
 from rankproof.launch.hub import mlx_address, open_hub
+from rankproof.launch.joining import JoinError, host_name
 from rankproof.launch.launchers import Launcher, share_rank_with_torch
 from rankproof.launch.memory import available_memory
 from rankproof.launch.signals import catch_interrupts
 from rankproof.launch.streams import drain_output
 from rankproof.progress import Progress
 from rankproof.units import spans_of
+
+# A launcher kills the rest when one rank exits, so those with nothing to say leave this long for the one that reports.
+_SECONDS_TO_REPORT = 3.0
 
 
 @dataclass(frozen=True)
@@ -44,33 +51,54 @@ class Post:
 def join(launcher: Launcher, options: Options, progress: Progress) -> SweepReport:
     """Every rank returns the same report, and rank 0 gives it to `progress`. A hang ends the process."""
     check_device(options)
+    # An MPI rank that left now would keep the others in MPI_Init, so it shares its objection with them instead.
+    if not options.backend.endswith("mpi") and (reason := launcher.contradiction(options.ranks, launcher.size)):
+        raise UsageError(reason)
     if is_under_gforker():
         print_only_ascii()
     rank, size = launcher.rank, launcher.size or launcher.rank + 1
     pulse, reporter = Pulse(bytearray(PULSE_BYTES)), Reporter(Ledger(), options, progress, rank, size)
     if rank == 0:
         reporter.keep_up()
-    with ExitStack() as stack:
-        post = Post(pulse, reporter, Watchdog(pulse, rank, size, options.timeout, reporter))
-        with post.watchdog as watchdog:
-            backend = _enter(launcher, options, watchdog)
-            if backend.size == 1:
-                reporter.finish(report := lone_rank(options))
-                return report
-            # Only now: while a library starts it may hold the GIL, and a signal must still end the process.
-            watchdog.interrupts = stack.enter_context(catch_interrupts(and_quit=True))
-            mailbox = _side_channel(backend, options, stack)
-            exchange = open_exchange(backend, mailbox)
-            watchdog.connect(mailbox)
-            objection = _objection(launcher, options, backend.size)
-            report = sweep_at(post, backend, exchange, options, progress, objection)
-            try:
-                if rank == 0:
-                    reporter.finish(report)
-                    drain_output()
-            finally:
-                take_leave(post, exchange)
-        backend.close()
+    post = Post(pulse, reporter, Watchdog(pulse, rank, size, Timeouts.of(options), reporter))
+    try:
+        with ExitStack() as stack:
+            with post.watchdog:
+                backend = _enter(launcher, options, post)
+                report = _sweep_and_report(launcher, post, backend, options, progress, stack)
+            backend.close()
+    except JoinError as error:
+        return _report_absence(error, launcher, options, reporter)
+    return report
+
+
+def _sweep_and_report(
+    launcher: Launcher, post: Post, backend: Backend, options: Options, progress: Progress, stack: ExitStack
+) -> SweepReport:
+    """`stack` takes what must outlast the watchdog."""
+    if backend.size == 1:
+        post.reporter.finish(report := lone_rank(options))
+        return report
+    try:
+        mailbox = _side_channel(backend, options, stack)
+        # Only now: while a library starts it may hold the GIL, and a signal must still end the process.
+        post.watchdog.interrupts = stack.enter_context(catch_interrupts(and_quit=True))
+        post.watchdog.timeouts = Timeouts.of(options)
+        post.pulse.mark(0, Phase.EXCHANGING)
+        exchange = open_exchange(backend, mailbox)
+        post.watchdog.connect(mailbox)
+        report = sweep_at(post, backend, exchange, options, progress, _objection(launcher, options, backend.size))
+    except (UsageError, JoinError):
+        raise
+    except Exception as error:
+        # Leaving by an exception would look like a crash to the other ranks.
+        post.watchdog.give_up(explain_exception(backend.rank, error))
+    try:
+        if backend.rank == 0:
+            post.reporter.finish(report)
+            drain_output()
+    finally:
+        take_leave(post, exchange)
     return report
 
 
@@ -103,10 +131,10 @@ def sweep_at(
             interrupted=lambda: watchdog.interrupts() > 0,
             keep_pending=lambda failures: setattr(watchdog, "pending", failures),
         )
-    except UsageError:
+    except ObjectionError:
         raise
     except Exception as error:
-        watchdog.give_up(_explain_breakdown(rank, error, post.pulse))
+        watchdog.give_up(_explain_breakdown(backend, error, post.pulse))
     report = conclude(ledger, options, backend.size)
     watchdog.reported(report.exit_status)
     return report
@@ -118,32 +146,55 @@ def take_leave(post: Post, exchange: Exchange) -> None:
         exchange.combine(_Reported(), lambda mine, theirs: mine)
 
 
-def _explain_breakdown(rank: int, error: Exception, pulse: Pulse) -> Halt:
-    """Damage to our own messages, or an error in passing them, is a fault of the transport like any other."""
-    where, me = pulse.read(), spans_of([rank])
-    what = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+def _explain_breakdown(backend: Backend, error: Exception, pulse: Pulse) -> Halt:
+    """Damage to our own messages, or the library's error in passing them, is a fault of the transport."""
+    where, rank, me = pulse.read(), backend.rank, spans_of([backend.rank])
     if isinstance(error, ExchangeError):
         text = f"on rank {rank}, {error}: the transport damaged the results that the ranks exchange"
         return Halt("unexplained", text, me, trial=where.trial, serial=where.serial)
-    if where.phase == Phase.EXCHANGING:
-        text = f"rank {rank} could not exchange results with the others: {what}"
+    if where.phase == Phase.EXCHANGING and isinstance(error, backend.errors):
+        text = f"rank {rank} could not exchange results with the others: {type(error).__name__}: {first_line(error)}"
         return Halt("error", text, me, trial=where.trial, serial=where.serial)
-    return Halt("silence", f"rank {rank} could not go on: {what}", missing=me)
+    return explain_exception(rank, error)
 
 
-def _enter(launcher: Launcher, options: Options, watchdog: Watchdog) -> Backend:
+def _enter(launcher: Launcher, options: Options, post: Post) -> Backend:
+    watchdog, timeouts = post.watchdog, Timeouts.of(options)
     if options.backend in ("gloo", "nccl", "jax"):
         share_rank_with_torch(launcher)
     try:
-        backend = open_backend(options.backend, library_timeout(options), options.device)
-    except UsageError:
+        watchdog.timeouts = replace(timeouts, join=max(timeouts.join, OWN_WORK_SECONDS))
+        load_backend(options.backend)
+        post.pulse.mark(0, Phase.CONNECTING)
+        # A back end that counts the ranks can say more than the watchdog. It waits for the store, rank 0 and the rest.
+        counts = CATALOG[options.backend].counts_arrivals
+        watchdog.timeouts = replace(timeouts, join=3 * timeouts.join + OWN_WORK_SECONDS) if counts else timeouts
+        backend = open_backend(options.backend, timeouts.library, options.device, arrival=timeouts.join)
+        watchdog.size = backend.size
+        watchdog.abort_with(backend)
+        check_world(backend, options.backend, launcher.size)
+    except UsageError as error:
+        hint = "" if options.ranks is None else f"\n  {launcher.how_to_leave}"
+        raise UsageError(f"on rank {launcher.rank} ({host_name()}): {error}{hint}") from error
+    except JoinError:
         raise
     except Exception as error:
-        watchdog.give_up(Halt("silence", f"rank {launcher.rank} could not join the job: {error}".partition("\n")[0]))
-    watchdog.size = backend.size
-    watchdog.abort_with(backend)
-    check_world(backend, options.backend, launcher.size)
+        watchdog.give_up(explain_start_failure(launcher.rank, error))
     return backend
+
+
+def _report_absence(error: JoinError, launcher: Launcher, options: Options, reporter: Reporter) -> SweepReport:
+    """Of the ranks that have found each other, rank 0 reports, or else the last."""
+    rank, halt = launcher.rank, explain_start_failure(launcher.rank, error)
+    if options.ranks is not None:
+        halt = replace(halt, details=(*halt.details, launcher.how_to_leave))
+    reporter.size = error.size
+    if rank == (0 if 0 in error.present else max(error.present)):
+        reporter.report(halt, [], alone=rank not in (0, error.size - 1) and 2 * len(error.present) <= error.size)
+        drain_output()
+    else:
+        time.sleep(_SECONDS_TO_REPORT)
+    return conclude(Ledger(halts=[halt]), options, error.size)
 
 
 def _side_channel(backend: Backend, options: Options, stack: ExitStack) -> Mailbox | None:
@@ -156,8 +207,8 @@ def _side_channel(backend: Backend, options: Options, stack: ExitStack) -> Mailb
 
 def _objection(launcher: Launcher, options: Options, size: int) -> str | None:
     """Why this rank cannot run the sweep. It is shared and not raised, or the others would wait for this one."""
-    if options.ranks not in (None, size):
-        return f"-n is {options.ranks}, but {launcher.name} started {size} ranks: leave -n out"
+    if reason := launcher.contradiction(options.ranks, size):
+        return reason
     try:
         check_fits(options, size, launcher.local_size, available_memory())
     except UsageError as error:

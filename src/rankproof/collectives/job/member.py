@@ -17,9 +17,8 @@ from rankproof.launch.exchange import Exchange
 from rankproof.units import plural
 
 
-def library_timeout(options: Options) -> float:
-    """Long enough that our watchdog, which names the case, always fires before the library's own."""
-    return 4 * options.timeout + 600
+class ObjectionError(UsageError):
+    """Some rank cannot run the sweep. Every rank raises this at the same point, so all may leave."""
 
 
 def check_world(backend: Backend, name: str, expected: int | None) -> None:
@@ -49,12 +48,13 @@ def take_part(
 ) -> None:
     """Returns with the ranks in step and the same ledger on each. If any rank has an objection, all raise it."""
     rank = backend.rank
-    mine = introduce(((rank, rank + 1),), backend.size, backend.device, backend.libraries, options, objection)
+    me = ((rank, rank + 1),)
+    mine = introduce(me, backend.size, backend.device, backend.libraries, options, objection, backend.facts)
     pulse.mark(0, Phase.EXCHANGING)
     ledger.roster = roster = exchange.combine(mine, Roster.merge)
     pulse.mark(0, Phase.CHECKING)
     if (refusal := roster.objection()) is not None:
-        raise UsageError(refusal)
+        raise ObjectionError(refusal)
     publish()
     if (halt := find_disagreement(roster)) is not None:
         ledger.add_halt(halt)

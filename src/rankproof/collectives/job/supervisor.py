@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from rankproof.collectives.evidence import Failure, Halt
 from rankproof.collectives.job.folder import SUPERVISOR, JobFolder
-from rankproof.collectives.job.halts import INTERRUPTED, explain_crash, explain_stall, patience
+from rankproof.collectives.job.halts import INTERRUPTED, Timeouts, explain_crash, explain_stall, patience
 from rankproof.collectives.job.member import check_device
 from rankproof.collectives.job.reporter import Reporter
 from rankproof.collectives.ledger import Ledger
@@ -18,7 +18,6 @@ from rankproof.launch.commands import exposure
 from rankproof.launch.local import LocalJob
 from rankproof.launch.signals import catch_interrupts
 from rankproof.progress import Progress
-from rankproof.units import spans_of
 
 _WORKER = (sys.executable, "-P", "-m", "rankproof.collectives.job.worker")
 _TICK = 0.05
@@ -56,6 +55,7 @@ class _Watch:
         self._pulses = [self._folder.open_pulse(rank) for rank in range(job.ranks)]
         self._output: deque[str] = deque(maxlen=5)
         self._reporter = Reporter(ledger, options, progress, 0, job.ranks)
+        self._timeouts = Timeouts.of(options)
         self._beats: list[int] = []
         self._idle = 0.0
         self._asked_at: float | None = None
@@ -71,7 +71,8 @@ class _Watch:
                 return self._see_out(result)
             self._take_news()
             # Time in which this process itself was suspended says nothing about the ranks.
-            halt = self._find_death() or self._find_interrupt() or self._find_stall(min(time.monotonic() - before, 1))
+            elapsed = min(time.monotonic() - before, 1)
+            halt = self._find_trouble() or self._find_death() or self._find_interrupt() or self._find_stall(elapsed)
         self._job.stop()
         if (result := self._folder.receive("result")) is not None:
             return self._see_out(result)
@@ -103,6 +104,13 @@ class _Watch:
             self._progress.say(line)
             self._output.append(line)
 
+    def _find_trouble(self) -> Halt | None:
+        """What a rank that has given up says of itself."""
+        trouble: Halt | UsageError | None = self._folder.receive("trouble")
+        if isinstance(trouble, UsageError):
+            raise trouble
+        return trouble
+
     def _find_death(self) -> Halt | None:
         job = self._job
         dead = [rank for rank in job.ended if self._pulses[rank].phase != Phase.DONE]
@@ -113,14 +121,6 @@ class _Watch:
             dead = [rank for rank in job.ended + gone if self._pulses[rank].phase != Phase.DONE]
         if not dead:
             return None
-        if (trouble := self._folder.receive("trouble")) is not None:
-            rank, is_usage, text = trouble
-            if is_usage:
-                raise UsageError(text)
-            *where, what = text.strip().splitlines()
-            return Halt(
-                "silence", f"rank {rank} could not go on: {what}", missing=spans_of([rank]), details=tuple(where[-4:])
-            )
         how = job.how_it_ended(dead[0])
         self._output.extend(line for line in job.new_output() if line.strip("= "))
         output = tuple(f"| {line[:200]}" for line in self._output)
@@ -132,7 +132,7 @@ class _Watch:
         if self._asked_at is None:
             self._asked_at = time.monotonic()
             self._folder.ask_to_stop()
-        starting = any(pulse.phase == Phase.STARTING for pulse in self._pulses)
+        starting = any(pulse.phase in (Phase.STARTING, Phase.CONNECTING) for pulse in self._pulses)
         if count > 1 or starting or time.monotonic() - self._asked_at > _SECONDS_TO_STOP:
             return INTERRUPTED
         return None
@@ -142,9 +142,9 @@ class _Watch:
         beats = [pulse.beat for pulse in pulses]
         self._idle = self._idle + elapsed if beats == self._beats else 0.0
         self._beats = beats
-        if self._idle < min(self._options.timeout, 1):
+        if self._idle < min(self._timeouts.call, self._timeouts.join, 1):
             return None
         heard = {rank: pulse.read() for rank, pulse in enumerate(pulses) if not self._job.is_stopped(rank)}
-        if self._idle < (limit := patience(self._options.timeout, heard.values())):
+        if self._idle < (limit := patience(self._timeouts, heard.values())):
             return None
         return explain_stall(range(len(pulses)), heard, limit, silent="is stopped, as by SIGSTOP or a debugger")

@@ -18,11 +18,23 @@ import msgspec
 
 from rankproof.backends.protocol import Backend, Mailbox
 from rankproof.collectives.evidence import Failure, Halt
-from rankproof.collectives.job.halts import INTERRUPTED, OWN_WORK_SECONDS, explain_departure, explain_stall, patience
+from rankproof.collectives.job.halts import (
+    INTERRUPTED,
+    OWN_WORK_SECONDS,
+    Timeouts,
+    explain_departure,
+    explain_exception,
+    explain_stall,
+    explain_start_failure,
+    patience,
+)
 from rankproof.collectives.run.pulse import Phase, Pulse, Whereabouts
+from rankproof.findings import EXIT_STATUS
 from rankproof.launch.courier import Courier
 from rankproof.launch.gforker import is_under_gforker
-from rankproof.launch.siblings import end_stopped_siblings
+from rankproof.launch.joining import JoinError, host_name
+from rankproof.launch.launchers import local_size
+from rankproof.launch.siblings import end_stopped_siblings, running_siblings
 from rankproof.launch.streams import drain_output
 from rankproof.units import members, name_ranks
 
@@ -72,17 +84,15 @@ class Watchdog:
         pulse: Pulse,
         rank: int,
         size: int,
-        timeout: float,
+        timeouts: Timeouts,
         reporter: Reporter,
         *,
-        arrival: float = OWN_WORK_SECONDS,
         owns_process: bool = True,
     ) -> None:
-        """`arrival` is how long the other ranks may take to join."""
-        self.size = size
+        self.size, self.timeouts = size, timeouts
         self.interrupts: Callable[[], int] = lambda: 0
         self.pending: list[Failure] = []
-        self._pulse, self._rank, self._timeout, self._arrival = pulse, rank, timeout, arrival
+        self._pulse, self._rank = pulse, rank
         self._reporter, self._owns_process = reporter, owns_process
         self._abort: Callable[[int], NoReturn] = os._exit
         self._abort_ends_all = False
@@ -120,7 +130,7 @@ class Watchdog:
         """From the main thread, when it cannot go on."""
         self._halt = halt
         self._thread.join()
-        self._abort(1)
+        self._abort(EXIT_STATUS["inconclusive"])
 
     def reported(self, status: int) -> None:
         """The verdict stands from here on: a hang on the way out only ends the process."""
@@ -131,12 +141,26 @@ class Watchdog:
         return _SECONDS_TO_ANSWER + self.size / 500
 
     def _watch(self) -> None:
+        try:
+            self._keep_watch()
+        except Exception as error:
+            # With no watchdog the job could hang for ever, and the report itself may be what failed.
+            halt = explain_exception(self._rank, error)
+            try:
+                self._reporter.report(halt, [], alone=self._rank != 0)
+            except Exception:
+                print(f"INCONCLUSIVE: {halt.text}", *halt.details, sep="\n", file=sys.stderr)
+            drain_output()
+            self._abort(EXIT_STATUS["inconclusive"])
+
+    def _keep_watch(self) -> None:
         while self._tick():
             troubled = self._is_in_trouble()
             if self._status is not None:
                 # Until rank 0 is done, it may still be writing the report.
                 written = self._rank == 0 and self._pulse.phase == Phase.DONE
-                if self._clock - self._moved_at > self._timeout + (_SECONDS_TO_REPORT if written else OWN_WORK_SECONDS):
+                limit = self.timeouts.call + (_SECONDS_TO_REPORT if written else OWN_WORK_SECONDS)
+                if self._clock - self._moved_at > limit:
                     self._leave(self._status)
                 continue
             alarmed = self._listen(troubled)
@@ -167,7 +191,7 @@ class Watchdog:
         return True
 
     def _patience(self, ranks: list[Whereabouts]) -> float:
-        return patience(self._timeout, ranks, self._arrival)
+        return patience(self.timeouts, ranks)
 
     def _is_in_trouble(self) -> bool:
         idle = self._clock - self._moved_at
@@ -282,9 +306,19 @@ class Watchdog:
             return explain_departure(unheard, heard) if started or not given else given
         if given and not erred:
             return given
+        if idle > limit and self._pulse.phase == Phase.CONNECTING and self._pulse.read().trial is None:
+            return self._explain_slow_start(limit)
         if given or idle > limit:
             return explain_stall(asked, heard, limit)
         return INTERRUPTED if signalled > _SECONDS_TO_STOP and not erred else None
+
+    def _explain_slow_start(self, waited: float) -> Halt:
+        """Until the library has started there is no side channel, and only this host's processes can be counted."""
+        here = running_siblings() | {self._rank}
+        missing = set(range(self.size)) - here if local_size() == self.size or is_under_gforker() else set()
+        return explain_start_failure(
+            self._rank, JoinError(dict.fromkeys(here, host_name()), missing, self.size, waited)
+        )
 
     def _leave(self, status: int, missing: tuple[int, ...] = (), *, follows: bool = False) -> NoReturn:
         end_stopped_siblings(missing)

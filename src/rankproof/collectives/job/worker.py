@@ -1,12 +1,13 @@
 """The program of a rank that `supervisor.py` launched."""
 
-import os
 import time
-import traceback
+from typing import NoReturn
 
-from rankproof.backends.catalog import open_backend
+from rankproof.backends.catalog import load_backend, open_backend
+from rankproof.collectives.evidence import Halt
 from rankproof.collectives.job.folder import SUPERVISOR, JobFolder
-from rankproof.collectives.job.member import check_world, library_timeout, take_part
+from rankproof.collectives.job.halts import Timeouts, explain_exception, explain_start_failure
+from rankproof.collectives.job.member import check_world, take_part
 from rankproof.collectives.run.pulse import Phase
 from rankproof.errors import UsageError
 from rankproof.launch.exchange import TreeExchange
@@ -20,10 +21,17 @@ def main() -> None:
     folder = JobFolder(path, rank)
     try:
         _work(folder, rank)
+    except UsageError as error:
+        _give_up(folder, UsageError(str(error)))
     except Exception as error:
-        text = str(error) if isinstance(error, UsageError) else traceback.format_exc()
-        folder.send(SUPERVISOR, "trouble", (rank, isinstance(error, UsageError), text))
-        os._exit(2)  # An orderly exit would wait for the other ranks.
+        _give_up(folder, explain_exception(rank, error))
+
+
+def _give_up(folder: JobFolder, trouble: Halt | UsageError) -> NoReturn:
+    """The supervisor ends this process. Leaving by itself would break the others' calls, and look like a fault."""
+    folder.send(SUPERVISOR, "trouble", trouble)
+    while True:
+        time.sleep(60)
 
 
 def _work(folder: JobFolder, rank: int) -> None:
@@ -31,7 +39,12 @@ def _work(folder: JobFolder, rank: int) -> None:
     while (order := folder.receive("order")) is None:
         time.sleep(0.005)
     options, ledger = order
-    backend = open_backend(options.backend, library_timeout(options), options.device)
+    load_backend(options.backend)
+    pulse.mark(0, Phase.CONNECTING)
+    try:
+        backend = open_backend(options.backend, Timeouts.of(options).library, options.device)
+    except (RuntimeError, OSError) as error:
+        _give_up(folder, explain_start_failure(rank, error))
     check_world(backend, options.backend, options.ranks)
     due, activity = 0.0, ""
 

@@ -27,7 +27,12 @@ _U = np.uint64
 
 @cache
 def why_inexact(dtype: str, reduction: str | None, size: int) -> str | None:
-    """Why no payload makes this reduction exact, if none does."""
+    """Why no payload makes this reduction exact, if none does.
+
+    An average's inputs are k * size for whole numbers k. A library may multiply each by a rounded 1 / size, which gives
+    k * (1 + e), and may add that to a partial sum s before it rounds, as NCCL does. If k and s have one sign, the error
+    k * e is at most e times the true sum s + k, so with |e| <= 2 ** -(digits + 1) it is rounded away, in any order.
+    """
     if reduction != "avg":
         return None
     digits = DTYPES[dtype].digits
@@ -35,6 +40,11 @@ def why_inexact(dtype: str, reduction: str | None, size: int) -> str | None:
     errors = [_reciprocal_error(size, bits) * 2 ** (digits + 1) for bits in {digits, max(digits, 24)}]
     exact = 2**digits >= 8 * size and max(errors) <= 1
     return None if exact else f"an average of {size} ranks cannot be checked exactly"
+
+
+def has_one_sign(reduction: str | None, size: int) -> bool:
+    """Whether all ranks' values at a position must share their sign. 1 / size is exact only for a power of two."""
+    return reduction == "avg" and size.bit_count() > 1
 
 
 def _reciprocal_error(size: int, digits: int) -> Fraction:
@@ -170,7 +180,9 @@ class Recipe:
         if unsigned:
             return magnitude
         signed = magnitude.astype(np.int64)
-        return np.where(active & ((drawn * _U(0x9E3779B97F4A7C15)) >> _U(63) == 1), -signed, signed)
+        # Where terms cancel, the error of a rounded 1 / size would survive: see `why_inexact`.
+        signs = shared if has_one_sign(rule, self.size) else drawn
+        return np.where(active & ((signs * _U(0x9E3779B97F4A7C15)) >> _U(63) == 1), -signed, signed)
 
     def _contenders(self, lead: Array, active: Array, drawn: Array) -> Array:
         """For max and min: the lead tends to win, and ranks that sit out hold the worst value."""

@@ -50,7 +50,10 @@ def steered_op(variables: Iterable[tuple[str, str]]) -> str | None:
 
 def reached_by(variables: Iterable[tuple[str, str]]) -> Callable[[Case], bool]:
     """Whether a case runs the algorithm that these force."""
-    match = next(filter(None, (_SELECTOR.fullmatch(name) for name, _ in variables)), None)
+    chosen = dict(variables)
+    if chosen.get("NCCL_ALGO", "Ring") != "Ring":
+        return lambda case: not case.uneven  # torch makes those of broadcasts and reduces, which have only the ring.
+    match = next(filter(None, map(_SELECTOR.fullmatch, chosen)), None)
     if match is None:
         return lambda case: True
     blocks, (op, api) = not match[1], COLLECTIVES[match[2].lower()]

@@ -1,6 +1,7 @@
 """The launches that `--algorithms all` makes: one for each algorithm that the library offers."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -9,18 +10,14 @@ from dataclasses import dataclass, replace
 from rankproof.cases import OPS, Case
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.forcing import MPICH_SWITCHES, OPEN_MPI_SWITCHES, Variables, reached_by, steered_op
-from rankproof.errors import UsageError
+from rankproof.errors import UsageError, choose
 
 _GATHERING = ("all_reduce", "all_gather", "reduce_scatter")
-# NCCL cannot be asked. Its ring and tree take any protocol, and the others have only Simple.
+# NCCL cannot be asked. PAT needs one GPU per host, and NVLSTree and CollNet several hosts, so none of those runs here.
 _NCCL = {
     "Ring": ((*_GATHERING, "broadcast", "reduce"), ("Simple", "LL", "LL128")),
     "Tree": (("all_reduce",), ("Simple", "LL", "LL128")),
-    "PAT": (("all_gather", "reduce_scatter"), ("Simple",)),
     "NVLS": (_GATHERING, ("Simple",)),
-    "NVLSTree": (("all_reduce",), ("Simple",)),
-    "CollnetDirect": (_GATHERING, ("Simple",)),
-    "CollnetChain": (("all_reduce",), ("Simple",)),
 }
 
 
@@ -39,19 +36,30 @@ class Launch:
         return reached_by(self.choice)(Case(self.ops[0], "int32", 1))
 
 
-def list_launches(options: Options) -> list[Launch]:
-    """Those for the ops that the options ask for."""
+def check_algorithms(options: Options) -> None:
+    choose("value of --algorithms", options.algorithms or "", ("all",))
     if options.backend not in ("mpi", "nccl"):
         raise UsageError(f"--algorithms needs the mpi or nccl back end: {options.backend} has no switch to force one")
+
+
+def list_launches(options: Options) -> list[Launch]:
+    """Those for the ops that the options ask for."""
     asked = options.ops or OPS
     offered = _nccl_launches() if options.backend == "nccl" else _mpi_launches()
     launches = (replace(each, ops=tuple(op for op in each.ops if op in asked)) for each in offered)
     return sorted((each for each in launches if each.ops), key=lambda each: OPS.index(each.ops[0]))
 
 
+def asks_for_ll128() -> bool:
+    """Naming LL128 skips NCCL's check that the hardware suits it, and without NVLink it can corrupt data."""
+    return os.environ.get("NCCL_PROTO", "").lower() == "ll128"
+
+
 def _nccl_launches() -> Iterator[Launch]:
     for algorithm, (ops, protocols) in _NCCL.items():
         for protocol in protocols:
+            if protocol == "LL128" and not asks_for_ll128():
+                continue
             yield Launch(f"{algorithm} {protocol}", (("NCCL_ALGO", algorithm), ("NCCL_PROTO", protocol)), (), ops)
 
 

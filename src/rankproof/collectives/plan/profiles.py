@@ -1,7 +1,7 @@
 """The cases of the `quick` and `standard` profiles, and of `--sizes`: plain blocking calls on all ranks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankproof.backends.protocol import Offer
 from rankproof.cases import DTYPES, OPS, REDUCING_OPS, REDUCTIONS, ROOTED_OPS, Case
@@ -43,7 +43,7 @@ def plain_trials(options: Options, offer: Offer) -> Iterator[Trial]:
             # Over many sizes the root goes round by itself; with few, each root is a case.
             few = len(counts) < len(roots) or (options.sizes is not None and narrow)
             for root in roots[:_MOST_ROOTS] if few else [roots[(turn + number) % len(roots)]]:
-                case = Case(series.op, series.dtype, count, series.reduce, root)
+                case = in_offered_form(Case(series.op, series.dtype, count, series.reduce, root), offer)
                 yield Trial(case, calls_for(case, options, offer.size))
 
 
@@ -66,6 +66,14 @@ def why_unsupported(case: Case, offer: Offer) -> str | None:
     if case.reduce is not None and case.reduce not in DTYPES[case.dtype].reductions:
         return f"{case.dtype} has no exact {case.reduce}"
     return offer.lacks(case) or why_inexact(case.dtype, case.reduce, case.group_size(offer.size))
+
+
+def in_offered_form(case: Case, offer: Offer) -> Case:
+    """The case itself; or a send_recv as a batch, where the back end reaches that peer only so."""
+    if case.op != "send_recv" or "batch" not in offer.apis(case.op) or not offer.lacks(case):
+        return case
+    batch = replace(case, api="batch")
+    return case if offer.lacks(batch) else batch
 
 
 def largest_size(options: Options, op: str, ranks: int) -> int:
@@ -118,5 +126,6 @@ def _roots(series: Series, offer: Offer) -> list[int]:
     if series.op == "send_recv":
         # Both neighbours first: a ring reaches no others.
         steps = dict.fromkeys([0, offer.size - 2, *range(offer.size - 1)])
-        return [root for root in steps if not offer.lacks(Case(series.op, series.dtype, 1, root=root))] or [0]
+        cases = (in_offered_form(Case(series.op, series.dtype, 1, root=root), offer) for root in steps)
+        return [case.root for case in cases if not offer.lacks(case)] or [0]
     return list(range(offer.size)) if series.op in ROOTED_OPS else [0]

@@ -16,6 +16,10 @@ class HaltError(RankproofError):
         self.halt = halt
 
 
+class OutOfStepError(RankproofError):
+    """This rank can make no further call, through no fault that has been shown. The others do not know yet."""
+
+
 class Crew(Protocol):
     @property
     def offer(self) -> Offer: ...
@@ -25,3 +29,6 @@ class Crew(Protocol):
 
     def run(self, trials: Sequence[Trial]) -> Outcome:
         """Run the trials on every rank. Each gets the same outcome, so all take the same decisions from it."""
+
+    def release_groups(self) -> None:
+        """Free the subgroups that trials have made. On a GPU, each holds hundreds of MiB."""

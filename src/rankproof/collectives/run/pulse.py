@@ -24,6 +24,10 @@ class Phase(IntEnum):
     CHECKING = 2
     EXCHANGING = 3
     DONE = 4
+    CONNECTING = 5
+    """Inside the library's start-up, or a first call in which it may set up connections."""
+    RECOVERING = 6
+    """Finding out whether the library still works, after it refused a call."""
 
 
 @dataclass(frozen=True)
@@ -37,19 +41,24 @@ class Whereabouts:
     allowance: float = 0.0
     """Seconds beyond the timeout that the current call may take."""
 
+    @property
+    def in_call(self) -> bool:
+        return self.trial is not None and self.phase in (Phase.CALLING, Phase.CONNECTING)
+
 
 class Pulse:
     def __init__(self, memory: mmap | bytearray) -> None:
         self._memory = memory
         self._words = memoryview(memory).cast("q")
 
-    def begin(self, trial: Trial, step: int, world: int) -> None:
-        """`step` is that of the trial's first call."""
+    def begin(self, trial: Trial, step: int, world: int, extra_seconds: float = 0.0) -> None:
+        """`step` is that of the trial's first call. Its calls may take `extra_seconds` more than their size allows."""
         encoded = msgspec.json.encode(trial)[: PULSE_BYTES - _TRIAL_AT]
         case = trial.case
         moved = max(buffer_counts(case, case.group_size(world))) * case.itemsize * case.depth
         self._memory[_TRIAL_AT : _TRIAL_AT + len(encoded)] = encoded
-        struct.pack_into("qdii", self._memory, 8, step, moved / _SLOWEST_BYTES_A_SECOND, len(encoded), 0)
+        allowance = moved / _SLOWEST_BYTES_A_SECOND + extra_seconds
+        struct.pack_into("qdii", self._memory, 8, step, allowance, len(encoded), 0)
 
     def mark(self, step: int, phase: Phase) -> None:
         self._words[0] = step << 3 | phase

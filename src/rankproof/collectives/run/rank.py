@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rankproof.backends.protocol import Backend, Library, Offer
@@ -11,9 +11,11 @@ from rankproof.collectives.diagnose.examiner import Examiner
 from rankproof.collectives.evidence import Failure, Halt, Outcome, Reading, Sighting, Trial
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.run.buffers import Slot
-from rankproof.collectives.run.crew import HaltError
+from rankproof.collectives.run.crew import HaltError, OutOfStepError
 from rankproof.collectives.run.device import open_memory
 from rankproof.collectives.run.pulse import Phase, Pulse
+from rankproof.errors import UsageError
+from rankproof.internal_errors import first_line
 from rankproof.launch.exchange import Exchange
 from rankproof.units import members, name_ranks
 
@@ -21,12 +23,17 @@ T = TypeVar("T")
 
 
 class _CallError(Exception):
-    """The library raised, as opposed to our own code."""
+    """A call raised, and the exception is the library's refusal or its report of a failure."""
 
     def __init__(self, error: Exception, serial: int) -> None:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         super().__init__(f"{type(error).__name__}: {' '.join(lines[:2])}"[:300])
         self.error, self.serial = error, serial
+
+
+@dataclass(frozen=True)
+class _Health:
+    still_runs: bool
 
 
 class RankCrew:
@@ -47,60 +54,94 @@ class RankCrew:
         self._interrupted, self._keep_pending = interrupted, keep_pending
         self._memory = open_memory(backend.device)
         self._accepted: set[tuple[object, ...]] = set()
+        self._connected: set[Case] = set()
+        """The routes, as `_route_of` gives them, on which data has moved."""
+        self._connect_seconds = self._slowest_connect = 0.0
         self._step = 1
 
     def run(self, trials: Sequence[Trial]) -> Outcome:
         started, explained = time.monotonic(), self._examiner.seconds
         mine = Outcome(len(trials))
-        step = self._step
+        step, self._connect_seconds = self._step, 0.0
         for index, trial in enumerate(trials):
-            self._pulse.begin(trial, step, self._backend.size)
+            # A new size or dtype may bring another algorithm, which connects in its turn.
+            self._pulse.begin(trial, step, self._backend.size, self._slowest_connect)
             try:
                 self._run_trial(trial, step, index, mine)
             except _CallError as raised:
                 if self._is_refusal(trial, raised):
-                    mine.refusals[index] = str(raised.error).strip().partition("\n")[0][:120]
+                    mine.refusals[index] = first_line(raised.error)[:120]
+                    self._recover_from_refusal(trial.case, step, mine.refusals[index])
                 else:
                     self._note_error(trial, index, raised, mine)
                     break
             step += trial.calls
         self._step += sum(trial.calls for trial in trials) + 1
-        mine.seconds, mine.explain_seconds = time.monotonic() - started, self._examiner.seconds - explained
+        # Connecting is left out, or it would use up the few seconds of a search for the link at fault.
+        mine.seconds = time.monotonic() - started - self._connect_seconds
+        mine.explain_seconds = self._examiner.seconds - explained
         mine.stop = self._interrupted()
         self._pulse.mark(step if mine.errors else self._step - 1, Phase.EXCHANGING)
         merged = self._exchange.combine(mine, Outcome.merge)
+        if merged.errors:
+            self._recover_from_error(trials, merged)
         self._pulse.mark(self._step - 1, Phase.CHECKING)
-        self._check_in_step(trials, merged)
         return merged
+
+    def release_groups(self) -> None:
+        self._backend.release_groups()
+        self._connected = {route for route in self._connected if route.group is None}
 
     def _run_trial(self, trial: Trial, step: int, index: int, mine: Outcome) -> None:
         backend, case, mark = self._backend, trial.case, self._pulse.mark
         serial = trial.serial
+        connects = backend.connects_lazily and _route_of(case) not in self._connected
+        phase = Phase.CONNECTING if connects else Phase.CALLING
         if case.group is not None:
-            mark(step, Phase.CALLING)
-            _call_library(lambda: backend.enter_group(case.group or ()), serial)
+            self._call(lambda: backend.enter_group(case.group or ()), case, serial, step, phase)
+            mark(step - 1, Phase.CHECKING)
         place = case.place_of(backend.rank)
         if place is None:
             return
         slots = self._lay_out(Payload(case, trial.seed, backend.size), place)
         self._examiner.remember(trial)
         binding = backend.bind([slot.open() for slot in slots])
-        mark(step, Phase.CALLING)
-        call = _call_library(binding.__enter__, serial)
+        call = self._call(binding.__enter__, case, serial, step, phase)
         for number in range(trial.calls):
             for offset, slot in enumerate(slots):
                 slot.fill(serial + offset)
-            mark(step + number, Phase.CALLING)
-            _call_library(call, serial)
+            self._call(call, case, serial, step + number, Phase.CALLING if number else phase)
             mark(step + number, Phase.CHECKING)
             if wrong := [slot for slot in slots if not slot.is_right()]:
                 self._note_wrong(trial, index, serial, wrong, mine)
             serial += len(slots)
         # Not released after an error: freeing a request that is still active may block.
-        _call_library(lambda: binding.__exit__(None, None, None), serial - len(slots))
+        last = step + trial.calls - 1
+        self._call(lambda: binding.__exit__(None, None, None), case, serial - len(slots), last, Phase.CHECKING)
         mine.checked += slots[0].output_bytes * len(slots) * trial.calls
         if case.count:
             self._accepted.add(_kind_of(case))
+            # An empty call returns before the library connects anything.
+            if connects:
+                self._connected.add(_route_of(case))
+
+    def _call(self, call: Callable[[], T], case: Case, serial: int, step: int, phase: Phase) -> T:
+        """Call into the back end. An exception that the library does not use for failures is our own bug."""
+        self._pulse.mark(step, phase)
+        started = time.monotonic()
+        try:
+            return call()
+        except UsageError:
+            raise
+        except Exception as error:
+            if isinstance(error, self._backend.errors) or self._backend.is_refusal(case, error):
+                raise _CallError(error, serial) from error
+            raise
+        finally:
+            if phase == Phase.CONNECTING:
+                seconds = time.monotonic() - started
+                self._connect_seconds += seconds
+                self._slowest_connect = max(self._slowest_connect, seconds)
 
     def _lay_out(self, payload: Payload, place: int) -> list[Slot]:
         slots: list[Slot] = []
@@ -140,23 +181,34 @@ class RankCrew:
         rank = self._backend.rank
         return Failure(trial.case, trial.seed, serial, trial.calls, 0, ((rank, rank + 1),))
 
-    def _check_in_step(self, trials: Sequence[Trial], merged: Outcome) -> None:
-        """After an error on some ranks only, the others' messages are still on their way."""
-        if not merged.errors:
-            return
+    def _recover_from_refusal(self, case: Case, step: int, reason: str) -> None:
+        self._pulse.mark(step, Phase.RECOVERING)
+        if not self._backend.still_runs(case):
+            raise OutOfStepError(
+                f"the library refused {case.op} of {case.dtype} ({reason}), and now returns from calls without running "
+                "them; leave that case out with --ops, --dtypes or --reduce, and please report this to rankproof"
+            )
+
+    def _recover_from_error(self, trials: Sequence[Trial], merged: Outcome) -> None:
+        """Raises `HaltError` on every rank unless the call raised on all of its group, and the library still works."""
         index = min(merged.errors)
         trial, ranks, failure = trials[index], merged.errors[index], merged.failures[index]
+        texts = [each.readings[0].text for each in failure.sightings if each.readings[:1] and each.total == 0]
+        text = f"on {name_ranks(members(ranks))}, {texts[0] if texts else 'the call raised'}"
+        halt = Halt("error", text, ranks, trial=trial, serial=failure.serial)
+        # After an error on some ranks only, the others' messages are still on their way.
         if len(members(ranks)) < trial.case.group_size(self._backend.size):
-            texts = [each.readings[0].text for each in failure.sightings if each.readings[:1] and each.total == 0]
-            text = f"on {name_ranks(members(ranks))}, {texts[0] if texts else 'the call raised'}"
-            raise HaltError(Halt("error", text, ranks, trial=trial, serial=failure.serial))
+            raise HaltError(halt)
+        mine = _Health(trial.case.place_of(self._backend.rank) is None or self._backend.still_runs(trial.case))
+        if not self._exchange.combine(mine, lambda a, b: _Health(a.still_runs and b.still_runs)).still_runs:
+            raise HaltError(
+                replace(halt, details=("after that the library ran no further call, so the sweep stopped",))
+            )
 
 
-def _call_library(call: Callable[[], T], serial: int) -> T:
-    try:
-        return call()
-    except Exception as error:
-        raise _CallError(error, serial) from error
+def _route_of(case: Case) -> Case:
+    """The case without what has no bearing on which ranks it connects, and how."""
+    return Case(case.op, "", 0, root=case.root, group=case.group, api=case.api, uneven=case.uneven)
 
 
 def _kind_of(case: Case) -> tuple[object, ...]:

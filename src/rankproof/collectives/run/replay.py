@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from rankproof.backends.protocol import Offer
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.plan.profiles import why_unsupported
+from rankproof.collectives.plan.profiles import in_offered_form, why_unsupported
 from rankproof.collectives.run.crew import Crew
 
 _FIRST_CALLS, _ROUND_SECONDS = 4, 0.25
@@ -14,7 +15,7 @@ _FIRST_CALLS, _ROUND_SECONDS = 4, 0.25
 
 def replay_calls(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
     """The first round has the very data of the finding. Later ones have fresh data and the same lead-up."""
-    *lead_up, target = (_fit(trial, crew.offer.size) for trial in options.replay)
+    *lead_up, target = (_fit(trial, crew.offer) for trial in options.replay)
     lead_up = [trial for trial in lead_up if why_unsupported(trial.case, crew.offer) is None]
     ledger.planned, ledger.activity = len(lead_up) + 1, f"replaying {target.case.op}"
     if reason := why_unsupported(target.case, crew.offer):
@@ -43,10 +44,10 @@ def replay_calls(crew: Crew, options: Options, ledger: Ledger, publish: Callable
     ledger.complete = True
 
 
-def _fit(trial: Trial, ranks: int) -> Trial:
-    """The user may replay on fewer ranks than the finding had."""
-    case = trial.case
+def _fit(trial: Trial, offer: Offer) -> Trial:
+    """The user may replay on fewer ranks than the finding had, or on another back end."""
+    case, ranks = trial.case, offer.size
     group = tuple(rank for rank in case.group or () if rank < ranks)
     case = replace(case, group=group if len(group) > 1 else None)
     roots = case.group_size(ranks) - (case.op == "send_recv")
-    return replace(trial, case=replace(case, root=case.root % roots))
+    return replace(trial, case=in_offered_form(replace(case, root=case.root % roots), offer))

@@ -16,4 +16,5 @@ def run_session(crew: Crew, options: Options, ledger: Ledger, publish: Callable[
     (replay_calls if options.replay else drive)(crew, options, ledger, publish)
     if ledger.complete:
         investigate(crew, options, ledger, publish)
+        crew.release_groups()
         locate_faults(crew, options, ledger, publish)

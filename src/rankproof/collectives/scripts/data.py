@@ -8,6 +8,7 @@ import numpy as np
 from rankproof.cases import DTYPES, Case
 from rankproof.collectives import meaning
 from rankproof.collectives.payload.messages import Payload
+from rankproof.collectives.payload.values import has_one_sign
 from rankproof.collectives.results import SweepFinding
 
 Planted = dict[int, list[str]]
@@ -111,7 +112,8 @@ def _draw(case: Case, size: int) -> list[str]:
         limit = min(limit, 2)
     elif reduction in ("max", "min") and dtype.family == "unsigned" and not wraps:
         limit //= 2
-    low = 0 if dtype.family in ("unsigned", "bool") else 1 if reduction == "prod" else -limit
+    never_negative = dtype.family in ("unsigned", "bool") or has_one_sign(reduction, size)
+    low = 0 if never_negative else 1 if reduction == "prod" else -limit
     wide = ", np.uint64" if limit >= np.iinfo(np.int64).max and not low else ""
     lines = [f"values = rng.integers({low}, {limit + 1}, n{wide}).astype(DTYPE)"]
     if dtype.family == "complex" and reduction != "prod":

@@ -25,11 +25,13 @@ def _opening(replay: Replay, library: Library) -> str:
         start = start_each("MLX_RANK", replay.ranks, lines, environ)
     else:
         start = (
-            f"# Start it with `mlx.launch --backend {transport} --hostfile FILE -- /path/to/python THIS_FILE`,\n"
+            f"# Start it with `mlx.launch --backend {transport} --hostfile FILE -- env /path/to/python THIS_FILE`,\n"
             "# and read what the ranks print: mlx.launch exits with 0 whatever they do."
         )
     return (
-        f"{start}\nimport mlx.core as mx\nmx.set_default_device(mx.cpu)\n"
+        f"{start}\nimport mlx.core as mx\n"
+        "producer = mx.default_stream(mx.default_device())  # On a Mac, inputs come from the GPU as a real job's do.\n"
+        "mx.set_default_device(mx.cpu)\n"
         f'world = mx.distributed.init(strict=True, backend="{transport.removesuffix("-ring")}")\n'
         "world_rank = world.rank()"
     )
@@ -43,7 +45,10 @@ def _call(case: Case, size: int, replay: Replay) -> Call:
         setup, keywords = f"{setup}\nstream = mx.new_stream(mx.cpu)", f"{keywords}, stream=stream"
     dtype, back = _dtype(case.dtype), f".astype({_dtype(carrier(case))})" * (carrier(case) != case.dtype)
     evaluate = "mx.async_eval({0}), mx.eval({0})" if case.mode == "non-blocking" else "mx.eval({0})"
-    start = [f"source = mx.array(source, {dtype})", "mx.eval(source)"]
+    start = [
+        f"bits = mx.view(mx.array(source, {dtype}), mx.uint{8 * case.itemsize})",
+        f"source = mx.view(mx.bitwise_xor(bits, 0, stream=producer), {dtype})",
+    ]
     x = "input_view(source, sent)"
     if case.op == "send_recv":
         to, origin = ("GROUP[to]", "GROUP[origin]") if case.group and not splits else ("to", "origin")

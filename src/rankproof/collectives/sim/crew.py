@@ -81,6 +81,9 @@ class SimCrew:
         self._accounts = {}
         return merged
 
+    def release_groups(self) -> None:
+        """A simulated group holds nothing."""
+
     def _run_trial(self, trial: Trial, index: int, shared: Outcome) -> None:
         case = trial.case
         payload = Payload(case, trial.seed, self.offer.size)

@@ -13,7 +13,7 @@ from rankproof.collectives.verdict.coverage import count_cases, coverage_grid, c
 from rankproof.collectives.verdict.findings import Setting, describe_cause, describe_halts
 from rankproof.collectives.verdict.known import mark_known
 from rankproof.findings import Counts, Finding, Verdict
-from rankproof.units import plural, rough_size
+from rankproof.units import members, plural, rough_size
 
 _UNDECIDED = ("silence", "interrupt")
 _OPEN_RESULTS = {
@@ -64,6 +64,7 @@ def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | N
         seed=options.seed,
         simulated=options.backend == "sim",
         only_rank=only_rank,
+        never_joined=tuple(rank for halt in undecided for rank in members(halt.missing)),
         libraries=libraries,
         roster={k: v for k, v in ledger.roster.facts.items() if not k.startswith("plan:--")} if ledger.roster else {},
         skipped=skipped,
@@ -85,6 +86,8 @@ def _summary(report: SweepReport, trouble: str | None, complete: bool) -> str:
         return f"{plural(len(report.findings), 'finding')}; {cases}"
     if report.verdict == "pass":
         return f"{cases}; {work}"
+    if trouble and not report.calls:
+        return trouble
     if trouble or not complete:
         return f"{trouble or 'the sweep was interrupted'}; until then {cases}; {work}"
     return (

@@ -39,8 +39,8 @@ class KnownBug:
     forced: dict[str, str] = field(default_factory=dict)
 
     def is_in(self, library: Library) -> bool:
-        first, last = map(_release, self.versions)
-        return fnmatchcase(library.name, self.library) and first <= _release(library.version) <= last
+        first, last = map(release_of, self.versions)
+        return fnmatchcase(library.name, self.library) and first <= release_of(library.version) <= last
 
     def strikes(self, case: Case) -> bool:
         return case.size > self.above and all(
@@ -63,14 +63,18 @@ def mark_known(report: SweepReport, options: Options, otherwise: Verdict, ledger
     """Says which findings match a known bug. `otherwise` is the verdict if `--allow-known` excuses them all."""
     if not report.findings or not report.libraries or report.simulated:
         return report
-    library = report.libraries[0]
-    bugs = [bug for bug in known_bugs() if fnmatchcase(library.name, bug.library) and _is_forced(bug, report)]
-    findings = tuple(_mark(finding, bugs, library) for finding in report.findings)
+    bugs = [
+        (bug, library)
+        for bug in known_bugs()
+        for library in report.libraries
+        if fnmatchcase(library.name, bug.library) and _is_forced(bug, report)
+    ]
+    findings = tuple(_mark(finding, bugs) for finding in report.findings)
     if not options.allow_known:
         notes = ("--allow-known lets known bugs pass, and lists them",) * any(each.known for each in findings)
         return replace(report, findings=findings, notes=report.notes + notes)
     # One finding stands for many cases, and a new fault must not hide among those of a known one.
-    present = [bug for bug in bugs if bug.is_in(library)]
+    present = [bug for bug, library in bugs if bug.is_in(library)]
     strangers = {case.op for case in _failed(ledger) if not any(bug.strikes(case) for bug in present)}
     strangers -= {op for each in findings if not each.known for op in each.ops}
     excused = tuple(each for each in findings if each.known and strangers.isdisjoint(each.ops))
@@ -89,11 +93,11 @@ def mark_known(report: SweepReport, options: Options, otherwise: Verdict, ledger
     )
 
 
-def _mark(finding: SweepFinding, bugs: list[KnownBug], library: Library) -> SweepFinding:
-    matches = sorted((bug for bug in bugs if bug.explains(finding)), key=lambda bug: not bug.is_in(library))
+def _mark(finding: SweepFinding, bugs: list[tuple[KnownBug, Library]]) -> SweepFinding:
+    matches = [(bug, library) for bug, library in bugs if bug.explains(finding)]
     if not matches:
         return finding
-    bug = matches[0]
+    bug, library = next(((bug, library) for bug, library in matches if bug.is_in(library)), matches[0])
     releases = " to ".join(dict.fromkeys(bug.versions))
     report = bug.upstream or "no upstream report is known"
     if not bug.is_in(library):
@@ -114,7 +118,7 @@ def _failed(ledger: Ledger | None) -> Iterator[Case]:
         yield from (halt.trial.case for halt in ledger.halts if halt.trial)
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release_of(version: str) -> tuple[int, ...]:
     """2.13.0+cpu is 2.13.0."""
     numbers = re.match(r"(\d+)(?:\.(\d+))?(?:\.(\d+))?", version)
     return tuple(int(number or 0) for number in numbers.groups()) if numbers else ()

@@ -1,0 +1,52 @@
+"""What is known, and what to say, when the ranks of a job do not all arrive."""
+
+import os
+import socket
+from collections.abc import Collection, Iterator, Mapping
+
+from rankproof.errors import RankproofError
+from rankproof.launch.launchers import local_size
+from rankproof.units import name_ranks, plural, spell_seconds
+
+_HOSTS_SHOWN = 8
+
+
+def host_name() -> str:
+    return (os.environ.get("RANKPROOF_HOST") or socket.gethostname()).encode(errors="replace").decode()
+
+
+class JoinError(RankproofError):
+    """Some ranks did not join the job in time. Of a rank that is neither present nor missing, nothing is known."""
+
+    def __init__(
+        self, present: Mapping[int, str], missing: Collection[int], size: int, seconds: float, *clues: str
+    ) -> None:
+        """`present` has the host of each rank that is known to have come."""
+        came = f"{name_ranks(present)} ({name_hosts(present.values())})"
+        if missing:
+            super().__init__(f"{name_ranks(missing)} did not join the job within {spell_seconds(seconds)}; {came} did")
+        else:
+            super().__init__(f"the job did not start within {spell_seconds(seconds)}; {came} had come")
+        self.present, self.missing, self.size = dict(present), tuple(sorted(missing)), size
+        self.details = (*_where_they_belong(self.present, self.missing), *clues)
+        if unknown := size - len(present) - len(missing):
+            self.details += (f"nothing is known here of {plural(unknown, 'other rank')}: see their hosts' output",)
+
+
+def name_hosts(hosts: Collection[str]) -> str:
+    names = sorted(set(hosts))
+    hidden = len(names) - _HOSTS_SHOWN
+    return ", ".join(names[:_HOSTS_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def _where_they_belong(present: Mapping[int, str], missing: Collection[int]) -> Iterator[str]:
+    """A rank that never came cannot name its host, but the launcher's variables may."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and (per_host := local_size()):
+        hosts = {rank // per_host: host for rank, host in present.items()}
+        by_node: dict[int, list[int]] = {}
+        for rank in missing:
+            by_node.setdefault(rank // per_host, []).append(rank)
+        for node, ranks in list(by_node.items())[:_HOSTS_SHOWN]:
+            yield f"look for {name_ranks(ranks)} on {hosts.get(node, f'the host with node rank {node}')}"
+    if nodes := os.environ.get("SLURM_STEP_NODELIST"):
+        yield f"Slurm started this step on {nodes}"
