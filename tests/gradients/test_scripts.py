@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.command import ROOT
-from support.grad_batch import check_all
+from support.grad_batch import check_all, kinds, passed
 
 SCRIPTS, EXAMPLES = Path(__file__).parent / "scripts", ROOT / "examples" / "training"
 
@@ -90,14 +90,6 @@ MISHAPS = ("column", "leaves", "ends", "raises", "raises-and-waits", "dies", "ta
 def job(line, **options):
     script, *args = line.split()
     return {"script": SCRIPTS / script, "args": args, **options}
-
-
-def kinds(report, field="findings"):
-    return [finding["kind"] for finding in report[field]]
-
-
-def passed(report):
-    return {check["name"] for check in report["checks"] if check["status"] == "passed"}
 
 
 @pytest.fixture(scope="module")

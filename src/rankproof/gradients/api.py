@@ -11,9 +11,11 @@ from pathlib import Path
 
 from rankproof.errors import UsageError
 from rankproof.gradients.checks.conclude import Replayer, conclude
+from rankproof.gradients.checks.faults import unjudged_report
 from rankproof.gradients.job.follow import follow
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import Halt, Trace
+from rankproof.gradients.records import Fault, Halt, Trace
+from rankproof.gradients.releases import require_torch
 from rankproof.launch.launchers import Launcher, find_launcher, share_rank_with_torch
 from rankproof.launch.memory import available_memory
 from rankproof.launch.signals import catch_interrupts
@@ -37,6 +39,7 @@ def check_script(options: Options, progress: Progress) -> int:
     if launcher is not None and options.ranks not in (None, launcher.size):
         raise UsageError(f"-n is {options.ranks}, but {launcher.name} started {launcher.size} ranks: leave -n out")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    require_torch()
     import_module("torch._dynamo")  # Every optimizer imports it, which takes as long as torch itself.
     with tempfile.TemporaryDirectory(prefix="rankproof-") as name, catch_interrupts() as interrupted:
         run = _Run(options, progress, Path(name), interrupted)
@@ -87,7 +90,11 @@ class _Run:
         if not self._no_replay and size > self._room:
             self._no_replay = f"a model of {rough_size(size)} is too large to train in one process here"
         replayer: Replayer | str = self._no_replay or (lambda feeders: self._replay(len(traces), feeders))
-        report = conclude(self._options, traces, halt, replayer)
+        try:
+            report = conclude(self._options, traces, halt, replayer)
+        except Exception as error:
+            # Under a launcher the other ranks wait for a status, so this cannot be left to the command line.
+            report = unjudged_report(self._options, len(traces), [Fault.of(None, error)])
         self._progress.finish(report)
         return report.exit_status
 

@@ -2,18 +2,34 @@
 
 import struct
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rankproof.internal_errors import InternalError, describe_internal_error
+
 Vector = NDArray[np.float64]
-Ending = Literal["finished", "stopped", "cut", "crashed"]
-"""The script returned; made its steps; was ended while it waited; or failed."""
+Ending = Literal["finished", "stopped", "cut", "crashed", "broken"]
+"""The script returned; made its steps; was ended while it waited; failed; or was ended by a fault of ours."""
 Halt = Literal["", "stuck", "timeout", "interrupted"]
 """Why a job was ended before every rank had."""
+Watcher = Literal[
+    "the script",
+    "the collectives",
+    "the optimizer's steps",
+    "the forward and backward passes",
+    "changes to gradients",
+    "the loss",
+    "the data loaders",
+    "FSDP's reductions",
+    "the replay's inputs",
+]
+"""A part of the recorder, named for what it watches. "the script" is whatever belongs to no other part."""
 
+ESSENTIAL: tuple[Watcher, ...] = ("the script", "the collectives", "the optimizer's steps")
+"""No check can do without these: the collectives also show which ranks are copies, and line up their steps."""
 FLOAT32_EPS = 2.0**-23
 
 
@@ -119,6 +135,7 @@ class Call(Record, frozen=True, kw_only=True):
     dtype: str
     layout: str
     reduction: str
+    """Empty if there is none, or if it is unknown."""
     root: int | None
     splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """For all_to_all, the elements sent to and expected from each member."""
@@ -154,22 +171,47 @@ class Epoch(Record, frozen=True, kw_only=True):
     batches: int | None
 
 
+class Fault(Record, frozen=True, kw_only=True):
+    """An exception in rankproof's own code."""
+
+    watcher: Watcher | None
+    """None if it was raised while the records were judged."""
+    error: InternalError
+
+    @classmethod
+    def of(cls, watcher: Watcher | None, exception: BaseException) -> Self:
+        error = describe_internal_error(exception)
+        summary, *details = (
+            text.encode(errors="backslashreplace").decode() for text in (error.summary, *error.details)
+        )
+        return cls(watcher=watcher, error=InternalError(summary, tuple(details)))
+
+
 class End(Record, frozen=True, kw_only=True):
     how: Ending
     text: str = ""
     time: float = 0.0
-    gaps: tuple[str, ...] = ()
-    """What could not be watched."""
     model_bytes: int = 0
 
 
-_DECODER = msgspec.msgpack.Decoder(Backward | Update | Call | Wrapped | Epoch | End)
+_DECODER = msgspec.msgpack.Decoder(Backward | Update | Call | Wrapped | Epoch | Fault | End)
 _LENGTH = struct.Struct("<I")
 
 
 def frame(record: Record) -> bytes:
     body = msgspec.msgpack.encode(record)
     return _LENGTH.pack(len(body)) + body
+
+
+def whole_frames(data: bytes | bytearray) -> int:
+    """The length of the records at the start of `data` that are complete."""
+    length = 0
+    while length + _LENGTH.size <= len(data):
+        stop = length + _LENGTH.size + _LENGTH.unpack_from(data, length)[0]
+        if stop > len(data):
+            break
+        length = stop
+    return length
 
 
 @dataclass
@@ -182,6 +224,7 @@ class Trace:
     calls: list[Call] = field(default_factory=list)
     wrapped: list[Wrapped] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
     end: End | None = None
     _rest: bytearray = field(default_factory=bytearray)
 
@@ -203,6 +246,8 @@ class Trace:
                 self.wrapped.append(record)
             case Epoch():
                 self.epochs.append(record)
+            case Fault() if self.end is None:
+                self.faults.append(record)
             case End():
                 self.end = self.end or record
 

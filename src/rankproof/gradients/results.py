@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rankproof.findings import Finding, Report
+from rankproof.gradients.records import Fault
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,8 @@ class Outcome:
     notes: tuple[str, ...] = ()
     weights: tuple[Weight, ...] = ()
     parameters: tuple[Parameter, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    """Those of rankproof's own that kept it from being applied."""
 
 
 def not_applied(name: str, reason: str) -> Outcome:

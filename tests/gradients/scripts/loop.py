@@ -18,6 +18,7 @@ if not on("unseeded"):
     torch.manual_seed(torch.initial_seed() - rank)  # --seed chooses it.
 WIDTH = 96 if on("wide") else 12
 DEPTH = 2 if on("accumulate") else 1
+in_backward = []
 
 
 class Net(nn.Module):
@@ -46,7 +47,15 @@ class Net(nn.Module):
         return self.head(self.block(h))
 
 
+def recomputed_loss(out, y):
+    in_backward.append(torch._C._current_graph_task_id() != -1)
+    assert in_backward[-2:] != [False, False], "computed again outside a backward pass"
+    return F.cross_entropy(out, y)
+
+
 def loss_of(out, y):
+    if on("checkpointed-loss"):
+        return checkpoint(recomputed_loss, out, y, use_reentrant=False)
     if on("summed"):
         return F.cross_entropy(out, y, reduction="sum") / (world if on("over-ranks") else 1)
     if on("half-squares"):

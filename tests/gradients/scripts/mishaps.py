@@ -48,6 +48,17 @@ def mishap():
                 raise KeyError("no such sample")
             finally:
                 dist.barrier()
+        case "bad-shape":
+            model(torch.ones(4, 9))
+        case "bad-root":
+            dist.broadcast(torch.ones(4), 5)
+        case "bad-gradient":
+            model(torch.ones(4, 8)).sum().backward()
+            model.module.bias.grad.mul_(torch.ones(3))
+        case "bad-closure":
+            optimizer.step(lambda: 1 / 0)
+        case "bad-sampler":
+            list(torch.utils.data.DataLoader(range(4), batch_sampler=([1 // n] for n in (1, 0))))
         case "dies" if rank:
             os._exit(7)
         case "sleeps" if rank:

@@ -7,6 +7,7 @@ from rankproof.findings import Counts, Verdict
 from rankproof.gradients.checks import replay
 from rankproof.gradients.checks.clipping import check_clipping
 from rankproof.gradients.checks.collectives import check_collectives
+from rankproof.gradients.checks.faults import fault_notes, lost_to, unjudged_report, unwatched
 from rankproof.gradients.checks.matching import match_calls
 from rankproof.gradients.checks.names import check_names
 from rankproof.gradients.checks.replicas import check_replicas, disagree
@@ -14,9 +15,8 @@ from rankproof.gradients.checks.samples import check_samples
 from rankproof.gradients.checks.steps import Run, line_up
 from rankproof.gradients.checks.tables import tabulate, worst_steps
 from rankproof.gradients.checks.weights import Weighing, check_weights, weigh
-from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import Halt, Trace
+from rankproof.gradients.records import ESSENTIAL, Fault, Halt, Trace
 from rankproof.gradients.results import Check, GradFinding, GradReport, Outcome, not_applied
 from rankproof.units import name_ranks, plural
 
@@ -28,14 +28,18 @@ _ON_GRADIENTS = ("replicas", "weights", "clipping", "replay")
 
 def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Replayer | str) -> GradReport:
     """`replayer` may be the reason why there is none."""
+    faults = [fault for trace in traces for fault in trace.faults]
+    if any(fault.watcher in ESSENTIAL for fault in faults):
+        return unjudged_report(options, len(traces), sorted(faults, key=lambda fault: fault.watcher not in ESSENTIAL))
     updates = [update for trace in traces for update in trace.updates]
     if len(traces) > 1 and updates and not any(update.distributed for update in updates):
-        report = conclude(options, traces[:1], halt, replayer)
+        report = conclude(options, [replace(traces[0], faults=faults)], halt, replayer)
         note = "the script starts no process group of several ranks, so it is judged as one rank"
-        summary = note if report.verdict == "inconclusive" and not halt else report.summary
+        summary = note if report.verdict == "inconclusive" and not halt and not faults else report.summary
         return replace(report, summary=summary, notes=(*report.notes, note))
     run, matched = line_up(traces), match_calls(traces)
-    names, collectives = check_names(run, matched), check_collectives(traces, matched, halt)
+    names = unwatched("names", faults) or check_names(run, matched)
+    collectives = check_collectives(traces, matched, halt)
     if names.findings and matched.mismatch and matched.mismatch.calls[0].slots:
         collectives = not_applied("collectives", "the ranks reduce different parameters")
     garbled = bool(names.findings or matched.mismatch)
@@ -50,13 +54,18 @@ def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Re
         reason = "the ranks' reductions do not match" if garbled else "no optimizer step was completed"
         gradients = [not_applied(name, reason) for name in _ON_GRADIENTS]
     else:
-        weighings = [] if disagree(run) else weigh(run)
+        weighings = [] if unwatched("weights", faults) or disagree(run) else weigh(run)
         broken = bool(crashes or collectives.findings or halt in ("interrupted", "timeout"))
-        gradients = _check_gradients(run, weighings, "the run did not end well" if broken else replayer)
-    outcomes = [collectives, names, *gradients, check_samples(run, weighings, options.strict)]
+        gradients = _check_gradients(run, weighings, "the run did not end well" if broken else replayer, faults)
+    gradients = [unwatched(outcome.name, faults) or outcome for outcome in gradients]
+    samples = unwatched("samples", faults) or check_samples(run, weighings, options.strict)
+    outcomes = [collectives, names, *gradients, samples]
+    faults = [*faults, *(fault for outcome in outcomes for fault in outcome.faults)]  # The replay has its own.
+    # A watcher that broke off may have left the script in a state that it cannot run in.
+    crashes, doubtful_crashes = ((), crashes) if faults else (crashes, ())
     findings = (*crashes, *(finding for each in outcomes for finding in each.findings))
     checks = tuple(map(_as_check, outcomes))
-    verdict, summary = _verdict(options, run, halt, outcomes, findings)
+    verdict, summary = _verdict(options, run, halt, outcomes, findings, faults)
     weights = tuple(weight for each in outcomes for weight in each.weights)
     parameters = worst_steps([parameter for each in outcomes for parameter in each.parameters])
     statuses = [check.status for check in checks]
@@ -71,8 +80,12 @@ def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Re
             statuses.count("not applied"),
         ),
         findings=findings,
-        warnings=tuple(warning for each in outcomes for warning in each.warnings),
-        notes=(*(note for each in outcomes for note in each.notes), *_run_notes(options, run, weighings)),
+        warnings=(*doubtful_crashes, *(warning for each in outcomes for warning in each.warnings)),
+        notes=(
+            *(note for each in outcomes for note in each.notes),
+            *_run_notes(options, run, weighings),
+            *fault_notes(faults),
+        ),
         tables=tabulate(checks, weights, parameters),
         script=options.script,
         ranks=len(traces),
@@ -83,9 +96,11 @@ def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Re
     )
 
 
-def _check_gradients(run: Run, weighings: list[Weighing], replayer: Replayer | str) -> list[Outcome]:
-    replicas = check_replicas(run)
-    if disagree(run):
+def _check_gradients(
+    run: Run, weighings: list[Weighing], replayer: Replayer | str, faults: Sequence[Fault]
+) -> list[Outcome]:
+    replicas = unwatched("replicas", faults) or check_replicas(run)
+    if unwatched("weights", faults) or disagree(run):
         reason = "the ranks have no one gradient to judge"
         return [replicas, *(not_applied(name, reason) for name in _ON_GRADIENTS[1:])]
     weights, clipping = check_weights(run, weighings), check_clipping(run.steps, weighings)
@@ -95,13 +110,18 @@ def _check_gradients(run: Run, weighings: list[Weighing], replayer: Replayer | s
     )
     if replicas.findings or clipping.findings or not doubtful:
         replayed = not_applied("replay", "the fault was found without it")
+    elif blinded := unwatched("replay", faults):
+        replayed = blinded
     elif isinstance(replayer, str):
         replayed = not_applied("replay", replayer)
     elif reason := replay.obstacle(run, weighings):
         replayed = not_applied("replay", reason)
     else:
-        replayed = replay.check_replay(run, weighings, replayer(replay.feeders(run, weighings)))
-    if weights.findings and replayed.applied and not replayed.findings and not replayed.notes:
+        alone = replayer(replay.feeders(run, weighings))
+        replayed = lost_to("replay", alone.faults) if alone.faults else replay.check_replay(run, weighings, alone)
+    if weights.findings and replayed.faults:
+        weights = not_applied("weights", "they total 0.5, and only the replay can tell whether the loss means that")
+    elif weights.findings and replayed.applied and not replayed.findings and not replayed.notes:
         note = "the weights total 0.5 on one rank too, so that is a constant of the loss"
         weights = replace(weights, findings=(), parameters=(), notes=(*weights.notes, note))
     elif weights.findings:
@@ -154,11 +174,18 @@ def _as_check(outcome: Outcome) -> Check:
 
 
 def _verdict(
-    options: Options, run: Run, halt: Halt, outcomes: Sequence[Outcome], findings: Sequence[GradFinding]
+    options: Options,
+    run: Run,
+    halt: Halt,
+    outcomes: Sequence[Outcome],
+    findings: Sequence[GradFinding],
+    faults: Sequence[Fault],
 ) -> tuple[Verdict, str]:
     applied = [each.name for each in outcomes if each.applied]
     if findings:
         return "fail", findings[0].summary
+    if faults:
+        return "inconclusive", faults[0].error.summary
     if halt == "interrupted":
         return "inconclusive", f"interrupted after {plural(len(run.steps), 'step')}"
     if halt == "timeout":
@@ -197,4 +224,4 @@ def _run_notes(options: Options, run: Run, weighings: Sequence[Weighing]) -> tup
         ranks = each.system.microbatches[0].ranks
         if len(ranks) > 1 and any(set(ranks) <= set(ddp.members) for ddp in run.traces[ranks[0]].wrapped):
             notes.append(f"{name_ranks(ranks)} train on the same batch, which is counted once")
-    return (*notes, *distinct(gap for trace in run.traces if trace.end for gap in trace.end.gaps))
+    return tuple(notes)

@@ -78,7 +78,7 @@ def _difference(a: Call, b: Call) -> str:
         return "op"
     if a.dtype != b.dtype:
         return "dtype"
-    if a.reduction != b.reduction:
+    if a.reduction and b.reduction and a.reduction != b.reduction:
         return "reduction"
     if a.root != b.root and not paired:
         return "root"

@@ -32,6 +32,8 @@ def follow(feeds: Sequence[Feed], timeout: float, interrupted: Callable[[], int]
         time.sleep(_PAUSE)
         if read():
             heard, patience = time.monotonic(), None
+        if any(trace.ending == "broken" for trace in traces):
+            return traces, "stuck"  # Nothing that the others could still record would be judged.
         silence = time.monotonic() - heard
         if patience is None and silence > _SETTLE_SECONDS:
             patience = _patience(traces)

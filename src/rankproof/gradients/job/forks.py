@@ -7,7 +7,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +14,14 @@ from typing import NoReturn
 
 import psutil
 
-from rankproof.gradients.records import End, frame
+from rankproof.gradients.records import End, Fault, frame, whole_frames
 
 OnCut = Callable[[Callable[[], None]], None]
 Body = Callable[[int, OnCut], NoReturn]
-"""Given the file for its records, and a way to say what to do when it is asked to wrap up."""
+"""Given the file for its records, and a way to say what to do when it is asked to wrap up. It catches the
+script's exceptions, so any that it raises is a fault of ours."""
+
+_LONGEST_LAST_WORD = 1 << 16
 
 
 class Fork:
@@ -32,6 +34,7 @@ class Fork:
         self._lines.add(self._line)
         file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         self._records = path.open("rb", buffering=0)
+        self._unread = bytearray()
         self._reaped = False
         sys.stdout.flush()
         sys.stderr.flush()
@@ -40,8 +43,9 @@ class Fork:
             try:
                 self._become_rank(environ, quiet)
                 body(file, _hold(theirs))
-            except BaseException:
-                traceback.print_exc()
+            except BaseException as error:
+                # Not by the file, since a full disk may be what went wrong.
+                theirs.sendall(frame(Fault.of("the script", error)) + frame(End(how="broken", time=time.time())))
             finally:
                 os._exit(1)
         theirs.close()
@@ -75,7 +79,13 @@ class Fork:
                 self._reaped, code = True, os.waitstatus_to_exitcode(status)
                 text = f"it was killed by {signal.Signals(-code).name}" if code < 0 else f"it exited with status {code}"
                 last = frame(End(how="crashed" if code else "finished", text=text, time=time.time()))
-        return self._records.readall() + last
+                with suppress(OSError):
+                    last = self._line.recv(_LONGEST_LAST_WORD, socket.MSG_DONTWAIT) or last
+        # A record that its death cut short must not swallow the last one.
+        self._unread += self._records.readall()
+        whole = bytes(self._unread[: whole_frames(self._unread)])
+        del self._unread[: len(whole)]
+        return whole + last
 
     def cut(self) -> None:
         with suppress(OSError):

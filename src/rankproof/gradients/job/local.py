@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from rankproof.gradients.job.forks import Body, Fork, OnCut
 from rankproof.gradients.options import Options
+from rankproof.gradients.releases import LIBUV_TAKES_A_SOCKET, torch_release
 from rankproof.gradients.watch.script import watch_script
 from rankproof.gradients.watch.tape import Playback, Recording, Tape
 
@@ -61,6 +62,7 @@ def _job(folder: Path, name: str, ranks: int, threads: int, body_of: Callable[[i
                             wait_for_workers=False,
                             multi_tenant=True,
                             master_listen_fd=listener.detach(),
+                            use_libuv=torch_release() >= LIBUV_TAKES_A_SOCKET,
                         )
                     listener.close()
                     torch.set_num_threads(max(threads, torch.get_num_threads()))

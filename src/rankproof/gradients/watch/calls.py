@@ -10,7 +10,9 @@ import torch.distributed as dist
 
 from rankproof.gradients.records import Call, Name
 from rankproof.gradients.watch import sites
-from rankproof.gradients.watch.sketch import tensors_in, unseen
+from rankproof.gradients.watch.blame import delegate
+from rankproof.gradients.watch.old_torch import Reductions
+from rankproof.gradients.watch.sketch import has_values, tensors_in, unseen
 
 # Each operator's plain name, and the argument whose form must agree between ranks.
 _OPERATORS = {
@@ -36,6 +38,10 @@ _OPERATORS = {
     "recv_any_source_": ("recv", 0),
 }
 _REDUCTIONS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+# Where zeros mean that a rank has nothing to add. Looking for them waits for the device, so other calls are spared it.
+_CONTRIBUTING = ("all_reduce", "reduce", "all_gather")
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_reductions = Reductions()
 
 Phase = Literal["forward", "backward", "other"]
 Listener = Callable[[str, dict[str, Any]], None]
@@ -43,6 +49,7 @@ Listener = Callable[[str, dict[str, Any]], None]
 
 def listen(listener: Listener) -> Any:
     """The kernels last as long as the library that this returns."""
+    _reductions.install()
     library = torch.library.Library("c10d", "IMPL")
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
@@ -51,7 +58,7 @@ def listen(listener: Listener) -> Any:
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             listener(name, dict(zip(names, args, strict=False)) | kwargs)
-            return operator.redispatch(keyset & below, *args, **kwargs)
+            return delegate(operator.redispatch, keyset & below, *args, **kwargs)
 
         library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
@@ -68,12 +75,13 @@ def describe(
     op, position = _OPERATORS[operator]
     values = list(arguments.values())
     tensors = [] if position is None else list(tensors_in(values[position]))
-    if any(tensor.is_meta or type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") for tensor in tensors):
+    if not all(map(has_values, tensors)):
         return None
     group = dist.ProcessGroup.unbox(arguments["process_group"])
     members = tuple(dist.get_process_group_ranks(group))
     frame, via = sites.caller()
     root = next((arguments[key] for key in ("root_rank", "dst", "src") if key in arguments), None)
+    reduction = _reductions.read(arguments["reduce_op"]) if "reduce_op" in arguments else None
     own = frame is not None and not via and len(tensors) == 1
     drops_graph = op == "all_gather" and torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     with unseen():
@@ -93,17 +101,25 @@ def describe(
             shapes=tuple(tuple(tensor.shape) for tensor in tensors),
             dtype=str(tensors[0].dtype).removeprefix("torch.") if tensors else "",
             layout=_layout(tensors[0]) if tensors and dense else "",
-            reduction=_REDUCTIONS.get(arguments["reduce_op"].op(), "") if "reduce_op" in arguments else "",
-            root=None if root is None else members[root],
+            reduction="" if reduction is None else _REDUCTIONS.get(reduction, ""),
+            # A root outside the group is the script's mistake, which torch is about to refuse.
+            root=members[root] if root is not None and 0 <= root < len(members) else root,
             splits=splits,
             slots=slots(tensors) if "reduce_op" in arguments else (),
             variables=tuple(name for name, value in sites.variables(frame) if value is tensors[0])
             if own and frame
             else (),
-            zeros=own and dense and tensors[0].device.type == "cpu" and not bool(tensors[0].any()),
+            zeros=own and dense and op in _CONTRIBUTING and _is_zero(tensors[0]),
             drops_graph=drops_graph and not via,
             raising=sites.told(error) if isinstance(error := sys.exception(), Exception) else "",
         )
+
+
+def _is_zero(tensor: Any) -> bool:
+    # Not every device has `any` for the 8-bit floats and the wide unsigned integers, but all have it for their bits.
+    if tensor.element_size() == 1 or not (tensor.is_floating_point() or tensor.is_complex()):
+        tensor = tensor.view(_SIGNED[tensor.element_size()])
+    return not tensor.any()
 
 
 def _splits(arguments: dict[str, Any], ranks: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -4,8 +4,6 @@ Clipping, a library's or by hand, must measure a gradient before it changes it. 
 the gradient before clipping.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankproof.gradients.watch import sites
+from rankproof.gradients.watch.blame import Guard, delegate
 from rankproof.gradients.watch.census import Census, Watched
 from rankproof.gradients.watch.sketch import is_dtensor, sketch, tensors_in, unseen
 
@@ -30,11 +29,12 @@ _MOST_READS = 4
 def _address(tensor: Any) -> tuple[int, int] | None:
     held = tensor._local_tensor if is_dtensor(tensor) else tensor
     plain = type(held) in (torch.Tensor, torch.nn.Parameter) and held.layout == torch.strided
-    return (held.data_ptr(), held.numel()) if plain and held.numel() else None
+    # The tensors of some devices, such as XLA's, have no address.
+    return (held.data_ptr(), held.numel()) if plain and held.numel() and torch._C._has_storage(held) else None
 
 
 class Edits(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, census: Census, guard: Callable[[str], AbstractContextManager[None]]) -> None:
+    def __init__(self, census: Census, guard: Guard) -> None:
         super().__init__()
         self._census = census
         self._guard = guard
@@ -74,7 +74,7 @@ class Edits(TorchFunctionMode):  # type: ignore[misc]
         if torch.compiler.is_compiling() or not self._armed:
             self._busy, before = True, self._busy
             try:
-                return func(*args, **(kwargs or {}))
+                return delegate(func, *args, **(kwargs or {}))
             finally:
                 self._busy = before
         spelled = getattr(func, "__name__", "")
@@ -92,7 +92,7 @@ class Edits(TorchFunctionMode):  # type: ignore[misc]
                 self._scaled(sources)
         self._busy = True
         try:
-            result = func(*args, **(kwargs or {}))
+            result = delegate(func, *args, **(kwargs or {}))
         finally:
             self._busy = False
         with self._guard("changes to gradients"), unseen():

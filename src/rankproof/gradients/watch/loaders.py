@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset, Subset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from rankproof.gradients.records import Epoch
 from rankproof.gradients.watch import sites
+from rankproof.gradients.watch.blame import Guard, delegate
 from rankproof.gradients.watch.sketch import checksum
 
 _MOST_INDICES = 4_000_000
@@ -38,17 +40,20 @@ class _Pass:
         return self
 
     def __next__(self) -> Any:
-        batch = next(self.rest)
+        batch = delegate(next, self.rest)
         self.drawn.append(list(batch) if isinstance(batch, list) else batch)
         return batch
 
 
 class Loaders:
-    def __init__(self, on_batch: Callable[[int, int, Any], Any]) -> None:
+    def __init__(self, on_batch: Callable[[int, int, Any], Any], guard: Guard) -> None:
         """`on_batch(epoch, position, batch)` returns the batch that the script gets."""
         self.batches = 0
         self._passes: list[_Pass] = []
         self._latest: _Pass | None = None
+        self._on_batch, self._guard = on_batch, guard
+
+    def install(self) -> None:
         start, advance = DataLoader._get_iterator, _BaseDataLoaderIter.__next__
         reset = _BaseDataLoaderIter._reset
 
@@ -58,24 +63,28 @@ class Loaders:
             iterator._sampler_iter = iterator._followed = followed
 
         def get_iterator(loader: Any) -> Any:
-            iterator = start(loader)
-            if not hasattr(iterator, "_followed"):
-                follow(iterator, loader)
+            iterator = delegate(start, loader)
+            with self._guard("the data loaders"):
+                if not hasattr(iterator, "_followed"):
+                    follow(iterator, loader)
             return iterator
 
         def reset_iterator(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
             # Workers draw ahead from here on, before the iterator is returned.
-            reset(iterator, loader, *args, **kwargs)
-            follow(iterator, loader)
+            delegate(reset, iterator, loader, *args, **kwargs)
+            with self._guard("the data loaders"):
+                follow(iterator, loader)
 
         def next_batch(iterator: Any) -> Any:
-            batch = advance(iterator)
+            batch = delegate(advance, iterator)
             if (followed := getattr(iterator, "_followed", None)) is None:
                 return batch
             self._latest = followed
             self.batches += 1
             followed.used += 1
-            return on_batch(followed.number, followed.used, batch)
+            with self._guard("the replay's inputs"):
+                return self._on_batch(followed.number, followed.used, batch)
+            return batch
 
         DataLoader._get_iterator = get_iterator
         _BaseDataLoaderIter._reset = reset_iterator
@@ -98,7 +107,7 @@ class Loaders:
 
 
 def _length(sized: Any) -> int | None:
-    with suppress(TypeError, NotImplementedError):
+    with suppress(Exception):  # The script's own code, in a call that the script may never make.
         return len(sized)
     return None
 
@@ -107,8 +116,8 @@ def _foresee(followed: _Pass, deadline: float) -> Epoch:
     loader, whole = followed.loader, False
     dataset, indices, sizes = loader.dataset, array("q"), []
     if not isinstance(dataset, IterableDataset):
-        # Keys that are not numbers leave the epoch unknown.
-        with suppress(TypeError, ValueError, OverflowError):
+        # Keys that are not numbers leave the epoch unknown, and so does a sampler that raises when it is read ahead.
+        with suppress(Exception):
             for batch in (each for source in (followed.drawn, followed.rest) for each in source):
                 keys = batch if isinstance(batch, list) else np.atleast_1d(batch).tolist()
                 indices.extend(keys)
@@ -146,6 +155,8 @@ def _content(dataset: Any) -> int | None:
     try:
         size = len(dataset)
         samples = [dataset[index] for index in sorted({step * (size - 1) // 7 for step in range(8)})]
+        # The text of a tensor names its device, which differs between ranks that hold the same data.
+        samples = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), samples)
         return zlib.crc32(repr(samples).encode(errors="replace"), checksum(samples))
     except Exception:
         return None

@@ -7,13 +7,14 @@ gradient that arrives there, which is the weight.
 import math
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Literal
 
 import torch
 
 from rankproof.gradients.records import Term
-from rankproof.gradients.watch.sketch import eps_of, is_whole, local, unseen
+from rankproof.gradients.watch.blame import Guard
+from rankproof.gradients.watch.old_torch import describes_outputs, operand_shape, saved_tensors
+from rankproof.gradients.watch.sketch import eps_of, has_values, is_whole, local, unseen, wide_device
 
 _SAME = frozenset(
     "Neg ToCopy Clone View UnsafeView Reshape ReshapeAlias Squeeze Unsqueeze Alias Expand Transpose Permute T "
@@ -33,16 +34,14 @@ def _edges(node: Any) -> list[tuple[Any, int]]:
     return [edge for edge in node.next_functions if edge[0] is not None]
 
 
-def _shape(node: Any, output: int) -> tuple[int, ...]:
-    return tuple(node._input_metadata[output].shape)
+def _is_scalar(node: Any, output: int) -> bool:
+    """Where torch does not say, it is one: the walk starts at scalars, and its steps lead from scalars to scalars."""
+    return not describes_outputs(node) or math.prod(node._input_metadata[output].shape) == 1
 
 
-def _saved(node: Any, name: str) -> Any:
-    """None where unpacking would run a hook: activation checkpointing allows that only once."""
-    raw = getattr(node, f"_raw_saved_{name}", None)
-    if raw is not None and getattr(raw, "unpack_hook", None) is not None:
-        return None
-    return getattr(node, f"_saved_{name}", None)
+def _passes_through(node: Any) -> bool:
+    one_for_one = not describes_outputs(node) or len(node.next_functions) == len(node._input_metadata)
+    return _kind(node) in _PASSED_THROUGH and one_for_one
 
 
 def _is_linear(node: Any) -> bool:
@@ -53,17 +52,20 @@ def _is_linear(node: Any) -> bool:
 
 
 def _constant(node: Any) -> float | None:
-    other = _saved(node, "other") if _kind(node) == "Mul" else None
+    other = saved_tensors.read(node, "other") if _kind(node) == "Mul" else None
     return None if other is None or not is_whole(other) else float(local(other))
 
 
 class Loss:
-    def __init__(self, roots: tuple[Any, ...]) -> None:
+    def __init__(self, roots: tuple[Any, ...], guard: Guard) -> None:
+        self._guard = guard
         self.eps = 0.0
         self._terms: list[Term] = []
         self._handles: list[Any] = []
         self._seen: set[Any] = set()
-        pending = [(root.grad_fn, root.output_nr, False) for root in reversed(roots) if root.grad_fn is not None]
+        roots = tuple(root for root in roots if root.grad_fn is not None)
+        self._terms += [Term(op=_kind(root.grad_fn), form="opaque") for root in roots if root.numel() != 1]
+        pending = [(root.grad_fn, root.output_nr, False) for root in reversed(roots) if root.numel() == 1]
         with unseen():
             while pending and len(self._terms) < _MOST_TERMS:
                 pending += reversed(self._visit(*pending.pop()))
@@ -81,9 +83,9 @@ class Loss:
             return []
         self._seen.add((node, output))
         kind, edges = _kind(node), _edges(node)
-        if kind == "AccumulateGrad" or math.prod(_shape(node, output)) != 1:
+        if kind == "AccumulateGrad" or not _is_scalar(node, output):
             self._terms.append(Term(op=kind, form="opaque"))
-        elif kind in _PASSED_THROUGH and len(node.next_functions) == len(node._input_metadata):
+        elif _passes_through(node):
             below, at = node.next_functions[output]
             return [(below, at, halved)] if below is not None else []
         elif hasattr(node, "_saved_reduction"):
@@ -92,8 +94,8 @@ class Loss:
             self._add_standard(*smoothed)
         elif kind in ("Add", "Sub", "Rsub") or _is_linear(node):
             return [(*edge, halved or _constant(node) == 0.5) for edge in edges]
-        elif kind in ("Mean", "Sum"):
-            below, shape = edges[0][0], _shape(*edges[0])
+        elif kind in ("Mean", "Sum") and (shape := operand_shape(node)) is not None:
+            below = edges[0][0]
             if _kind(below) in ("Stack", "Cat") and len(below.next_functions) == math.prod(shape):
                 return [(*edge, halved) for edge in _edges(below)]
             if math.prod(shape) == 1 and (not shape or _kind(below) in _SAME):
@@ -114,8 +116,9 @@ class Loss:
 
         def arrived(gradients: tuple[Any, ...]) -> None:
             # A term that cannot be read stays opaque.
-            with unseen(), suppress(RuntimeError, TypeError, ValueError):
-                if (gradient := gradients[output]) is not None and is_whole(gradient):
+            with self._guard("the loss"), unseen():
+                gradient = gradients[output]
+                if gradient is not None and has_values(gradient) and is_whole(gradient) and gradient.numel():
                     self.eps = max(self.eps, eps_of(gradient.dtype))
                     self._terms[slot] = describe(local(gradient))
 
@@ -132,13 +135,16 @@ class Loss:
         factor: float,
     ) -> None:
         def describe(gradient: Any) -> Term:
-            mass = abs(float(gradient)) * factor * (tokens if form == "sum" else 1)
+            mass = float(gradient.abs()) * factor * (tokens if form == "sum" else 1)
             return Term(op=op, form=form, standard=standard, tokens=tokens, rows=rows, mass=mass)
 
         self._watch(node, 0, describe)
 
     def _add_standard(self, node: Any, factor: float) -> None:
-        kind, shape = _kind(node), _shape(*_edges(node)[0])
+        kind, shape = _kind(node), operand_shape(node)
+        if shape is None:
+            self._terms.append(Term(op=kind, form="opaque"))
+            return
         rows: tuple[float, ...] = ()
         if kind.startswith("NllLoss"):
             counts = _counts(node)
@@ -165,9 +171,9 @@ class Loss:
         def describe(gradient: Any) -> Term:
             weights = gradient.abs().float()
             if counts is not None:
-                weights = weights * (counts.view_as(weights) != 0)
+                weights = weights * (counts.view_as(weights) != 0).to(weights.device)
             used = weights != 0
-            tokens, mass = float(used.sum()), float(weights.sum(dtype=torch.float64))
+            tokens, mass = float(used.sum()), float(weights.to(wide_device(weights)).sum(dtype=torch.float64))
             even = float(weights.max()) * tokens <= mass * (1 + 1e-5)
             rows = tuple(float(used.flatten(dims).any(-1).sum()) for dims in range(1, used.dim()))
             form: Literal["sum", "weighted"] = "sum" if even else "weighted"
@@ -180,16 +186,16 @@ class Loss:
 
 def _counts(node: Any) -> Any:
     """What each target adds to a negative log likelihood's divisor."""
-    target, classes = _saved(node, "target"), _saved(node, "weight")
+    target, classes = saved_tensors.read(node, "target"), saved_tensors.read(node, "weight")
     if target is None:
         return None
     if not is_whole(target):
-        return torch.ones(target.shape)
+        return torch.ones(target.shape, device=target.device)
     # The node gives its signed argument back unsigned.
     ignored = (node._saved_ignore_index + (1 << 63)) % (1 << 64) - (1 << 63)
     target = local(target).long()
     used = target != ignored
-    return used if classes is None else local(classes)[target * used].double() * used
+    return used if classes is None else (local(classes)[target * used] * used).to(wide_device(used)).double()
 
 
 def _smoothed(node: Any) -> tuple[Any, float] | None:

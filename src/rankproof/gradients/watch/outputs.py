@@ -15,6 +15,7 @@ import safetensors
 import torch
 
 from rankproof.gradients.watch import sites
+from rankproof.gradients.watch.blame import delegate
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_APPEND
 # Each audit event that changes a file, and how many of its first arguments are paths.
@@ -52,10 +53,10 @@ def protect_outputs(scratch: Path, give_up: Callable[[str], None]) -> None:
             file = stand_in(file, keep="r" in mode)
         elif is_outside(file):
             file = stand_ins.get(os.path.abspath(os.fsdecode(file)), file)
-        return real_open(file, mode, *args, **kwargs)
+        return delegate(real_open, file, mode, *args, **kwargs)
 
     def save_aside(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        real_save(obj, stand_in(f), *args, **kwargs)
+        delegate(real_save, obj, stand_in(f), *args, **kwargs)
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
         paths = args[:1] if event == "open" and args[2] & _WRITING else args[: _CHANGES.get(event, 0)]

@@ -15,14 +15,46 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rankproof.gradients.records import Backward, End, Ending, Gradient, Name, Record, Update, Wrapped, frame
+from rankproof.gradients.records import (
+    ESSENTIAL,
+    Backward,
+    End,
+    Ending,
+    Fault,
+    Gradient,
+    Name,
+    Record,
+    Term,
+    Update,
+    Watcher,
+    Wrapped,
+    frame,
+)
 from rankproof.gradients.watch import calls, sites
+from rankproof.gradients.watch.blame import delegate
 from rankproof.gradients.watch.census import Census, Watched
 from rankproof.gradients.watch.edits import Edits
 from rankproof.gradients.watch.loaders import Loaders
 from rankproof.gradients.watch.losses import Loss
-from rankproof.gradients.watch.sketch import added, checksum, eps_of, is_whole, local, sketch, unseen, volume
+from rankproof.gradients.watch.old_torch import describes_outputs, saved_tensors
+from rankproof.gradients.watch.sketch import (
+    added,
+    checksum,
+    eps_of,
+    has_values,
+    is_whole,
+    local,
+    sketch,
+    unseen,
+    volume,
+)
 from rankproof.gradients.watch.tape import Tape
+
+# Where FSDP2 reduces its gradients: from torch 2.6, and before.
+_FSDP_MODULES = (
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group",
+    "torch.distributed._composable.fsdp._fsdp_param_group",
+)
 
 
 @dataclass
@@ -38,17 +70,17 @@ class _Forward:
 
 
 class Recorder:
-    def __init__(self, file: int, steps: int, tape: Tape, stop: Callable[[], None]) -> None:
-        """`stop` is called after `steps` optimizer steps, and does not return."""
-        self._file, self._steps, self._tape, self._stop = file, steps, tape, stop
+    def __init__(self, file: int, steps: int, tape: Tape, leave: Callable[[Ending], None]) -> None:
+        """`leave` does not return. It is called after `steps` optimizer steps, or when nothing is left to watch for."""
+        self._file, self._steps, self._tape, self._leave = file, steps, tape, leave
         self._pid = os.getpid()
         self._world = int(os.environ["WORLD_SIZE"])
         self._lock = threading.RLock()
         self._ended = False
-        self._gaps: dict[str, str] = {}
+        self._faulty: set[Watcher] = set()
         self._census = Census()
         self._edits = Edits(self._census, self._guard)
-        self._loaders = Loaders(tape.batch)
+        self._loaders = Loaders(tape.batch, self._guard)
         self._forward = _Forward()
         self._hooked = torch.utils.weak.WeakIdKeyDictionary()
         self._announced: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -62,28 +94,51 @@ class Recorder:
         self._fsdp_patched = False
 
     def install(self) -> None:
+        with self._guard("the collectives"):
+            self._kernels = calls.listen(self._hook("the collectives", self._collective))
+        with self._guard("the optimizer's steps"):
+            register_optimizer_step_pre_hook(self._hook("the optimizer's steps", self._before_step))
+            register_optimizer_step_post_hook(self._hook("the optimizer's steps", self._after_step))
+        with self._guard("the forward and backward passes"):
+            self._watch_passes()
+        with self._guard("the loss"):
+            saved_tensors.install()
+        with self._guard("the data loaders"):
+            self._loaders.install()
+        with self._guard("the replay's inputs"):
+            self._tape.install(self._guard)
+        os.register_at_fork(after_in_child=self._edits.disarm)
+
+    def _hook(self, watcher: Watcher, function: Callable[..., Any]) -> Any:
+        def guarded(*args: Any) -> Any:
+            with self._guard(watcher):
+                return function(*args)
+
+        return torch.compiler.disable(guarded)
+
+    def _watch_passes(self) -> None:
         call, run = torch.nn.Module._call_impl, torch.autograd._engine_run_backward
 
-        def call_module(module: Any, *args: Any, **kwargs: Any) -> Any:
+        def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self._in_backward:
-                return call(module, *args, **kwargs)
-            args, kwargs = self._before_forward(module, args, kwargs)
+                return delegate(call, module, *args, **kwargs)
+            with self._guard("the forward and backward passes"):
+                self._before_forward(module, args, kwargs)
+            if not self._in_forward:
+                with self._guard("the replay's inputs"):
+                    args, kwargs = self._tape.forward(self._census, module, args, kwargs)
             self._in_forward += 1
             try:
-                return call(module, *args, **kwargs)
+                return delegate(call, module, *args, **kwargs)
             finally:
                 self._in_forward -= 1
 
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             with self._backward(tuple(roots), differentiable=bool(args[2:3] and args[2])):
-                return run(roots, *args, **kwargs)
+                return delegate(run, roots, *args, **kwargs)
 
         torch.nn.Module._call_impl = call_module
         torch.autograd._engine_run_backward = run_backward
-        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
-        register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
-        self._kernels = calls.listen(torch.compiler.disable(self._collective))
-        os.register_at_fork(after_in_child=self._edits.disarm)
 
     def end(self, how: Ending, text: str = "") -> None:
         """Any thread may call this. Only the first call counts."""
@@ -91,14 +146,21 @@ class Recorder:
         with self._lock:
             if self._ended:
                 return
-            self._edits.disarm()
-            with self._guard("the samplers"):
+            self._disarm_edits()
+            with self._guard("the data loaders"):
                 for epoch in self._loaders.epochs():
                     self._write(epoch)
             size = sum(each.tensor.numel() * each.tensor.element_size() for each in self._census.watched.values())
-            gaps = tuple(sites.printable(f"{what} could not be watched ({why})") for what, why in self._gaps.items())
-            self._write(End(how=how, text=sites.printable(text), time=now, gaps=gaps, model_bytes=size))
+            self._write(End(how=how, text=sites.printable(text), time=now, model_bytes=size))
             self._ended = True
+
+    def fault(self, watcher: Watcher, error: Exception) -> None:
+        """Records an exception of ours. The script runs on, unless no check is left that could judge it."""
+        if watcher not in self._faulty:
+            self._write(Fault.of(watcher, error))
+            self._faulty.add(watcher)
+        if watcher in ESSENTIAL:
+            self._leave("broken")
 
     def _write(self, record: Record) -> None:
         with self._lock:
@@ -107,49 +169,55 @@ class Recorder:
                 data = data[os.write(self._file, data) :]
 
     @contextmanager
-    def _guard(self, what: str) -> Iterator[None]:
+    def _guard(self, watcher: Watcher) -> Iterator[None]:
         """A fault of ours must not look like one of the script's."""
         try:
             yield
         except Exception as error:
-            self._gaps.setdefault(what, f"{type(error).__name__}: {error}"[:300])
+            self.fault(watcher, error)
 
-    def _before_forward(self, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _arm_edits(self) -> None:
+        with self._guard("changes to gradients"):
+            self._edits.arm()
+
+    def _disarm_edits(self) -> None:
+        with self._guard("changes to gradients"):
+            self._edits.disarm()
+
+    def _before_forward(self, module: Any, args: Any, kwargs: Any) -> None:
         if isinstance(module, DistributedDataParallel) and torch.is_grad_enabled():
             self._forward.synced = module.require_backward_grad_sync
         elif isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.training:
             self._forward.unrepeatable = "BatchNorm takes its statistics from each rank's own batch"
         if self._in_forward:
-            return args, kwargs
-        self._edits.disarm()
-        with self._guard("the model's inputs"):
-            if not torch.is_grad_enabled():
-                self._loaders.note_evaluation()
-            elif not self._forward.site:
-                self._forward.site, self._forward.inputs = sites.site(), checksum((args, kwargs))
-                self._forward.volume = volume((args, kwargs))
-        return self._tape.forward(self._census, module, args, kwargs)
+            return
+        self._disarm_edits()
+        if not torch.is_grad_enabled():
+            self._loaders.note_evaluation()
+        elif not self._forward.site:
+            self._forward.site, self._forward.inputs = sites.site(), checksum((args, kwargs))
+            self._forward.volume = volume((args, kwargs))
 
     @contextmanager
     def _backward(self, roots: tuple[Any, ...], differentiable: bool) -> Iterator[None]:
         outermost = not self._in_backward
         loss, value = None, None
         roots = tuple(root for root in roots if isinstance(root, torch.Tensor))
-        if any(type(root).__name__ in ("FakeTensor", "FunctionalTensor") for root in roots):
+        if not all(map(has_values, roots)):
             yield
             return
         if outermost:
-            self._edits.disarm()
+            self._disarm_edits()
             self._recording, self._eps = not differentiable, 0.0
             self._passes += not differentiable
         if self._recording:
-            with self._guard("the backward pass"):
+            with self._guard("the forward and backward passes"), unseen():
                 self._hook_leaves(roots)
+                if outermost and all(root.numel() == 1 and is_whole(root) for root in roots):
+                    value = sum(float(local(root).real) for root in roots)
             if outermost:
                 with self._guard("the loss"), unseen():
-                    loss = Loss(roots)
-                    if all(root.numel() == 1 and is_whole(root) for root in roots):
-                        value = sum(float(local(root)) for root in roots)
+                    loss = Loss(roots, self._guard)
         self._in_backward += 1
         try:
             yield
@@ -157,7 +225,7 @@ class Recorder:
             self._in_backward -= 1
         if outermost and self._recording:
             self._recording = False
-            with self._guard("the backward pass"):
+            with self._guard("the forward and backward passes"):
                 self._after_backward(loss, value)
 
     def _hook_leaves(self, roots: tuple[Any, ...]) -> None:
@@ -168,7 +236,7 @@ class Recorder:
             if hasattr(node, "variable"):
                 leaves.append(node.variable)
             elif self._tape.running:
-                self._eps = max([self._eps, *(eps_of(each.dtype) for each in node._input_metadata)])
+                self._note_precision(node)
             for below, _ in node.next_functions:
                 if below is not None and below not in seen:
                     seen.add(below)
@@ -183,10 +251,21 @@ class Recorder:
             if watched := self._census.find(leaf):
                 self._hook_first(leaf, watched)
 
+    def _note_precision(self, node: Any) -> None:
+        def note(outputs: Any) -> None:
+            with self._guard("the replay's inputs"):
+                self._eps = max([self._eps, *(eps_of(output.dtype) for output in outputs if output is not None)])
+
+        if describes_outputs(node):
+            note(node._input_metadata)
+        else:
+            node.register_prehook(note)  # A gradient has the dtype of its output.
+
     def _hook_first(self, leaf: Any, watched: Watched) -> None:
         def arrived(gradient: Any) -> None:
-            with self._guard("a gradient"):
-                if self._recording and gradient is not None and gradient.shape == watched.tensor.shape:
+            with self._guard("the forward and backward passes"):
+                is_one = gradient is not None and has_values(gradient) and gradient.shape == watched.tensor.shape
+                if self._recording and is_one:
                     piece, before = sketch(gradient), watched.local.get(self._passes)
                     watched.local[self._passes] = added(before, piece) if before else piece
                     watched.reads.clear()
@@ -204,19 +283,25 @@ class Recorder:
                 reduced = (self._census.find(each) for each in wrapper._module_parameters if each.requires_grad)
                 members = tuple(dist.get_process_group_ranks(wrapper.process_group))
                 self._write(Wrapped(members=members, names=tuple(each.name for each in reduced if each)))
-        fsdp: Any = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group")
-        if fsdp is not None and not self._fsdp_patched:
-            self._fsdp_patched, reduce = True, fsdp.foreach_reduce
+        with self._guard("FSDP's reductions"):
+            self._watch_fsdp()
 
-            def reduce_named(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-                found = (self._census.find(each.sharded_param) for each in parameters)
+    def _watch_fsdp(self) -> None:
+        fsdp: Any = next((sys.modules[name] for name in _FSDP_MODULES if name in sys.modules), None)
+        if fsdp is None or self._fsdp_patched:
+            return
+        self._fsdp_patched, reduce = True, fsdp.foreach_reduce
+
+        def reduce_named(*args: Any, **kwargs: Any) -> Any:
+            with self._guard("FSDP's reductions"):
+                found = (self._census.find(each.sharded_param) for each in args[0])
                 self._fsdp_slots = tuple(each.name for each in found if each)
-                try:
-                    return reduce(parameters, *args, **kwargs)
-                finally:
-                    self._fsdp_slots = ()
+            try:
+                return delegate(reduce, *args, **kwargs)
+            finally:
+                self._fsdp_slots = ()
 
-            fsdp.foreach_reduce = reduce_named
+        fsdp.foreach_reduce = reduce_named
 
     def _after_backward(self, loss: Loss | None, value: float | None) -> None:
         forward, self._forward = self._forward, _Forward()
@@ -228,12 +313,17 @@ class Recorder:
             ddp = "late" if late else "synced" if forward.synced else "no_sync"
         elif wrappers and forward.site:
             ddp = "bypassed"
+        terms: tuple[Term, ...] = ()
+        with self._guard("the loss"):
+            terms = loss.close() if loss else ()
+        with self._guard("the replay's inputs"):
+            forward.unrepeatable = forward.unrepeatable or self._tape.randomness()
         self._write(
             Backward(
                 index=self._passes,
                 site=sites.site(),
                 loss=value,
-                terms=loss.close() if loss else (),
+                terms=terms,
                 inputs=forward.inputs,
                 volume=forward.volume,
                 forward_site=forward.site,
@@ -241,10 +331,10 @@ class Recorder:
                 loss_eps=loss.eps if loss else 0.0,
                 batches=self._loaders.batches,
                 ddp=ddp,
-                unrepeatable=forward.unrepeatable or self._tape.randomness(),
+                unrepeatable=forward.unrepeatable,
             )
         )
-        self._edits.arm()
+        self._arm_edits()
 
     def _collective(self, operator: str, arguments: dict[str, Any]) -> None:
         def slots(tensors: list[Any]) -> tuple[Name, ...]:
@@ -252,10 +342,9 @@ class Recorder:
 
         pending = self._in_forward or self._forward.site
         phase: calls.Phase = "backward" if self._in_backward else "forward" if pending else "other"
-        with self._guard("a collective"):
-            if call := calls.describe(operator, arguments, phase, slots):
-                self._marks += len(call.members) == self._world and call.op not in ("send", "recv")
-                self._write(call)
+        if call := calls.describe(operator, arguments, phase, slots):
+            self._marks += len(call.members) == self._world and call.op not in ("send", "recv")
+            self._write(call)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         self._stepping.append(optimizer)
@@ -269,11 +358,12 @@ class Recorder:
 
         def closure_then_record() -> Any:
             nonlocal called
-            result = closure()
+            result = delegate(closure)
             if not called:
                 called = True
-                self._record_step(optimizer)
-            self._edits.disarm()
+                with self._guard("the optimizer's steps"):
+                    self._record_step(optimizer)
+            self._disarm_edits()
             return result
 
         if len(args) > 1:
@@ -287,46 +377,44 @@ class Recorder:
         return list(dict.fromkeys(watched for each in tensors if (watched := self._census.find(each))))
 
     def _record_step(self, optimizer: Any) -> None:
-        self._edits.disarm()
-        with self._guard("an optimizer step"):
-            parameters = self._parameters(optimizer)
-            if any(each.updates >= self._steps for each in parameters):
-                self._stop()
-            if self._round_passes != self._passes:
-                self._round, self._round_passes = self._round + 1, self._passes
-            # A fused optimizer undoes the loss scale itself.
-            scale = getattr(optimizer, "grad_scale", None)
-            factor = 1.0 if scale is None else 1 / float(scale)
-            joined = [each for each in self._census.ddp() if each._join_config.enable]
-            by_initial = any(getattr(each, "_divide_by_initial_world_size", True) for each in joined)
-            self._write(
-                Update(
-                    round=self._round,
-                    mark=self._marks,
-                    distributed=dist.is_initialized() and dist.get_world_size() > 1,
-                    site=sites.site(),
-                    gradients=tuple(_describe(each, factor) for each in parameters),
-                    join="" if not joined else "initial" if by_initial else "active",
-                )
+        self._disarm_edits()
+        parameters = self._parameters(optimizer)
+        if any(each.updates >= self._steps for each in parameters):
+            self._leave("stopped")
+        if self._round_passes != self._passes:
+            self._round, self._round_passes = self._round + 1, self._passes
+        # A fused optimizer undoes the loss scale itself.
+        scale = getattr(optimizer, "grad_scale", None)
+        factor = 1.0 if scale is None else 1 / float(scale)
+        joined = [each for each in self._census.ddp() if each._join_config.enable]
+        by_initial = any(getattr(each, "_divide_by_initial_world_size", True) for each in joined)
+        self._write(
+            Update(
+                round=self._round,
+                mark=self._marks,
+                distributed=dist.is_initialized() and dist.get_world_size() > 1,
+                site=sites.site(),
+                gradients=tuple(_describe(each, factor) for each in parameters),
+                join="" if not joined else "initial" if by_initial else "active",
             )
-            for each in parameters:
-                each.updates += 1
-                each.since = self._round
-        with self._guard("the weights"):
+        )
+        for each in parameters:
+            each.updates += 1
+            each.since = self._round
+        with self._guard("the replay's inputs"):
             self._tape.step(self._census)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._stepping.pop()
         if self._stepping:
             return
-        with self._guard("an optimizer step"):
-            for each in self._parameters(optimizer):
-                each.local, each.reads, each.scaled_at, each.clipped_at = {}, [], "", ""
-            trained = list(self._census.trained())
-            if trained and all(each.updates >= self._steps for each in trained):
-                self._stop()
-            if any(each.local for each in trained) and not self._in_backward:
-                self._edits.arm()
+        for each in self._parameters(optimizer):
+            each.local, each.reads, each.scaled_at, each.clipped_at = {}, [], "", ""
+        trained = list(self._census.trained())
+        if trained and all(each.updates >= self._steps for each in trained):
+            self._leave("stopped")
+        if any(each.local for each in trained) and not self._in_backward:
+            self._arm_edits()
 
 
 def _describe(watched: Watched, factor: float) -> Gradient:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from rankproof.gradients.options import Options
 from rankproof.gradients.records import Ending
+from rankproof.gradients.watch.blame import delegate, is_ours
 from rankproof.gradients.watch.outputs import protect_outputs
 from rankproof.gradients.watch.recorder import Recorder
 from rankproof.gradients.watch.sites import told
@@ -45,7 +46,7 @@ def watch_script(
         while True:
             threading.Event().wait()
 
-    recorder = Recorder(file, steps, tape, lambda: leave("stopped"))
+    recorder = Recorder(file, steps, tape, leave)
     on_cut(lambda: recorder.end("cut"))
     # As in separate processes, unseeded ranks draw different numbers; but the same ones in each run.
     seed = options.seed * 65_537 + int(os.environ["RANK"]) + 1_000_003
@@ -68,6 +69,8 @@ def watch_script(
     except CannotReplay as reason:
         leave("cut", str(reason))
     except BaseException as error:
+        if isinstance(error, Exception) and is_ours(error):
+            recorder.fault("the script", error)
         leave("crashed", told(error))
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread() and "ThreadPool" not in thread.name:
@@ -104,13 +107,13 @@ def _adopt_spawn(give_up: Callable[[str], None]) -> None:
 
     def join_ours(backend: Any = None, init_method: Any = None, *args: Any, **kwargs: Any) -> Any:
         os.environ.update(ours)
-        return start(backend, None, *args, **{key: value for key, value in kwargs.items() if key != "store"})
+        return delegate(start, backend, None, *args, **{key: value for key, value in kwargs.items() if key != "store"})
 
     def spawn(fn: Any, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
         if nprocs != ranks:
             give_up(f"the script spawns {nprocs} ranks of its own, so it runs only with -n {nprocs}")
         dist.init_process_group = join_ours
-        fn(rank, *args)
+        delegate(fn, rank, *args)
 
     torch.multiprocessing.spawn = torch.multiprocessing.start_processes = spawn
 
@@ -121,6 +124,6 @@ def _refuse_more_ranks() -> None:
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("world_size", -1) > 1:
             raise CannotReplay(f"the script asks for {kwargs['world_size']} ranks whatever WORLD_SIZE says")
-        return start(*args, **kwargs)
+        return delegate(start, *args, **kwargs)
 
     dist.init_process_group = init_process_group

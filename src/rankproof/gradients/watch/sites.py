@@ -12,7 +12,7 @@ from types import FrameType
 import torch
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _TRAINERS = ("transformers", "accelerate", "lightning", "pytorch_lightning", "lightning_fabric")
@@ -20,7 +20,9 @@ _MACHINERY = {
     "nn/parallel/": "DDP",
     "distributed/algorithms/": "DDP",
     "distributed/fsdp/": "FSDP",
+    "distributed/_composable/fsdp/": "FSDP",  # Before torch 2.6.
     "distributed/tensor/": "DTensor",
+    "distributed/_tensor/": "DTensor",  # Before torch 2.5.
     "distributed/optim/": "the optimizer",
 }
 _LONGEST_CONTAINER = 256
@@ -28,7 +30,7 @@ _LONGEST_CONTAINER = 256
 
 @cache
 def _origin(path: str, package: str) -> str:
-    if path.startswith((_TORCH, _OURS, "<")):
+    if path.startswith((_TORCH, OUR_FOLDER, "<")):
         return "inner"
     if package != "__main__" and (package in _TRAINERS or any(part in path for part in _LIBRARIES)):
         return "library"
@@ -75,7 +77,7 @@ def site() -> str:
 def told(error: BaseException) -> str:
     """Its traceback, without our own frames."""
     story = traceback.TracebackException.from_exception(error)
-    story.stack[:] = [entry for entry in story.stack if not entry.filename.startswith(_OURS)]
+    story.stack[:] = [entry for entry in story.stack if not entry.filename.startswith(OUR_FOLDER)]
     return printable("".join(story.format()).rstrip())
 
 

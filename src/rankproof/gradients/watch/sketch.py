@@ -5,7 +5,7 @@ Sums, scales and shards all commute with the map. A small tensor is kept whole.
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -44,6 +44,23 @@ def is_whole(tensor: Any) -> bool:
     )
 
 
+def has_values(tensor: Any) -> bool:
+    """False for what a compiler or a function transform passes in a tensor's place."""
+    traced = type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+    functorch = torch._C._functorch
+    wrapped = functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+    return not (tensor.is_meta or traced or wrapped)
+
+
+def is_dense(tensor: Any) -> bool:
+    return has_values(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def wide_device(tensor: Any) -> Any:
+    """Where to compute with a tensor in float64, which Apple's GPUs lack."""
+    return torch.device("cpu") if tensor.device.type == "mps" else tensor.device
+
+
 def eps_of(dtype: Any) -> float:
     return float(torch.finfo(dtype).eps) if dtype.is_floating_point or dtype.is_complex else 0.0
 
@@ -79,43 +96,81 @@ def _projection(indices: Any, size: int, width: int, device: Any) -> Any:
     return _signs(width, device)[indices.to(device) % _PRIME].double() / math.sqrt(width)
 
 
-def _flat(indices: list[Any], shape: list[int]) -> Any:
+def _picked(along: Any, part: slice) -> Any:
+    """Some of a dimension's indices. A whole dimension's are a range, since they could outweigh the tensor."""
+    chosen = along[part]
+    return torch.arange(chosen.start, chosen.stop, device="cpu") if isinstance(chosen, range) else chosen
+
+
+def _flat(indices: Sequence[Any], shape: Sequence[int], block: Sequence[slice]) -> Any:
+    """Where the elements of a block of this rank's part lie in the flattened whole."""
     flat = torch.zeros(1, dtype=torch.int64, device="cpu")
-    for along, size in zip(indices, shape, strict=True):
-        flat = (flat[:, None] * size + along).flatten()
+    for along, size, part in zip(indices, shape, block, strict=True):
+        flat = (flat[:, None] * size + _picked(along, part)).flatten()
     return flat
 
 
+def _blocks(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+    """Tiles a shape with blocks of at most `most` elements."""
+    inner = math.prod(shape[1:])
+    if inner > most:
+        for start in range(shape[0]):
+            yield from ((slice(start, start + 1), *rest) for rest in _blocks(shape[1:], most))
+    elif inner:
+        step = most // inner
+        for start in range(0, shape[0], step):
+            yield (slice(start, start + step), *[slice(None)] * (len(shape) - 1))
+
+
 def sketch(tensor: Any, factor: float = 1.0) -> Piece:
+    """It runs in the middle of a backward pass, so it takes a few MiB whatever the size and shape of a dense tensor."""
     with unseen():
-        indices, part, counts = locate(tensor)
         held, shape = local(tensor).detach(), list(tensor.shape)
+        indices, part, counts = ([range(size) for size in shape], "", 1.0) if is_whole(tensor) else locate(tensor)
         held = held if held.layout == torch.strided else held.to_dense()
         if held.is_complex():
-            held, shape = torch.view_as_real(held.resolve_conj()), [*shape, 2]
-            indices.append(torch.arange(2, device="cpu"))
-        device, size = held.device, math.prod(shape)
-        while len(shape) > 1 and shape[0] == 1 and len(held):
-            held, shape, indices = held[0], shape[1:], indices[1:]
-        if size <= _WHOLE:
-            result = torch.zeros(size, dtype=torch.float64, device=device)
-            result[_flat(indices, shape).to(device)] = held.flatten().double()
+            held, shape, indices = torch.view_as_real(held.resolve_conj()), [*shape, 2], [*indices, range(2)]
+        while len(shape) > 1 and shape[0] == 1:
+            # A rank whose shard is empty must still give a sketch of the same form as the others'.
+            held, shape, indices = held[0] if len(held) else held.flatten(0, 1), shape[1:], indices[1:]
+        if math.prod(shape) <= _WHOLE:
+            result = _keep_whole(held, indices, shape)
         elif len(shape) == 1:
-            result = torch.zeros(_WHOLE, dtype=torch.float64, device=device)
-            for start in range(0, len(held), _CHUNK):
-                at = indices[0][start : start + _CHUNK].to(device)
-                result.index_add_(
-                    0, at % _WHOLE, held[start : start + _CHUNK].double() * _signs(1, device)[at % _PRIME, 0]
-                )
+            result = _fold_vector(held, indices[0])
         else:
-            columns, width = _flat(indices[1:], shape[1:]), size // shape[0]
-            folded = torch.zeros(min(shape[0], _ROWS), len(columns), dtype=torch.float64, device=device)
-            step = max(1, _CHUNK // max(len(columns), _ROWS))
-            for start in range(0, len(held), step):
-                rows = _projection(indices[0][start : start + step], shape[0], _ROWS, device)
-                folded.addmm_(rows.T, held[start : start + step].flatten(1).double())
-            result = folded @ _projection(columns, width, _COLUMNS, device)
+            result = _project_matrix(held, indices, shape)
         return Piece(part, (result * (factor * counts)).float().cpu().numpy().tobytes())
+
+
+def _keep_whole(held: Any, indices: Sequence[Any], shape: Sequence[int]) -> Any:
+    result = torch.zeros(math.prod(shape), dtype=torch.float64, device="cpu")
+    if held.numel():
+        result[_flat(indices, shape, [slice(None)] * len(shape))] = held.flatten().cpu().double()
+    return result
+
+
+def _fold_vector(held: Any, along: Any) -> Any:
+    device = wide_device(held)
+    result = torch.zeros(_WHOLE, dtype=torch.float64, device=device)
+    for (part,) in _blocks(held.shape, _CHUNK):
+        at = _picked(along, part).to(device)
+        result.index_add_(0, at % _WHOLE, held[part].to(device).double() * _signs(1, device)[at % _PRIME, 0])
+    return result
+
+
+def _project_matrix(held: Any, indices: Sequence[Any], shape: Sequence[int]) -> Any:
+    """Projects the rows and the columns of the matrix whose columns are all the dimensions after the first."""
+    device, height, width = wide_device(held), shape[0], math.prod(shape[1:])
+    result = torch.zeros(min(height, _ROWS), min(width, _COLUMNS), dtype=torch.float64, device=device)
+    # The projection of a block's columns is the largest temporary: _COLUMNS numbers for each.
+    for block in _blocks(held.shape[1:], _CHUNK // _COLUMNS):
+        columns = _flat(indices[1:], shape[1:], block)
+        folded = torch.zeros(len(result), len(columns), dtype=torch.float64, device=device)
+        for (part,) in _blocks(held.shape[:1], _CHUNK // max(len(columns), _ROWS)):
+            rows = _projection(_picked(indices[0], part), height, _ROWS, device)
+            folded.addmm_(rows.T, held[(part, *block)].flatten(1).to(device).double())
+        result.addmm_(folded, _projection(columns, width, _COLUMNS, device))
+    return result
 
 
 def added(first: Piece, second: Piece) -> Piece:
@@ -133,7 +188,7 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
 def volume(value: Any) -> float | None:
     with unseen():
         first = next((tensor for tensor in tensors_in(value) if tensor.dim()), None)
-        if first is None or is_dtensor(first) or first.layout != torch.strided or first.is_nested:
+        if first is None or is_dtensor(first) or not is_dense(first):
             return None
         return float((first if first.is_complex() else first.float()).abs().sum())
 
@@ -143,8 +198,9 @@ def checksum(value: Any) -> int:
     total = 0
     with unseen():
         for tensor in tensors_in(value):
-            total = zlib.crc32(repr(tuple(tensor.shape)).encode(), total)
-            if is_whole(tensor) and tensor.layout == torch.strided and not tensor.is_nested and tensor.numel():
+            if not tensor.is_nested:
+                total = zlib.crc32(repr(tuple(tensor.shape)).encode(), total)
+            if is_whole(tensor) and is_dense(tensor) and tensor.numel():
                 flat = local(tensor).detach().flatten()
                 picked = flat[:: len(flat) // _CHUNK + 1].cpu().clone(memory_format=torch.contiguous_format)
                 total = zlib.crc32(picked.view(torch.uint8).numpy().tobytes(), total)

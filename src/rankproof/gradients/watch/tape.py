@@ -1,19 +1,29 @@
 """What the replay needs from the first step: each rank's weights, batches and dropout masks."""
 
+import io
+import math
 import pickle
 import zlib
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch.utils._python_dispatch import _disable_current_modes
 
+from rankproof.gradients.watch.blame import Guard, delegate
 from rankproof.gradients.watch.census import Census
-from rankproof.gradients.watch.sketch import checksum, is_dtensor, is_whole, local, locate, tensors_in, unseen
+from rankproof.gradients.watch.sketch import checksum, is_dense, is_dtensor, is_whole, local, locate, tensors_in, unseen
+from rankproof.internal_errors import first_line
 
 _MOST_BATCH_BYTES = 1 << 30
+_CPU = torch.device("cpu")
 _save = torch.save
 _dropout = torch.nn.functional.dropout
 
@@ -22,14 +32,40 @@ class CannotReplay(BaseException):
     """Not an Exception, so that neither the script nor our own guards swallow it."""
 
 
-def _generator_state() -> int:
-    return zlib.crc32(torch.get_rng_state().numpy().tobytes())
+@contextmanager
+def _uncounted() -> Iterator[None]:
+    """Unseen by dispatch modes too: selective checkpointing expects a pass and its repeat to run the same operators."""
+    with unseen(), _disable_current_modes():
+        yield
+
+
+def _has_generator(device: Any) -> bool:
+    return bool(device == _CPU or hasattr(getattr(torch, device.type, None), "get_rng_state"))
+
+
+def _generator_state(device: Any) -> Any:
+    return torch.get_rng_state() if device == _CPU else getattr(torch, device.type).get_rng_state(device)
+
+
+def _set_generator_state(device: Any, state: Any) -> None:
+    if device == _CPU:
+        torch.set_rng_state(state)
+    else:
+        getattr(torch, device.type).set_rng_state(state, device)
+
+
+def _generator_checksum(device: Any) -> int:
+    with _uncounted():
+        return zlib.crc32(_generator_state(device).numpy().tobytes())
 
 
 class Tape:
     """Keeps nothing."""
 
     running = False
+
+    def install(self, guard: Guard) -> None:
+        pass
 
     def batch(self, epoch: int, position: int, batch: Any) -> Any:
         return batch
@@ -45,55 +81,83 @@ class Tape:
 
 
 class _Taping(Tape):
-    """Follows the model's calls and its dropout, and notices any other use of the random generator."""
+    """Follows the model's calls and its dropout, and notices any other use of a random generator."""
 
     def __init__(self) -> None:
-        self.running = True
         self._calls = self._dropouts = 0
-        self._state: int | None = None
+        self._expected: dict[Any, int] = {}
+        """For each device of this forward pass, its generator's checksum if nothing but dropout has drawn from it."""
         self._random = False
-        self._seen: dict[int, int] = {}
+        self._seen: dict[tuple[Any, int], int] = {}
 
+    def install(self, guard: Guard) -> None:
         def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-            if torch.compiler.is_compiling() or not (self.running and training and 0 < p < 1):
-                return _dropout(input, p, training, inplace)
-            if type(input) is not torch.Tensor or input.device.type != "cpu":
-                self._random = True
-                return _dropout(input, p, training, inplace)
-            before = _generator_state()
-            # Activation checkpointing restores the generator and draws the same mask again.
-            again = before in self._seen and torch._C._current_graph_task_id() != -1
-            if not again:
-                self._dropouts += 1
-                self._seen[before] = self._dropouts
-                self._random |= self._state not in (None, before)
-            result = self._drop(self._seen[before], input, p, inplace)
-            if not again and self._state is not None:
-                self._state = _generator_state()
+            if torch.compiler.is_compiling() or not (self.running and training and isinstance(p, Real) and 0 < p < 1):
+                return delegate(_dropout, input, p, training, inplace)
+            number, again = None, False
+            with guard("the replay's inputs"):
+                number, again = self._number_dropout(input)
+            if number is None:
+                return delegate(_dropout, input, p, training, inplace)
+            result = self._drop(number, again, input, p, inplace)
+            with guard("the replay's inputs"):
+                if not again and input.device in self._expected:
+                    self._expected[input.device] = _generator_checksum(input.device)
             return result
 
         # TorchScript compiles a function from its source, and must find the original's.
         dropout.__prepare_scriptable__ = lambda: _dropout  # type: ignore[attr-defined]
         torch.nn.functional.dropout = dropout
+        self._guard, self.running = guard, True
 
-    def _drop(self, number: int, input: Any, p: float, inplace: bool) -> Any:
+    def _number_dropout(self, input: Any) -> tuple[int | None, bool]:
+        """Which mask this call draws, and whether it has been drawn before. None for one that cannot be recorded."""
+        plain = type(input) is torch.Tensor and is_dense(input) and input.is_floating_point()
+        if not plain or not _has_generator(input.device):
+            self._random = True
+            return None, False
+        before = _generator_checksum(input.device)
+        # Activation checkpointing restores the generator and draws the same mask again.
+        again = (input.device, before) in self._seen and torch._C._current_graph_task_id() != -1
+        if not again:
+            self._dropouts += 1
+            self._seen[input.device, before] = self._dropouts
+            self._random |= self._expected.get(input.device, before) != before
+        return self._seen[input.device, before], again
+
+    def _drop(self, number: int, again: bool, input: Any, p: float, inplace: bool) -> Any:
         raise NotImplementedError
 
     def _is_fed_data(self, module: Any, args: Any, kwargs: Any) -> bool:
         if not self.running or not torch.is_grad_enabled():
             return False
-        if self._state is None:
-            self._state = _generator_state()
-        fed = next(module.parameters(), None) is not None and not any(
-            each.requires_grad or is_dtensor(each) for each in tensors_in((args, kwargs))
-        )
+        inputs, parameters = list(tensors_in((args, kwargs))), list(module.parameters())
+        for device in {_CPU, *(tensor.device for tensor in (*inputs, *parameters))}:
+            if device not in self._expected and _has_generator(device):
+                self._expected[device] = _generator_checksum(device)
+        fed = bool(parameters) and not any(tensor.requires_grad or is_dtensor(tensor) for tensor in inputs)
         self._calls += fed
         return fed
 
     def randomness(self) -> str:
-        drew = self.running and (self._random or self._state not in (None, _generator_state()))
-        self._state, self._random = None, False
+        drew = self.running and (
+            self._random or any(_generator_checksum(device) != state for device, state in self._expected.items())
+        )
+        self._expected, self._random = {}, False
         return "the forward pass draws random numbers that a joined batch cannot repeat" if drew else ""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """What one dropout did. A generator's state would not do: on a GPU the mask also depends on the kernel's launch."""
+
+    shape: tuple[int, ...]
+    bits: NDArray[np.uint8]
+    factor: float
+    """On the elements that it kept."""
+
+    def kept(self) -> Any:
+        return torch.from_numpy(np.unpackbits(self.bits, count=math.prod(self.shape)).view(bool).reshape(self.shape))
 
 
 @dataclass(frozen=True)
@@ -114,6 +178,7 @@ class Recording(_Taping):
     def _keep(self, name: str, value: Any) -> None:
         with unseen():
             self._bytes += sum(each.numel() * each.element_size() for each in tensors_in(value))
+            self._bytes += value.bits.nbytes if isinstance(value, _Mask) else 0
             if self._bytes <= _MOST_BATCH_BYTES:
                 path = self._folder / f"{name}.{self._rank}"
                 try:
@@ -133,9 +198,23 @@ class Recording(_Taping):
             self._keep(f"inputs.{self._calls}", (args, kwargs))
         return args, kwargs
 
-    def _drop(self, number: int, input: Any, p: float, inplace: bool) -> Any:
-        self._keep(f"dropout.{number}", (torch.get_rng_state(), torch.empty_like(input, device="meta")))
-        return _dropout(input, p, True, inplace)
+    def _drop(self, number: int, again: bool, input: Any, p: float, inplace: bool) -> Any:
+        """The mask is drawn ahead of the script's own call, and kept only if it explains what that call returns."""
+        foreseen = None
+        if not again and self._bytes <= _MOST_BATCH_BYTES:
+            with self._guard("the replay's inputs"), _uncounted():
+                factors = _draw_ahead(input, p, inplace)
+                foreseen = input * factors
+        result = delegate(_dropout, input, p, True, inplace)
+        if foreseen is not None:
+            with self._guard("the replay's inputs"), _uncounted():
+                self._random |= not torch.equal(result != 0, foreseen != 0)
+                # The CPU rounds 1 / (1 - p) to the input's dtype, and a GPU's fused kernel does not.
+                rounded = factors.any() and torch.equal(result, foreseen)
+                bits = np.packbits((factors != 0).cpu().numpy().ravel())
+                factor = float(factors.max()) if rounded else 1 / (1 - p)
+                self._keep(f"dropout.{number}", _Mask(tuple(input.shape), bits, factor))
+        return result
 
     def step(self, census: Census) -> None:
         self.running = self.running and any(not each.updates for each in census.trained())
@@ -158,13 +237,36 @@ class Recording(_Taping):
             _save(shards, self._folder / f"weights.{self._rank}")
 
 
+def _draw_ahead(input: Any, p: float, inplace: bool) -> Any:
+    """What the next dropout will multiply each element by. The generator is left as it was."""
+    state = _generator_state(input.device)
+    try:
+        return _dropout(torch.ones_like(input), p, True, inplace)
+    finally:
+        _set_generator_state(input.device, state)
+
+
+def _placed(tensor: Any, device: Any) -> Any:
+    return tensor.to(device)
+
+
 class _Compact(pickle.Pickler):
-    """A batch is often a view of the whole dataset, which pickle would write in full."""
+    """Writes copies on the CPU. A batch is often a view of the whole dataset, which pickle would write in full."""
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and not value.is_meta and value.layout == torch.strided:
-            return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        return NotImplemented
+        if type(value) is not torch.Tensor or not is_dense(value):
+            return NotImplemented
+        if value.device != _CPU:
+            return _placed, (value.detach().cpu(), value.device)
+        return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+class _OnCpu(pickle.Unpickler):
+    """Reads another rank's tensors without touching that rank's device."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return (lambda tensor, device: tensor) if found is _placed else found
 
 
 class Playback(_Taping):
@@ -175,8 +277,13 @@ class Playback(_Taping):
         self._restored = False
 
     def _load(self, name: str) -> list[Any] | None:
+        """Each feeder's part. The first is on the device that it came from, and the others are on the CPU."""
         paths = [self._folder / f"{name}.{rank}" for rank in self._feeders]
-        return [pickle.loads(path.read_bytes()) for path in paths] if all(map(Path.exists, paths)) else None
+        if not all(map(Path.exists, paths)):
+            return None
+        first, *others = (path.read_bytes() for path in paths)
+        with _scripts_own_types():
+            return [pickle.loads(first), *(_OnCpu(io.BytesIO(data)).load() for data in others)]
 
     def batch(self, epoch: int, position: int, batch: Any) -> Any:
         parts = self._load(f"batch.{epoch}.{position}")
@@ -211,36 +318,54 @@ class Playback(_Taping):
                     else:
                         target[torch.meshgrid(*shard.indices, indexing="ij")] = shard.values.to(target.device)
 
-    def _drop(self, number: int, input: Any, p: float, inplace: bool) -> Any:
-        masks = []
-        with torch.random.fork_rng(devices=[]):
-            for state, like in self._load(f"dropout.{number}") or ():
-                torch.set_rng_state(state)
-                masks.append(_dropout(torch.ones_like(like, device="cpu"), p))
-        torch.rand(1)  # Each mask needs a generator state of its own to be known by.
-        for dim in range(input.dim() if masks else 0):
-            shapes = {(*mask.shape[:dim], *mask.shape[dim + 1 :]) for mask in masks}
-            fits = shapes == {(*input.shape[:dim], *input.shape[dim + 1 :])}
-            if fits and sum(mask.shape[dim] for mask in masks) == input.shape[dim]:
-                return input.mul_(torch.cat(masks, dim)) if inplace else input * torch.cat(masks, dim)
-        raise CannotReplay("the ranks' dropout masks do not fit the joined batch")
+    def _drop(self, number: int, again: bool, input: Any, p: float, inplace: bool) -> Any:
+        kept, factor = None, 1.0
+        with self._guard("the replay's inputs"), _uncounted():
+            masks = self._load(f"dropout.{number}") or []
+            kept = _join_masks(masks, tuple(input.shape)).to(input.device)
+            factor = next((mask.factor for mask in masks if mask.bits.any()), factor)
+            torch.rand(1, device=input.device)  # Each mask needs a generator state of its own to be known by.
+        if kept is None:
+            return delegate(_dropout, input, p, True, inplace)
+        return input.mul_(kept).mul_(factor) if inplace else input * kept * factor
+
+
+def _join_masks(masks: Sequence[_Mask], shape: tuple[int, ...]) -> Any:
+    for dim in range(len(shape)):
+        others = {(len(mask.shape), *mask.shape[:dim], *mask.shape[dim + 1 :]) for mask in masks}
+        fits = others == {(len(shape), *shape[:dim], *shape[dim + 1 :])}
+        if fits and sum(mask.shape[dim] for mask in masks) == shape[dim]:
+            return torch.cat([mask.kept() for mask in masks], dim)
+    raise CannotReplay("the ranks' dropout masks do not fit the joined batch")
+
+
+@contextmanager
+def _scripts_own_types() -> Iterator[None]:
+    """A batch may be of any class, and one that cannot be copied or rebuilt is nobody's bug."""
+    try:
+        yield
+    except Exception as error:
+        raise CannotReplay(
+            f"the ranks' batches cannot be joined ({type(error).__name__}: {first_line(error)})"
+        ) from error
 
 
 def _join(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if len(parts) == 1:
         return first
-    if isinstance(first, torch.Tensor) and first.dim():
-        if len({part.shape[1:] for part in parts}) > 1:
-            raise CannotReplay("the ranks' batches have different shapes, so they cannot be joined")
-        return torch.cat(list(parts))
-    if isinstance(first, Mapping):
-        joined = copy(first) if isinstance(first, MutableMapping) else {}
-        joined.update({key: _join([part[key] for part in parts]) for key in first})
-        return joined
-    if isinstance(first, list | tuple):
-        if all(isinstance(item, str | int | float) for item in first):
-            return [item for part in parts for item in part]
-        items = [_join(column) for column in zip(*parts, strict=False)]
-        return first._make(items) if hasattr(first, "_make") else type(first)(items)
+    with _scripts_own_types():
+        if isinstance(first, torch.Tensor) and first.dim():
+            if len({part.shape[1:] for part in parts}) > 1:
+                raise CannotReplay("the ranks' batches have different shapes, so they cannot be joined")
+            return torch.cat([part.to(first.device) for part in parts])
+        if isinstance(first, Mapping):
+            joined = copy(first) if isinstance(first, MutableMapping) else {}
+            joined.update({key: _join([part[key] for part in parts]) for key in first})
+            return joined
+        if isinstance(first, list | tuple):
+            if all(isinstance(item, str | int | float) for item in first):
+                return [item for part in parts for item in part]
+            items = [_join(column) for column in zip(*parts, strict=False)]
+            return first._make(items) if hasattr(first, "_make") else type(first)(items)
     return first

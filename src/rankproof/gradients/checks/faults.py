@@ -1,0 +1,61 @@
+"""What a fault of rankproof's own costs: every check that reads the broken watcher's records, and the pass."""
+
+from collections.abc import Sequence
+
+from rankproof.findings import Counts
+from rankproof.gradients.checks.tables import tabulate
+from rankproof.gradients.checks.words import distinct
+from rankproof.gradients.options import Options
+from rankproof.gradients.records import Fault, Watcher
+from rankproof.gradients.results import Check, GradReport, Outcome
+from rankproof.units import plural
+
+_CHECKS = ("collectives", "names", "replicas", "weights", "clipping", "replay", "samples")
+# The checks that could pass or fail wrongly without each watcher. Those in `ESSENTIAL` are needed by all of them.
+_READERS: dict[Watcher | None, tuple[str, ...]] = {
+    "the forward and backward passes": ("names", "replicas", "weights", "clipping", "replay", "samples"),
+    "changes to gradients": ("names", "replicas", "weights", "clipping", "replay"),
+    "the loss": ("weights", "clipping", "replay"),
+    "the data loaders": ("replay", "samples"),
+    "FSDP's reductions": ("names",),
+    "the replay's inputs": ("replay",),
+}
+
+
+def unwatched(check: str, faults: Sequence[Fault]) -> Outcome | None:
+    """The outcome of a check that these faults have blinded. None if it can still be applied."""
+    blinding = [fault for fault in faults if check in _READERS.get(fault.watcher, _CHECKS)]
+    return lost_to(check, blinding) if blinding else None
+
+
+def lost_to(check: str, faults: Sequence[Fault]) -> Outcome:
+    return Outcome(check, _cost(faults[0]), applied=False, faults=tuple(faults))
+
+
+def fault_notes(faults: Sequence[Fault]) -> tuple[str, ...]:
+    """Each fault in a line, and the request to report the first: the others often follow from it."""
+    if not faults:
+        return ()
+    return (*distinct(f"{_cost(fault)}: {fault.error.summary}" for fault in faults), *faults[0].error.details)
+
+
+def unjudged_report(options: Options, ranks: int, faults: Sequence[Fault]) -> GradReport:
+    """The report of a run that the first of these faults has left with no check."""
+    checks = tuple(Check(name, "not applied", _cost(faults[0])) for name in _CHECKS)
+    return GradReport(
+        command="grad",
+        title=f"grad  {options.script}  {plural(ranks, 'rank')}",
+        verdict="inconclusive",
+        summary=faults[0].error.summary,
+        counts=Counts(unsupported=len(checks)),
+        notes=fault_notes(faults),
+        tables=tabulate(checks, (), ()),
+        script=options.script,
+        ranks=ranks,
+        steps=0,
+        checks=checks,
+    )
+
+
+def _cost(fault: Fault) -> str:
+    return "the run could not be judged" if fault.watcher is None else f"{fault.watcher} could not be watched"

@@ -1,0 +1,151 @@
+"""An exception in rankproof's own code is inconclusive wherever it is raised, and one in the script's is a crash."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from support.command import ROOT, rankproof
+from support.grad_batch import check_all, kinds, passed
+
+from rankproof.gradients.records import End, Fault, Trace, frame, whole_frames
+from rankproof.launch.commands import free_ports
+
+SCRIPTS, EXAMPLES = Path(__file__).parent / "scripts", ROOT / "examples" / "training"
+CHECKS = {"collectives", "names", "replicas", "weights", "clipping", "replay", "samples"}
+
+PLANT = """
+import itertools, os, pkgutil
+owner, name = "rankproof.gradients.{target}".rsplit(".", 1)
+owner = pkgutil.resolve_name(owner)
+original, calls = getattr(owner, name), itertools.count()
+
+def planted(*args, **kwargs):
+    if {when}:
+        raise {error}
+    return original(*args, **kwargs)
+
+setattr(owner, name, planted)
+"""
+LATER_ON_RANK_1 = "os.environ['RANK'] == '1' and next(calls) > 0"
+# Where a fault is planted, when it strikes, and the checks that still pass.
+FAULTS = {
+    "job.local.dist.TCPStore": ("os.environ['RANK'] == '0'", set()),
+    "watch.calls.listen": ("True", set()),
+    "watch.calls.describe": (LATER_ON_RANK_1, set()),
+    "watch.recorder._describe": (LATER_ON_RANK_1, set()),
+    "watch.recorder.Recorder._backward": (LATER_ON_RANK_1, set()),  # No guard is around this one.
+    "watch.recorder.Recorder._before_forward": (LATER_ON_RANK_1, {"collectives"}),
+    "watch.edits.Edits._measured": (LATER_ON_RANK_1, {"collectives", "samples"}),
+    "watch.losses.Term": (LATER_ON_RANK_1, {"collectives", "names", "replicas", "samples"}),
+    "watch.loaders.Loaders.install": ("True", CHECKS - {"samples", "replay"}),
+    "watch.loaders._Pass": ("True", CHECKS - {"samples", "replay"}),
+    "watch.recorder.Recorder._watch_fsdp": ("True", CHECKS - {"names"}),
+    "watch.tape.Recording.batch": ("True", CHECKS - {"replay"}),
+    "watch.tape._draw_ahead": ("True", CHECKS - {"replay"}),
+    "watch.tape.Playback._restore": ("True", CHECKS - {"replay"}),
+    "watch.script.protect_outputs": ("True", CHECKS - {"replay"}),
+    "checks.conclude.check_clipping": ("True", set()),
+}
+SCRIPTS_OWN = {
+    "bad-shape": "cannot be multiplied",
+    "bad-root": "invalid root rank",
+    "bad-gradient": "must match the size",
+    "bad-closure": "ZeroDivisionError",
+    "bad-sampler": "ZeroDivisionError",
+}
+
+
+def plant(target, when="True", error="KeyError('planted')"):
+    return PLANT.format(target=target, when=when, error=error)
+
+
+def job(script, *args, **fields):
+    return {"script": SCRIPTS / script, "args": args, "steps": 3, **fields}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    jobs = {
+        target: job("loop.py", "dropout", "clip", steps=2, prepare=plant(target, when))
+        for target, (when, _) in FAULTS.items()
+    }
+    jobs |= {what: job("mishaps.py", what) for what in SCRIPTS_OWN}
+    no_loss, no_replay = plant("watch.recorder.Loss"), plant("watch.tape.Playback._restore")
+    jobs["hidden bug"] = job(EXAMPLES / "mean_of_means" / "bug.py", prepare=no_loss)
+    jobs["visible bug"] = job(EXAMPLES / "module_bypass" / "bug.py", prepare=no_loss)
+    jobs["half squares"] = job("loop.py", "half-squares", prepare=no_replay)
+    jobs["crash after a fault"] = job("mishaps.py", "bad-shape", prepare=no_loss)
+    full = plant("watch.recorder.Recorder._write", "next(calls) > 3", "OSError(28, 'No space left on device')")
+    jobs["full disk"] = job("loop.py", prepare=full)
+    return check_all(jobs)
+
+
+@pytest.mark.parametrize("target", FAULTS)
+def test_a_fault_of_ours_is_inconclusive_and_costs_the_checks_that_needed_the_watcher(reports, target):
+    report = reports[target]
+    assert (report["verdict"], report["findings"], report["warnings"]) == ("inconclusive", [], [])
+    assert report["summary"] == "a bug in rankproof stopped the check (KeyError: 'planted')"
+    assert sum("please report it" in note for note in report["notes"]) == 1
+    assert passed(report) == FAULTS[target][1]
+    assert {check["name"] for check in report["checks"] if check["status"] == "not applied"} == CHECKS - passed(report)
+
+
+@pytest.mark.parametrize("what", SCRIPTS_OWN)
+def test_the_scripts_exception_is_its_own_although_it_passes_through_our_wrappers(reports, what):
+    assert (reports[what]["verdict"], kinds(reports[what])) == ("fail", ["crash"])
+    assert SCRIPTS_OWN[what] in reports[what]["summary"]
+
+
+def test_a_bug_that_only_the_broken_watcher_could_see_does_not_pass(reports):
+    assert reports["hidden bug"]["verdict"] == "inconclusive"
+
+
+def test_a_bug_that_the_sound_watchers_show_still_fails(reports):
+    assert kinds(reports["visible bug"]) == ["not-reduced"]
+    assert any("the loss could not be watched" in note for note in reports["visible bug"]["notes"])
+
+
+def test_a_doubt_that_the_replay_would_have_settled_is_no_finding_when_the_replay_breaks(reports):
+    assert (reports["half squares"]["verdict"], reports["half squares"]["findings"]) == ("inconclusive", [])
+
+
+def test_a_crash_after_a_fault_of_ours_only_warns(reports):
+    report = reports["crash after a fault"]
+    assert (report["verdict"], kinds(report, "warnings")) == ("inconclusive", ["crash"])
+
+
+def test_a_full_disk_is_not_the_scripts_failure(reports):
+    assert reports["full disk"]["verdict"] == "inconclusive"
+    assert "No space left on device" in reports["full disk"]["summary"]
+
+
+def test_a_record_that_was_cut_short_is_held_back():
+    whole = frame(Fault.of("the loss", KeyError("\udcff")))
+    assert [whole_frames(whole + frame(End(how="cut"))[:length]) for length in (0, 2, 9)] == [len(whole)] * 3
+
+
+def test_a_fault_after_a_ranks_end_costs_nothing():
+    trace = Trace(0)
+    trace.feed(frame(End(how="stopped")) + frame(Fault.of("the script", KeyError())))
+    assert trace.faults == []
+
+
+@pytest.mark.slow
+def test_under_torchrun_every_rank_ends_inconclusive_when_the_judging_fails(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(plant("checks.conclude.line_up"))
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    result = rankproof(
+        "grad",
+        EXAMPLES / "divided_twice" / "ok.py",
+        launcher=(*torchrun, f"--master-port={free_ports(1)[0]}"),
+        python=None,
+        env={"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PYTHONPATH": str(tmp_path)},
+    )
+    assert (result.report["verdict"], result.findings) == ("inconclusive", []), result
+
+
+@pytest.mark.slow
+def test_an_exception_in_a_compiled_graph_is_the_scripts(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import torch\ntorch.compile(torch.nn.Embedding(2, 2), backend='aot_eager')(torch.tensor([5]))")
+    assert kinds(check_all({"compiled": {"script": script}})["compiled"]) == ["crash"]
