@@ -1,4 +1,4 @@
-# One pod a node and one rank a GPU, started by torchrun. Not yet run on a cluster.
+# One pod per node and one rank per GPU, started by torchrun.
 #
 #   kubectl apply -f sweep.yaml
 #   kubectl logs -f -l job-name=rankproof,batch.kubernetes.io/job-completion-index=0 --tail=-1
@@ -22,7 +22,8 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  backoffLimit: 0
+  # No retries. With `backoffLimit: 0`, the first pod to fail would get the others deleted, and pod 0's log with them.
+  backoffLimitPerIndex: 0
   activeDeadlineSeconds: 1800
   template:
     spec:
@@ -64,6 +65,9 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: 8
+              # Ask for the RDMA devices that your training pods get, by your cluster's name for them. Without
+              # them NCCL falls back to TCP, and a pass says nothing of InfiniBand or RoCE.
+              # rdma/ib: 8
           volumeMounts:
             - name: shared-memory
               mountPath: /dev/shm

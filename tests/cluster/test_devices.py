@@ -1,5 +1,6 @@
 """The GPU's code, on CPU tensors."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -9,13 +10,16 @@ from support.launchers import sabotage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankproof import UsageError
+from rankproof.backends import torch_device
 from rankproof.backends.protocol import View
+from rankproof.backends.torch_calls import _tensor
 from rankproof.backends.torch_device import choose_device
 from rankproof.cases import DTYPES, Case
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import Segment
+from rankproof.collectives.roster import Roster
 from rankproof.collectives.run.device import open_memory
-from rankproof.units import KIB, MIB
+from rankproof.units import KIB, MIB, spans_of
 
 
 def segment_of(dtype, start, length, serial=0):
@@ -104,3 +108,46 @@ def test_nccl_without_a_gpu_a_rank_is_refused(gpus, count, words):
     gpus(count, LOCAL_RANK=0, LOCAL_WORLD_SIZE=4)
     with pytest.raises(UsageError, match=words):
         choose_device("nccl", None, set_current=True)
+
+
+def test_a_slurm_task_with_gpus_of_its_own_is_not_refused(gpus):
+    gpus(2, SLURM_LOCALID=3)
+    assert choose_device("nccl", None, set_current=True) == "cuda:1"
+
+
+@pytest.mark.parametrize(("hosts", "refused"), [("aab", True), ("abc", False)])
+def test_one_gpu_twice_is_refused_only_within_a_host(hosts, refused):
+    held = {host: spans_of(rank for rank, own in enumerate(hosts) if own == host) for host in hosts}
+    objection = Roster(3, (), {"host": held, "gpu": {"GPU-0": ((0, 3),)}}).objection()
+    assert (objection or "").startswith("ranks 0, 1 (a) are on the same GPU") == refused
+
+
+@pytest.mark.parametrize(
+    ("config", "asked", "expected"),
+    [
+        ("cpu:gloo,cuda:nccl", None, ("nccl", "cuda:1")),
+        ("cpu:gloo,cuda:nccl", "cpu", ("gloo", "cpu")),
+        ("cpu:gloo,cuda:gloo", None, ("gloo", "host")),
+        ("cuda:gloo", None, ("gloo", "cuda:1")),
+    ],
+)
+def test_a_programs_group_is_checked_by_the_library_that_carries_its_tensors(
+    gpus, monkeypatch, config, asked, expected
+):
+    gpus(2)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group=None: config)
+    monkeypatch.setattr(torch_device, "programs_gpu", lambda: "cuda:1")
+    assert torch_device.adopt_device(asked) == expected
+
+
+def test_a_group_for_another_kind_of_device_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group=None: "xpu:xccl")
+    with pytest.raises(UsageError, match="xpu:xccl"):
+        torch_device.adopt_device(None)
+
+
+def test_a_host_buffer_is_not_copied_to_the_programs_default_device():
+    arena = np.zeros(8, np.uint8)
+    with torch.device("meta"):
+        _tensor(View(arena, 0, DTYPES["uint8"], (8,), (1,))).fill_(7)
+    assert arena.tolist() == [7] * 8

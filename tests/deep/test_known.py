@@ -15,7 +15,7 @@ COLUMN = Case("all_reduce", "int32", 35, "sum", input_layout="column")
 PLAIN = Case("all_reduce", "int32", 35, "sum")
 
 
-def judge(*cases, version="2.13.0+cpu", kind="overrun", allow=False, also_failed=()):
+def judge(*cases, version="2.13.0+cpu", kind="overrun", allow=False, also_failed=(), first=()):
     findings = [SweepFinding(kind=kind, summary="", case=case, ops=(case.op,), details=("replay",)) for case in cases]
     report = SweepReport(
         verdict="fail",
@@ -26,7 +26,7 @@ def judge(*cases, version="2.13.0+cpu", kind="overrun", allow=False, also_failed
         ranks=2,
         profile="deep",
         seed=0,
-        libraries=(Library("torch gloo", version),),
+        libraries=(*first, Library("torch gloo", version)),
     )
     ledger = Ledger(failures=dict.fromkeys((*cases, *also_failed)))
     return mark_known(report, Options(allow_known=allow), "pass", ledger)
@@ -37,6 +37,10 @@ def test_a_known_bug_says_so_and_still_fails():
     assert report.verdict == "fail"
     assert report.findings[0].known == "https://github.com/pytorch/pytorch/issues/192920"
     assert any(line.startswith("work-around:") for line in report.findings[0].details)
+
+
+def test_a_bug_may_belong_to_any_library_of_the_stack_as_nccls_would():
+    assert judge(COLUMN, first=[Library("a wrapper", "9.9")]).findings[0].known
 
 
 def test_allow_known_lets_it_pass_and_lists_it():

@@ -45,7 +45,7 @@ def test_a_replay_runs_under_its_tokens_algorithm():
 
 def test_nccl_is_forced_only_where_the_algorithm_applies():
     launches = list_launches(Options(backend="nccl", ops=("broadcast", "gather")))
-    assert [each.name for each in launches] == ["Ring Simple", "Ring LL", "Ring LL128"]
+    assert [each.name for each in launches] == ["Ring Simple", "Ring LL"]
     check_forced(launches[0].choice)
 
 

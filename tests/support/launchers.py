@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -50,3 +51,18 @@ def sabotage(ranks, act, call=5, every=_NEVER_AGAIN, then=None):
     acts = [(act, call, every), *([(*then, _NEVER_AGAIN)] if then else [])]
     path = os.pathsep.join(map(str, (Path(__file__).with_name("saboteur"), ROOT / "src")))
     return {"PYTHONPATH": path, "SABOTAGE": json.dumps({"ranks": list(ranks), "acts": acts})}
+
+
+@contextmanager
+def by_hand(ranks, size):
+    """The `launcher` and `env` of each of these ranks of a torch job, two to a host.
+
+    They share a network namespace, because rank 0's store listens on every interface.
+    """
+    job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "lo"}
+    holding = [*isolated(), "sh", "-c", "echo; read _"]
+    with subprocess.Popen(holding, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        prefix = ["nsenter", "--target", str(holder.pid), "--net"]
+        own = ({"RANK": str(rank), "LOCAL_RANK": str(rank), "RANKPROOF_HOST": f"node{rank // 2}"} for rank in ranks)
+        yield [{"launcher": prefix, "env": job | mine} for mine in own]

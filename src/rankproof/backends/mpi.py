@@ -18,12 +18,13 @@ from rankproof.cases import Case
 from rankproof.launch.exchange import unwrap, wrap
 
 _LONGEST_TOPIC = 48
+# MPI libraries connect a pair of ranks at its first message, which adds up to seconds only in a large job.
+_RANKS_THAT_CONNECT_AT_ONCE = 64
 
 
 class MpiBackend(MpiCapabilities):
     device = "host"
     errors: tuple[type[Exception], ...] = (RuntimeError, OSError)
-    connects_lazily = False
 
     def __init__(self, world: Any) -> None:
         datatypes = {name for name in DATATYPES if getattr(MPI, name, MPI.DATATYPE_NULL) != MPI.DATATYPE_NULL}
@@ -32,6 +33,7 @@ class MpiBackend(MpiCapabilities):
         self._world = world
         self._mailbox: _MpiMailbox | None = None
         self.rank: int = world.Get_rank()
+        self.connects_lazily = self.size > _RANKS_THAT_CONNECT_AT_ONCE
         self.facts: dict[str, str] = {}
         vendor, version = MPI.get_vendor()
         self.libraries = (Library(vendor, ".".join(map(str, version))), Library("mpi4py", mpi4py.__version__))

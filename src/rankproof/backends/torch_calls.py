@@ -122,7 +122,9 @@ def _functional(request: Request, source: Any, target: Any, group: Any) -> _Retu
 def _tensor(view: View | None) -> Any:
     if view is None:
         return None
-    typed = torch.as_tensor(view.arena).view(getattr(torch, view.dtype.name))
+    # Not `as_tensor`, which would copy the arena to the program's default device.
+    arena = view.arena if isinstance(view.arena, torch.Tensor) else torch.from_numpy(view.arena)
+    typed = arena.view(getattr(torch, view.dtype.name))
     return typed.as_strided(view.shape, view.strides, view.at // view.dtype.size)
 
 

@@ -50,7 +50,9 @@ def explore(op: str, options: Options, offer: Offer, accepts: Callable[[Case], b
     forms = taken(forms, list(families.values()))
     if not forms:
         return None
-    places = taken(places, [(*row, *forms[0]) for row in families.values()])
+    # Some places are reached by one API alone, as NCCL's distant peers are by a batch.
+    plainest = {dict(form)["api"]: form for form in reversed(forms)}
+    places = taken(places, [(*row, *form) for row in families.values() for form in reversed(plainest.values())])
     return Space(op, (data, forms, places, [(("count", 1),), (("count", 0),)]), accepts)
 
 

@@ -54,6 +54,7 @@ class RankCrew:
         self._interrupted, self._keep_pending = interrupted, keep_pending
         self._memory = open_memory(backend.device)
         self._accepted: set[tuple[object, ...]] = set()
+        self._groups: set[tuple[int, ...]] = set()
         self._connected: set[Case] = set()
         """The routes, as `_route_of` gives them, on which data has moved."""
         self._connect_seconds = self._slowest_connect = 0.0
@@ -90,6 +91,7 @@ class RankCrew:
 
     def release_groups(self) -> None:
         self._backend.release_groups()
+        self._groups.clear()
         self._connected = {route for route in self._connected if route.group is None}
 
     def _run_trial(self, trial: Trial, step: int, index: int, mine: Outcome) -> None:
@@ -98,7 +100,9 @@ class RankCrew:
         connects = backend.connects_lazily and _route_of(case) not in self._connected
         phase = Phase.CONNECTING if connects else Phase.CALLING
         if case.group is not None:
-            self._call(lambda: backend.enter_group(case.group or ()), case, serial, step, phase)
+            entering = Phase.CALLING if case.group in self._groups else Phase.CONNECTING
+            self._call(lambda: backend.enter_group(case.group or ()), case, serial, step, entering)
+            self._groups.add(case.group)
             mark(step - 1, Phase.CHECKING)
         place = case.place_of(backend.rank)
         if place is None:
