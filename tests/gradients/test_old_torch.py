@@ -31,6 +31,15 @@ sys.modules["torch.distributed._composable.fsdp._fsdp_param_group"] = sys.module
     "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 )
 """
+EXPECT_BFLOAT16 = """
+from rankproof.gradients import api
+
+def conclude(options, traces, *args, conclude=api.conclude):
+    assert traces[0].backwards[1].eps == torch.finfo(torch.bfloat16).eps
+    return conclude(options, traces, *args)
+
+api.conclude = conclude
+"""
 CORRECT = ("loop.py autocast dropout smooth", "loop.py by-hand unused", "parallel.py join_epochs")
 
 
@@ -39,7 +48,9 @@ def reports():
     lines = [*CORRECT, "loop.py checkpointed-loss", "mishaps.py reduction"]
     jobs = {line: {"script": SCRIPTS / line.split()[0], "args": line.split()[1:]} for line in lines}
     jobs |= {name: {"script": EXAMPLES / name / "bug.py"} for name in ("mean_of_means", "fsdp_unused")}
-    return check_all({key: {**fields, "prepare": AS_TORCH_2_4} for key, fields in jobs.items()})
+    jobs = {key: {**fields, "prepare": AS_TORCH_2_4} for key, fields in jobs.items()}
+    jobs["loop.py autocast dropout smooth"]["prepare"] += EXPECT_BFLOAT16
+    return check_all(jobs)
 
 
 @pytest.mark.parametrize("line", CORRECT)

@@ -94,5 +94,8 @@ for x in batches():
     if on("zeros"):
         mine, nothing = torch.ones(2).to(device), torch.zeros(2).to(device)
         for turn in range(world):
-            dist.all_reduce(mine if turn == rank else nothing)
+            if turn == rank:
+                dist.all_reduce(mine)
+            else:
+                dist.all_reduce(nothing)
             nothing.zero_()
