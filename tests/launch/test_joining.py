@@ -43,6 +43,19 @@ def test_a_torch_rank_that_never_starts_is_named_once_with_the_hosts_that_came()
     assert (first.report["never_joined"], first.findings, other.stdout) == ([1], [], "")
 
 
+def test_grad_names_a_rank_that_never_starts_too(tmp_path):
+    (tmp_path / "train.py").write_text("raise SystemExit('the script must not start')")
+    with by_hand([0], 2) as ranks:
+        (result,) = run_all(ranks, "grad", "--timeout", 1, tmp_path / "train.py")
+    check_inconclusive([result])
+    assert result.report["summary"] == "rank 1 did not join the job within 1 s; rank 0 (node0) did"
+
+
+def test_grad_names_the_variables_that_contradict_n():
+    result = rankproof("grad", "-n", 3, __file__, env={"RANK": "0", "WORLD_SIZE": "2"})
+    assert result.status == 2 and "RANK=0 and WORLD_SIZE=2 made this process join a job" in result.stderr, result
+
+
 def test_without_rank_0_the_address_that_does_not_answer_is_named():
     with by_hand([1], 2) as ranks:
         (result,) = run_all(ranks, *ONE_CASE, "--start-timeout", 1)

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from rankproof.errors import UsageError
 from rankproof.gradients.checks.conclude import Replayer, conclude
-from rankproof.gradients.checks.faults import unjudged_report
+from rankproof.gradients.checks.faults import unjudged_report, unstarted_report
 from rankproof.gradients.job.follow import follow
 from rankproof.gradients.options import Options
 from rankproof.gradients.records import Fault, Halt, Trace
 from rankproof.gradients.releases import require_torch
+from rankproof.launch.joining import SECONDS_TO_REPORT, JoinError
 from rankproof.launch.launchers import Launcher, find_launcher, share_rank_with_torch
 from rankproof.launch.memory import available_memory
 from rankproof.launch.signals import catch_interrupts
@@ -36,8 +37,8 @@ def check_script(options: Options, progress: Progress) -> int:
     launcher = find_launcher()
     if launcher is not None and launcher.size == 1 and options.ranks not in (None, 1):
         launcher = None
-    if launcher is not None and options.ranks not in (None, launcher.size):
-        raise UsageError(f"-n is {options.ranks}, but {launcher.name} started {launcher.size} ranks: leave -n out")
+    if launcher is not None and (reason := launcher.contradiction(options.ranks, launcher.size)):
+        raise UsageError(reason)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     require_torch()
     import_module("torch._dynamo")  # Every optimizer imports it, which takes as long as torch itself.
@@ -71,7 +72,10 @@ class _Run:
         share_rank_with_torch(launcher)
         if launcher.local_size != launcher.size:
             self._no_replay = self._no_replay or "the ranks are on several hosts, and their weights are not gathered"
-        link = Link(launcher.rank, launcher.size, self._options.timeout)
+        try:
+            link = Link(launcher.rank, launcher.size, self._options.timeout)
+        except JoinError as error:
+            return self._report_absence(error, launcher.rank)
         body = first_run(
             self._options, link.share_folder(self._folder), link.rank, 0 if self._no_replay else self._room
         )
@@ -84,6 +88,14 @@ class _Run:
         status = self._judge(traces, halt)
         link.announce(status)
         return status
+
+    def _report_absence(self, error: JoinError, rank: int) -> int:
+        report = unstarted_report(self._options, error.size, str(error), error.details)
+        if rank == error.reporting_rank:
+            self._progress.finish(report)
+        else:
+            time.sleep(SECONDS_TO_REPORT)
+        return report.exit_status
 
     def _judge(self, traces: list[Trace], halt: Halt) -> int:
         size = max(trace.end.model_bytes if trace.end else 0 for trace in traces)

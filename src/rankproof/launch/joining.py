@@ -8,6 +8,8 @@ from rankproof.errors import RankproofError
 from rankproof.launch.launchers import local_size
 from rankproof.units import name_ranks, plural, spell_seconds
 
+# A launcher kills the rest when one rank exits, so those with nothing to say leave this long for the one that reports.
+SECONDS_TO_REPORT = 3.0
 _HOSTS_SHOWN = 8
 
 
@@ -31,6 +33,11 @@ class JoinError(RankproofError):
         self.details = (*_where_they_belong(self.present, self.missing), *clues)
         if unknown := size - len(present) - len(missing):
             self.details += (f"nothing is known here of {plural(unknown, 'other rank')}: see their hosts' output",)
+
+    @property
+    def reporting_rank(self) -> int:
+        """Which of the ranks that have found each other tells the user: rank 0, or else the last."""
+        return 0 if 0 in self.present else max(self.present)
 
 
 def name_hosts(hosts: Collection[str]) -> str:

@@ -22,16 +22,13 @@ from rankproof.internal_errors import first_line
 from rankproof.launch.exchange import Exchange, ExchangeError, open_exchange
 from rankproof.launch.gforker import is_under_gforker, print_only_ascii
 from rankproof.launch.hub import mlx_address, open_hub
-from rankproof.launch.joining import JoinError, host_name
+from rankproof.launch.joining import SECONDS_TO_REPORT, JoinError, host_name
 from rankproof.launch.launchers import Launcher, share_rank_with_torch
 from rankproof.launch.memory import available_memory
 from rankproof.launch.signals import catch_interrupts
 from rankproof.launch.streams import drain_output
 from rankproof.progress import Progress
 from rankproof.units import spans_of
-
-# A launcher kills the rest when one rank exits, so those with nothing to say leave this long for the one that reports.
-_SECONDS_TO_REPORT = 3.0
 
 
 @dataclass(frozen=True)
@@ -184,16 +181,15 @@ def _enter(launcher: Launcher, options: Options, post: Post) -> Backend:
 
 
 def _report_absence(error: JoinError, launcher: Launcher, options: Options, reporter: Reporter) -> SweepReport:
-    """Of the ranks that have found each other, rank 0 reports, or else the last."""
     rank, halt = launcher.rank, explain_start_failure(launcher.rank, error)
     if options.ranks is not None:
         halt = replace(halt, details=(*halt.details, launcher.how_to_leave))
     reporter.size = error.size
-    if rank == (0 if 0 in error.present else max(error.present)):
+    if rank == error.reporting_rank:
         reporter.report(halt, [], alone=rank not in (0, error.size - 1) and 2 * len(error.present) <= error.size)
         drain_output()
     else:
-        time.sleep(_SECONDS_TO_REPORT)
+        time.sleep(SECONDS_TO_REPORT)
     return conclude(Ledger(halts=[halt]), options, error.size)
 
 

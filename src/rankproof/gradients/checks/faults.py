@@ -41,14 +41,23 @@ def fault_notes(faults: Sequence[Fault]) -> tuple[str, ...]:
 
 def unjudged_report(options: Options, ranks: int, faults: Sequence[Fault]) -> GradReport:
     """The report of a run that the first of these faults has left with no check."""
-    checks = tuple(Check(name, "not applied", _cost(faults[0])) for name in _CHECKS)
+    return _without_checks(options, ranks, _cost(faults[0]), faults[0].error.summary, fault_notes(faults))
+
+
+def unstarted_report(options: Options, ranks: int, summary: str, notes: tuple[str, ...]) -> GradReport:
+    """The report of a job whose ranks did not all come."""
+    return _without_checks(options, ranks, "the job did not start", summary, notes)
+
+
+def _without_checks(options: Options, ranks: int, reason: str, summary: str, notes: tuple[str, ...]) -> GradReport:
+    checks = tuple(Check(name, "not applied", reason) for name in _CHECKS)
     return GradReport(
         command="grad",
         title=f"grad  {options.script}  {plural(ranks, 'rank')}",
         verdict="inconclusive",
-        summary=faults[0].error.summary,
+        summary=summary,
         counts=Counts(unsupported=len(checks)),
-        notes=fault_notes(faults),
+        notes=notes,
         tables=tabulate(checks, (), ()),
         script=options.script,
         ranks=ranks,

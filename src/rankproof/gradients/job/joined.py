@@ -4,12 +4,11 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
 
-from rankproof.errors import UsageError
+from rankproof.backends.torch_store import meet, open_store
 from rankproof.findings import EXIT_STATUS
 from rankproof.gradients.job.forks import Fork
 
@@ -19,24 +18,10 @@ _PAUSE = 0.05
 
 class Link:
     def __init__(self, rank: int, ranks: int, timeout: float) -> None:
-        if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
-            raise UsageError(f"this is rank {rank} of a job, but {missing[0]} is not set: start it with torchrun")
+        """Raises `JoinError` if the other ranks do not come within `timeout`."""
         self.rank, self.ranks = rank, ranks
-        hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        address, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
-        try:
-            store = dist.TCPStore(
-                address,
-                int(port),
-                is_master=rank == 0 and not hosted,
-                timeout=timedelta(seconds=timeout),
-                wait_for_workers=False,
-            )
-        except (RuntimeError, ValueError) as error:
-            raise UsageError(
-                f"cannot reach the job's store at {address}:{port}: {str(error).splitlines()[0]}"
-            ) from error
-        self.store = dist.PrefixStore(f"rankproof/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = open_store(rank, ranks, timeout)
+        self.store = dist.PrefixStore(meet(store, rank, ranks, timeout), store)
         self.environ = {**os.environ, "TORCHELASTIC_USE_AGENT_STORE": "True"}
         """The script's ranks are all clients of the one store."""
 
