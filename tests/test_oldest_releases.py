@@ -138,7 +138,8 @@ def test_a_missing_argument_is_bad_usage(oldest_core, command):
 )
 def test_the_quick_sweep_passes(request, environment, backend):
     result = request.getfixturevalue(environment).run("sweep", "--backend", backend, "-n", 2, "--profile", "quick")
-    if result.status == 1 and all(JAX_SCATTER_RACE in str(finding["details"]) for finding in result.findings):
+    raced = [JAX_SCATTER_RACE in str(finding["details"]) for finding in result.findings]
+    if backend == "jax" and raced and all(raced):
         pytest.xfail("the sweep met jax-scatter-race, a bug of JAX's that strikes now and then on a busy machine")
     assert (result.status, result.report["backend"]) == (0, backend), result
 

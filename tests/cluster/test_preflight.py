@@ -32,6 +32,14 @@ def program(fault, timeout):
     return subprocess.run(command, env=os.environ | QUIET_MPI | fault, capture_output=True, text=True, timeout=200)
 
 
+@pytest.mark.on_ranks(2, backend="gloo")
+def test_a_bug_of_ours_before_the_first_call_is_an_inconclusive_report(this_rank, monkeypatch):
+    monkeypatch.setattr("rankproof.collectives.preflight.open_exchange", None)
+    with pytest.raises(rankproof.PreflightError, match="a bug in rankproof") as raised:
+        rankproof.preflight()
+    assert raised.value.report.verdict == "inconclusive"
+
+
 def check_twice(this_rank, *group):
     def state():
         return random.getstate(), np.random.get_state()[1].tolist(), dict(os.environ), threading.active_count()

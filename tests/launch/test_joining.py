@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -41,6 +42,59 @@ def test_a_torch_rank_that_never_starts_is_named_once_with_the_hosts_that_came()
     check_inconclusive(results)
     assert first.report["summary"] == "rank 1 did not join the job within 6 s; ranks 0, 2 (node0, node1) did"
     assert (first.report["never_joined"], first.findings, other.stdout) == ([1], [], "")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "clue"),
+    [([(0, 2), (1, 3)], "came with WORLD_SIZE="), ([(0, 3), (1, 3), (1, 3)], "more than one process came with RANK=1")],
+)
+def test_ranks_whose_variables_contradict_each_other_are_told_so(ranks, clue):
+    store = dist.HashStore()
+    with ThreadPoolExecutor(3) as pool:
+        errors = [job.exception() for job in [pool.submit(meet, store, rank, size, 2) for rank, size in ranks]]
+    assert all(clue in " ".join(error.details) for error in errors)
+
+
+def test_a_rank_0_that_dies_while_the_others_wait_is_named_without_frames():
+    with by_hand([0, 1], 3) as ranks:
+        first, other = (Running(*ONE_CASE, **rank) for rank in ranks)
+        # Rank 0 is a client of its own store too, and the namespace's tables list both ends of each connection.
+        tables = [Path(f"/proc/{other.process.pid}/net/{name}") for name in ("tcp", "tcp6")]
+        while other.process.poll() is None and sum(t.read_text().count(" 01 ") for t in tables if t.exists()) < 4:
+            time.sleep(0.1)
+        time.sleep(1)
+        first.process.kill()
+        first.wait()
+        result = other.wait()
+    check_inconclusive([result])
+    assert "rank 0, which hosts the job's store, has left" in result.stdout
+
+
+def test_a_rank_that_comes_too_late_does_not_blame_rank_0():
+    store = dist.HashStore()
+    for rank in (0, 1):
+        with pytest.raises(JoinError) as raised:
+            meet(store, rank, 2, 0.1)
+        assert raised.value.missing == (1,)
+
+
+def test_the_start_timeout_does_not_cover_importing_the_library(tmp_path):
+    hook = "lambda event, args: event == 'import' and args[0] == 'torch.distributed' and time.sleep(6)"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys, time; sys.addaudithook({hook})")
+    slow_import = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    result = rankproof(*ONE_CASE, "--backend", "gloo", "--start-timeout", "5s", env=slow_import)
+    assert result.status == 0, result
+
+
+def test_a_launcher_that_gives_torch_no_size_is_bad_usage():
+    result = rankproof(*ONE_CASE, "--backend", "gloo", env={"PMIX_RANK": "0"})
+    assert result.status == 2 and "torch needs RANK and WORLD_SIZE" in result.stderr, result
+
+
+def test_mpi_starts_at_the_thread_level_that_mpi4py_is_asked_for():
+    code = "from rankproof.backends.mpi_library import *; start_mpi(); print(MPI.Query_thread() == MPI.THREAD_SINGLE)"
+    environ = os.environ | QUIET_MPI | {"MPI4PY_RC_THREAD_LEVEL": "single"}
+    assert subprocess.run([sys.executable, "-c", code], env=environ, capture_output=True).stdout == b"True\n"
 
 
 def test_grad_names_a_rank_that_never_starts_too(tmp_path):
@@ -235,4 +289,4 @@ except rankproof.PreflightError as error:
 def test_preflight_does_not_wait_for_ever_for_an_mpi_rank():
     command = [BIN / "mpiexec.gforker", "-n", "2", sys.executable, "-c", LONELY]
     ran = subprocess.run(command, env=os.environ | QUIET_MPI, capture_output=True, text=True, timeout=100)
-    assert "inconclusive" in ran.stdout and "did not start within 0.5 s" in ran.stdout, ran
+    assert "inconclusive" in ran.stdout and "rank 1 did not join the job within 0.5 s" in ran.stdout, ran

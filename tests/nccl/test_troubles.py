@@ -10,15 +10,18 @@ from support.nccl import on_nccl
 
 from rankproof.backends.catalog import capabilities
 from rankproof.backends.protocol import Library
+from rankproof.backends.torch_calls import sends_before_receiving
 from rankproof.backends.torch_capabilities import TorchCapabilities
 from rankproof.cases import Case
 from rankproof.collectives.diagnose.examiner import Examiner
 from rankproof.collectives.evidence import Trial
+from rankproof.collectives.job.halts import Timeouts, explain_stall, patience
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.choice import plan_sweep
+from rankproof.collectives.plan.forcing import reached_by
 from rankproof.collectives.plan.launches import list_launches
 from rankproof.collectives.run import rank
-from rankproof.collectives.run.pulse import PULSE_BYTES, Pulse
+from rankproof.collectives.run.pulse import PULSE_BYTES, Phase, Pulse, Whereabouts
 from rankproof.collectives.run.replay import _fit
 
 NCCL = ("sweep", "--backend", "nccl")
@@ -31,6 +34,41 @@ def test_an_unforeseen_refusal_that_leaves_the_group_open_is_inconclusive_and_in
     assert (result.status, result.findings) == (3, []), result
     # all_gather was refused first, which did no harm.
     assert "refused scatter of int8 (Unconvertible NCCL type int8)" in result.report["summary"]
+
+
+def test_an_error_that_leaves_the_group_open_ends_the_sweep_and_invents_no_wrong_bytes():
+    flags = ("--ops", "all_to_all,send_recv", "--dtypes", "int32", "--sizes", 140)
+    result = rankproof(*NCCL, *flags, env=on_nccl(fails_in_group=True))
+    assert [finding["kind"] for finding in result.findings] == ["error"] and "ran no further call" in result.stdout
+
+
+def test_a_gpu_that_fills_up_is_no_finding_and_loses_none():
+    flags = ("--ops", "all_reduce,all_to_all", "--dtypes", "int32", "--reduce", "sum", "--sizes", 140)
+    result = rankproof(*NCCL, *flags, env=on_nccl(corrupts_rank=1, full_from_call=1))
+    assert [finding["kind"] for finding in result.findings] == ["bit-flip"], result
+    assert "is full: lower --sizes" in result.stdout and "a bug in rankproof" not in result.stdout
+
+
+def test_a_probe_after_a_refusal_may_take_as_long_as_a_first_call_and_then_decides_nothing():
+    probing = Whereabouts(Phase.RECOVERING, 5, Trial(Case("gather", "int8", 1), 1), 0, None)
+    assert patience(Timeouts(call=30, join=120, connect=300), [probing]) == 330
+    assert explain_stall([0], {0: probing}, 330).kind == "silence"
+
+
+@pytest.mark.parametrize("size", [2, 3, 6, 7])
+def test_a_ring_of_blocking_sends_connects_in_three_rounds_at_most(size):
+    case = Case("send_recv", "int32", 1)
+    steps = [["send", "receive"][:: 1 if sends_before_receiving(case, place, size) else -1] for place in range(size)]
+    for _ in range(3):
+        met = [at for at in range(size) if (steps[at][:1], steps[(at + 1) % size][:1]) == (["send"], ["receive"])]
+        for at in met:
+            del steps[at][0], steps[(at + 1) % size][0]
+    assert not any(steps)
+
+
+def test_only_the_ring_is_taken_to_carry_uneven_pieces():
+    uneven = Case("all_gather", "int32", 8, uneven=True)
+    assert [reached_by([("NCCL_ALGO", name)])(uneven) for name in ("Ring", "NVLS")] == [True, False]
 
 
 def test_a_first_call_may_outlast_the_timeout_even_after_an_empty_one():
@@ -48,7 +86,7 @@ def test_a_first_call_that_never_ends_is_said_to_be_connecting():
 
 
 def test_a_bad_rank_is_blamed_and_the_searchs_pairs_are_not_kept():
-    settings = on_nccl(corrupts_rank=2, most_communicators=1 + 3)  # A rank is in three pairs.
+    settings = on_nccl(corrupts_rank=2, most_communicators=1 + 2)  # A rank is in three pairs.
     result = rankproof(*NCCL, "-n", 4, *ONE_CASE, env=settings)
     assert [(each["kind"], each["blame"]["ranks"]) for each in result.findings] == [("bit-flip", [2])], result
 
@@ -86,6 +124,14 @@ def test_connecting_spends_none_of_a_searchs_time_even_when_a_pair_is_made_again
     seconds = [crew.run(trials).seconds, crew.run(trials).seconds]
     crew.release_groups()
     assert [*seconds, crew.run(trials).seconds] == [2, 3, 2]
+
+
+def test_later_calls_may_take_as_long_as_the_slowest_first_call(monkeypatch):
+    backend, pulse = SlowToConnect(), Pulse(bytearray(PULSE_BYTES))
+    monkeypatch.setattr(rank, "time", SimpleNamespace(monotonic=lambda: backend.now))
+    crew = rank.RankCrew(backend, SimpleNamespace(combine=lambda value, merge: value), pulse, Examiner(2, 0))
+    crew.run([Trial(Case("broadcast", "int32", count), 1) for count in (1, 2)])
+    assert pulse.read().allowance >= 100
 
 
 def test_a_soak_times_every_link_with_one_pair_at_a_time():

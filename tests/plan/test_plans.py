@@ -15,6 +15,9 @@ from rankproof.units import GIB, KIB, MIB
 class Everything:
     size: int
 
+    def apis(self, op):
+        return ("plain",)
+
     def lacks(self, case):
         return None
 

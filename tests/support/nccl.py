@@ -20,6 +20,8 @@ def on_nccl(**settings):
     connect_seconds=0.05    how long the first call of an op takes on a communicator
     most_communicators=8    on each rank, at one time
     also_unmapped=()        more dtypes to refuse, as another release of torch might
+    fails_in_group=False    whether all_to_all raises an error that is no refusal, with the group left open
+    full_from_call=None     all_to_all runs out of memory from this call on
     corrupts_rank=None      a world rank whose reductions are damaged
     """
     path = os.pathsep.join(map(str, (Path(__file__).with_name("strict_nccl"), ROOT / "src")))

@@ -102,7 +102,7 @@ def _act_out(how, real_call):
 def install():
     """Call before anything imports `open_backend` by name."""
     open_backend = catalog.open_backend
-    catalog.open_backend = lambda *arguments: Planted(open_backend(*arguments), os.environ[VARIABLE])
+    catalog.open_backend = lambda *args, **keywords: Planted(open_backend(*args, **keywords), os.environ[VARIABLE])
 
 
 def _sweep_and_replay(spec, plan, rank):

@@ -30,8 +30,11 @@ def check_owned_up(result):
     [
         ("mpi", "backends.mpi_calls:Binding.call", [0, 1], "AttributeError"),
         ("mpi", "backends.mpi_calls:Binding._prepare", [1], "TypeError"),
+        ("mpi", "backends.mpi_calls:datatype", [0, 1], "NotImplementedError"),
         ("mpi", "collectives.run.buffers:Slot.is_right", [1], "RuntimeError"),
         ("mlx-ring", "backends.mlx:_from_mlx", [0], "ValueError"),
+        ("mlx-ring", "backends.mlx:_view_of", [0, 1], "TypeError"),
+        ("mlx-ring", "backends.mlx:_view_of", [1], "RecursionError"),
         ("gloo", "backends.torch_calls:_tensor", [1], "RuntimeError"),
     ],
 )
@@ -72,6 +75,12 @@ def test_a_bug_in_any_command_replaces_an_older_pass(arguments, where, tmp_path)
     check_owned_up(result)
     assert (result.status, result.report["command"]) == (3, arguments[0])
     assert result.stdout.splitlines()[-1].startswith("INCONCLUSIVE: a bug in rankproof")
+
+
+def test_a_finding_outlives_a_failure_to_print_it(tmp_path):
+    flags = ("sweep", "--backend", "sim", "--fault", "zeroed", *ONE_CASE[1:])
+    result = rankproof(*flags, env=bug("report.terminal:_print_finding", THE_COMMAND))
+    assert (result.status, result.report["verdict"], len(result.findings)) == (1, "fail", 1), result
 
 
 def test_a_bug_in_reading_reports_is_inconclusive():

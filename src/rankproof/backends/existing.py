@@ -66,12 +66,13 @@ def adopt_group(group: Any, timeout: float, device: str | None, arrival: float) 
 
 
 def _duplicate(comm: Any, seconds: float) -> Any:
-    """It takes every rank, so this is where one that never comes is missed."""
+    """Duplicate the communicator. Raises `JoinError` if a rank does not arrive in time."""
     duplicate, request = comm.Idup()
     deadline = time.monotonic() + seconds
     while not request.Test():
         if time.monotonic() > deadline:
-            raise JoinError({comm.rank: host_name()}, (), comm.size, seconds)
+            missing = [1 - comm.rank] if comm.size == 2 else []
+            raise JoinError({comm.rank: host_name()}, missing, comm.size, seconds)
         time.sleep(0.001)
     return duplicate
 

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rankproof.backends.jax_capabilities import ALL_REDUCE, JaxCapabilities
 from rankproof.backends.jax_job import StoreMailbox, join_job
-from rankproof.backends.protocol import Library, Mailbox, Request, neighbours
+from rankproof.backends.protocol import Library, Mailbox, Request, check_result, in_library, neighbours
 from rankproof.cases import DTYPES, Array, Case
 
 _AXIS = "ranks"
@@ -56,13 +56,13 @@ class JaxBackend(JaxCapabilities):
     def _call(self, requests: Sequence[Request], program: Any, sharding: Any) -> None:
         case = requests[0].case
         inputs = [self._shard(_stored(request), sharding) for request in requests]
-        results = program(*inputs) if case.mode == "lazy-batch" else [program(each)[0] for each in inputs]
+        with in_library:
+            results = program(*inputs) if case.mode == "lazy-batch" else [program(each)[0] for each in inputs]
         for request, given, result in reversed(list(zip(requests, inputs, results, strict=True))):
             assert request.target is not None
-            local = np.asarray(result.addressable_data(0))
-            if local.dtype != DTYPES[case.dtype].numpy or local.size != request.target.count:
-                returned = f"{local.size} x {local.dtype}"
-                raise RuntimeError(f"JAX returned {returned}, not {request.target.count} x {case.dtype}")
+            with in_library:
+                local = np.asarray(result.addressable_data(0))
+            check_result("JAX", local.size, request.target.count, local.dtype, DTYPES[case.dtype].numpy)
             request.target.numpy()[...] = local.reshape(request.target.shape)
             if not case.in_place:
                 _stored(request)[...] = np.asarray(given.addressable_data(0))[0]

@@ -11,7 +11,16 @@ import numpy as np
 
 from rankproof.backends.mlx_capabilities import ALL_REDUCE, MlxCapabilities
 from rankproof.backends.mlx_transport import select_transport
-from rankproof.backends.protocol import Library, Mailbox, Request, View, neighbours, sends_first
+from rankproof.backends.protocol import (
+    Library,
+    Mailbox,
+    Request,
+    View,
+    check_result,
+    in_library,
+    neighbours,
+    sends_first,
+)
 from rankproof.cases import Case
 from rankproof.errors import UsageError
 from rankproof.internal_errors import first_line
@@ -42,7 +51,9 @@ class MlxBackend(MlxCapabilities):
     def enter_group(self, group: tuple[int, ...]) -> None:
         if self._splits and group not in self._groups:
             member = self.rank in group
-            self._groups[group] = self._groups[None].split(int(member), group.index(self.rank) if member else 0)
+            key = group.index(self.rank) if member else 0
+            with in_library:
+                self._groups[group] = self._groups[None].split(int(member), key)
 
     def release_groups(self) -> None:
         """MLX has no call that frees a group."""
@@ -94,7 +105,10 @@ def _call(requests: Sequence[Request], collective: Callable[[Any], Any], produce
     if not case.in_place:
         # MLX allocates the outputs, and its cache hands back what was freed last. The targets hold poison.
         mx.eval([_to_mlx(request.target) for request in requests if request.target is not None])
-    results = [collective(_view_of(block, source)) for block, source in zip(blocks, sources, strict=True)]
+    inputs = [_view_of(block, source) for block, source in zip(blocks, sources, strict=True)]
+    with in_library:
+        results = [collective(array) for array in inputs]
+    inputs.clear()
     if case.in_place:
         blocks.clear()  # MLX reduces into an input that nothing else refers to.
     _evaluate(case, results)
@@ -106,9 +120,10 @@ def _call(requests: Sequence[Request], collective: Callable[[Any], Any], produce
 
 
 def _evaluate(case: Case, arrays: list[Any]) -> None:
-    if case.mode == "non-blocking":
-        mx.async_eval(arrays)
-    mx.eval(arrays)
+    with in_library:
+        if case.mode == "non-blocking":
+            mx.async_eval(arrays)
+        mx.eval(arrays)
 
 
 def _send_recv(case: Case, to: int, origin: int, keywords: dict[str, Any], source: Any) -> Any:
@@ -160,8 +175,7 @@ def _to_mlx(view: View) -> Any:
 
 
 def _from_mlx(array: Any, view: View) -> None:
-    if array.dtype != _dtype(view.dtype.name) or array.size != view.count:
-        raise RuntimeError(f"MLX returned {array.size} x {array.dtype}, not {view.count} x {view.dtype.name}")
+    check_result("MLX", array.size, view.count, array.dtype, _dtype(view.dtype.name))
     bits = np.asarray(mx.view(array, getattr(mx, f"uint{8 * view.dtype.size}")))
     view.numpy().view(bits.dtype)[...] = bits.reshape(view.shape)
 

@@ -26,6 +26,8 @@ def launched_transport(environ: Mapping[str, str]) -> str:
 
 def select_transport(name: str, environ: MutableMapping[str, str]) -> str:
     """Steer MLX to the named back end, or refuse. Returns the name that `mx.distributed.init` takes."""
+    if name == "mlx-ring" and (hosts := environ.get("MLX_HOSTFILE")) and not Path(hosts).is_file():
+        raise UsageError(f"MLX_HOSTFILE is {hosts}, which is no file: start the job with mlx.launch")
     if "jaccl" not in name:
         return name.removeprefix("mlx-")
     cabling = read_cabling(environ)

@@ -13,7 +13,7 @@ from rankproof.backends.mpi_capabilities import MpiCapabilities
 from rankproof.backends.mpi_library import MPI, start_mpi
 from rankproof.backends.mpi_names import DATATYPES
 from rankproof.backends.mpich_memory import unlink_own_segments
-from rankproof.backends.protocol import Library, Mailbox, Request
+from rankproof.backends.protocol import Library, Mailbox, Request, in_library
 from rankproof.cases import Case
 from rankproof.launch.exchange import unwrap, wrap
 
@@ -42,12 +42,14 @@ class MpiBackend(MpiCapabilities):
         if group not in self._groups:
             member = self.rank in group
             key = group.index(self.rank) if member else 0
-            self._groups[group] = self._world.Split(0 if member else MPI.UNDEFINED, key)
+            with in_library:
+                self._groups[group] = self._world.Split(0 if member else MPI.UNDEFINED, key)
 
     def release_groups(self) -> None:
         for group, comm in self._groups.items():
             if group is not None and comm != MPI.COMM_NULL:
-                comm.Free()
+                with in_library:
+                    comm.Free()
         self._groups = {None: self._world}
 
     @contextmanager

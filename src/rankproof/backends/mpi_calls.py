@@ -9,7 +9,7 @@ from typing import Any
 
 from rankproof.backends.mpi_library import MPI
 from rankproof.backends.mpi_names import RUN_LAYOUTS, function_name, in_mode, type_name
-from rankproof.backends.protocol import Request, View, neighbours, sends_first
+from rankproof.backends.protocol import Request, View, in_library, neighbours, sends_first
 from rankproof.cases import ROOTED_OPS, Case
 
 
@@ -24,29 +24,33 @@ class Binding:
         self._case, self._comm = requests[0].case, comm
         self._made: list[Any] = []
         self._starts = [start for request in requests for start in self._prepare(request)]
-        self._persistent = [start() for start in self._starts] if self._case.mode == "persistent" else []
+        with in_library:
+            self._persistent = [start() for start in self._starts] if self._case.mode == "persistent" else []
 
     def call(self) -> None:
         mode = self._case.mode
-        if mode == "persistent":
-            MPI.Prequest.Startall(self._persistent)
-            MPI.Request.Waitall(self._persistent)
-            return
-        pending = [start() for start in self._starts]
-        if mode == "polled":
-            while not MPI.Request.Testall(pending):
-                os.sched_yield()
-        elif mode != "blocking":
-            # The last is waited for first, so that no call may count on being finished in order.
-            for request in pending[::-1] * (2 if mode == "waited-twice" else 1):
-                request.Wait()
+        with in_library:
+            if mode == "persistent":
+                MPI.Prequest.Startall(self._persistent)
+                MPI.Request.Waitall(self._persistent)
+                return
+            pending = [start() for start in self._starts]
+            if mode == "polled":
+                while not MPI.Request.Testall(pending):
+                    os.sched_yield()
+            elif mode != "blocking":
+                # The last is waited for first, so that no call may count on being finished in order.
+                for request in pending[::-1] * (2 if mode == "waited-twice" else 1):
+                    request.Wait()
 
     def free(self) -> None:
-        if self._case.mode != "blocking" or not self._case.layouts <= RUN_LAYOUTS:
-            # MPI lets a finished send wait in its sender's queue until the next call, and ours may be a long way off.
-            self._comm.Barrier()
-        for handle in (*self._persistent, *self._made):
-            handle.Free()
+        # MPI lets a finished send wait in its sender's queue until the next call, and ours may be a long way off.
+        may_linger = self._case.mode != "blocking" or not self._case.layouts <= RUN_LAYOUTS
+        with in_library:
+            if may_linger:
+                self._comm.Barrier()
+            for handle in (*self._persistent, *self._made):
+                handle.Free()
 
     def _prepare(self, request: Request) -> list[Callable[[], Any]]:
         case, comm = self._case, self._comm

@@ -4,16 +4,57 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import prod
+from traceback import walk_tb
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from rankproof.cases import Array, Case, DType
+from rankproof.errors import RankproofError
+from rankproof.internal_errors import first_line
 
 ONE_GPU_PER_RANK = (
     "NCCL needs one GPU per rank: start no more ranks on a host than it has GPUs, "
     "and in your own program call torch.cuda.set_device(local_rank) first"
 )
+
+
+class LibraryError(RankproofError):
+    """An exception that came out of the library under test."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(f"{type(cause).__name__}: {first_line(cause)}")
+        self.cause = cause
+
+
+class DeviceError(RankproofError):
+    """The device that holds the buffers is full or has failed, which says nothing about the collectives."""
+
+
+class _InLibrary:
+    """`with in_library:` goes round the library's own calls, and round none of our code."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, RankproofError):
+            raise LibraryError(error) from error
+
+
+in_library = _InLibrary()
+
+
+def library_exception(error: Exception) -> Exception | None:
+    """The library's own exception, given what a call into a back end raised. None if it arose in rankproof's code.
+
+    A back end from outside rankproof needs no `in_library`: nothing that it raises has passed through our code.
+    """
+    if isinstance(error, LibraryError):
+        return error.cause
+    _, *beneath_caller = (frame for frame, _ in walk_tb(error.__traceback__))
+    ours = any(frame.f_globals.get("__name__", "").startswith("rankproof.") for frame in beneath_caller)
+    return None if ours or isinstance(error, RankproofError) else error
 
 
 @dataclass(slots=True)
@@ -143,6 +184,12 @@ class Backend(Offer, Protocol):
 
     def abort(self, status: int) -> NoReturn:
         """End this process now, from any thread, although a call may be stuck."""
+
+
+def check_result(library: str, count: int, right_count: int, dtype: object, right_dtype: object) -> None:
+    """For a library that allocates its own outputs: one of the wrong size or type is its failure."""
+    if count != right_count or dtype != right_dtype:
+        raise LibraryError(RuntimeError(f"{library} returned {count} x {dtype}, not {right_count} x {right_dtype}"))
 
 
 def neighbours(case: Case, place: int, size: int) -> tuple[int, int]:

@@ -11,14 +11,13 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from rankproof.backends.protocol import ONE_GPU_PER_RANK, Library, Mailbox, Request
+from rankproof.backends.protocol import ONE_GPU_PER_RANK, Library, LibraryError, Mailbox, Request, in_library
 from rankproof.backends.torch_calls import functional_collectives, make_calls, prepare_call
 from rankproof.backends.torch_capabilities import TorchCapabilities
-from rankproof.backends.torch_device import adopt_device, choose_device, gpu_facts, libraries_by_device
+from rankproof.backends.torch_device import adopt_device, choose_device, device_is_full, gpu_facts, libraries_by_device
 from rankproof.backends.torch_store import StoreMailbox, meet, open_store
 from rankproof.cases import Case
 from rankproof.errors import UsageError
-from rankproof.internal_errors import first_line
 
 _REFUSAL = re.compile(
     r"invalid scalar type|not support|unsupported|cannot use reduceop|not implemented|(must|to) be contiguous"
@@ -58,12 +57,14 @@ class TorchBackend(TorchCapabilities):
     def enter_group(self, group: tuple[int, ...]) -> None:
         if group not in self._groups:
             order = {} if list(group) == sorted(group) else {"sort_ranks": False}
-            self._groups[group] = dist.new_group(list(group), timeout=self._timeout, **order)
+            with in_library:
+                self._groups[group] = dist.new_group(list(group), timeout=self._timeout, **order)
 
     def release_groups(self) -> None:
         for group, handle in self._groups.items():
             if self.rank in group:
-                dist.destroy_process_group(handle)
+                with in_library:
+                    dist.destroy_process_group(handle)
         self._groups.clear()
 
     def bind(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], None]]:
@@ -73,14 +74,15 @@ class TorchBackend(TorchCapabilities):
         def call() -> None:
             try:
                 make_calls(starts, requests[0].case.mode)
-            except torch.cuda.OutOfMemoryError as error:
-                raise UsageError(f"{self.device} is full: lower --sizes or --max-size ({first_line(error)})") from error
-            except RuntimeError as error:
-                if _SHARED_GPU.search(str(error)):
+                if self._on_gpu:
+                    with in_library:
+                        torch.cuda.synchronize(self.device)  # Or a hang would show in our check, and not in the call.
+            except LibraryError as error:
+                if isinstance(error.cause, torch.cuda.OutOfMemoryError):
+                    raise device_is_full(self.device, error.cause) from error
+                if _SHARED_GPU.search(str(error.cause)):
                     raise UsageError(f"NCCL found two ranks on one GPU. {ONE_GPU_PER_RANK}") from error
                 raise
-            if self._on_gpu:
-                torch.cuda.synchronize(self.device)  # Or a hang would show in our check, and not in the call.
 
         return nullcontext(call)
 
@@ -123,7 +125,10 @@ def connect(name: str, timeout: float, device: str | None, arrival: float | None
         name, place = adopt_device(device)
         return TorchBackend(name, place, owns_group=False, timeout=timeout, arrival=arrival)
     place = choose_device(name, device, set_current=True)
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    try:
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    except (KeyError, ValueError) as error:
+        raise UsageError("torch needs RANK and WORLD_SIZE: set them, or start the job with torchrun") from error
     session = None
     if path := os.environ.get("RANKPROOF_TORCH_STORE"):
         store = dist.FileStore(path, size)

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankproof.backends.protocol import Request, View, neighbours, sends_first
+from rankproof.backends.protocol import Request, View, check_result, in_library, neighbours, sends_first
 from rankproof.backends.torch_capabilities import REDUCTIONS
 from rankproof.cases import Case
 
 Start = Callable[[], Any]
-"""Makes a call, and returns what is left to wait for: None, one thing with a `wait`, or a list of them."""
+"""Makes a call, with every argument ready, and returns what is left to wait for: None, a handle, or a list of them."""
 
 # The single-tensor calls, by their names before torch 2.13.
 _FORMERLY = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
@@ -33,20 +33,27 @@ def functional_collectives() -> Any:
 
 
 def make_calls(starts: Sequence[Start], mode: str) -> None:
+    with in_library:
+        started = [start() for start in starts]
     # The last is waited for first, so that no call may count on being finished in order.
-    for pending in reversed([start() for start in starts]):
+    for pending in reversed(started):
         works = pending if isinstance(pending, list) else [] if pending is None else [pending]
         for work in works * (2 if mode == "waited-twice" else 1):
-            work.wait()
+            if isinstance(work, _Returned):
+                work.deliver()
+            else:
+                with in_library:
+                    work.wait()
 
 
 def prepare_call(request: Request, group: Any) -> Start:
     case = request.case
     source, target = _alike(_tensor(request.source), _tensor(request.target))
     if case.op == "send_recv":
-        return partial(_send_recv, case, source, target, group)
+        return _prepare_send_recv(case, source, target, group)
     if case.api == "functional":
-        return partial(_functional, request, source, target, group or dist.group.WORLD)
+        functional = _prepare_functional(request, source, target, group or dist.group.WORLD)
+        return lambda: _Returned(functional(), target)
     keywords: dict[str, Any] = {} if group is None else {"group": group}
     keywords |= {} if case.mode == "blocking" else {"async_op": True}
     reduction = [getattr(dist.ReduceOp, REDUCTIONS[case.reduce])] if case.reduce else []
@@ -72,22 +79,32 @@ def prepare_call(request: Request, group: Any) -> Start:
     return partial(getattr(dist, case.op), *arguments, *reduction, **keywords)
 
 
-def _send_recv(case: Case, source: Any, target: Any, group: Any) -> list[Any] | None:
+def _prepare_send_recv(case: Case, source: Any, target: Any, group: Any) -> Start:
     place, size = dist.get_rank(group), dist.get_world_size(group)
     next_place, previous_place = neighbours(case, place, size)
     to, origin = case.world_rank(next_place), case.world_rank(previous_place)
     keywords = {} if group is None else {"group": group}
     if case.api == "batch":
         batch = [dist.P2POp(dist.isend, source, to, group), dist.P2POp(dist.irecv, target, origin, group)]
-        return list(dist.batch_isend_irecv(batch))
+        return lambda: list(dist.batch_isend_irecv(batch))
     if case.mode != "blocking":
-        return [dist.isend(source, to, **keywords), dist.irecv(target, origin, **keywords)]
-    steps = (partial(dist.send, source, to), partial(dist.recv, target, origin))
-    # Neighbours pair off by parity. Otherwise NCCL would make their communicators one after another, round the ring.
-    first = place % 2 == 0 if case.root in (0, size - 2) else sends_first(place, next_place)
-    for step in steps if first else reversed(steps):
-        step(**keywords)
-    return None
+        return lambda: [dist.isend(source, to, **keywords), dist.irecv(target, origin, **keywords)]
+    steps = [partial(dist.send, source, to), partial(dist.recv, target, origin)]
+    if not sends_before_receiving(case, place, size):
+        steps.reverse()
+
+    def send_and_receive() -> None:
+        for step in steps:
+            step(**keywords)
+
+    return send_and_receive
+
+
+def sends_before_receiving(case: Case, place: int, size: int) -> bool:
+    """Neighbours pair off by parity, or NCCL would make their communicators one after another, round the ring."""
+    if case.root in (0, size - 2):
+        return place % 2 == 0
+    return sends_first(place, neighbours(case, place, size)[0])
 
 
 @dataclass(frozen=True)
@@ -97,26 +114,26 @@ class _Returned:
     result: Any
     target: Any
 
-    def wait(self) -> None:
-        result = self.result.wait() if hasattr(self.result, "wait") else self.result
+    def deliver(self) -> None:
+        with in_library:
+            result = self.result.wait() if hasattr(self.result, "wait") else self.result
         if self.target is not None:
+            check_result("torch", result.numel(), self.target.numel(), result.dtype, self.target.dtype)
             self.target.copy_(result.reshape(self.target.shape))
 
 
-def _functional(request: Request, source: Any, target: Any, group: Any) -> _Returned:
+def _prepare_functional(request: Request, source: Any, target: Any, group: Any) -> Callable[[], Any]:
     functional, case = functional_collectives(), request.case
     reduction = [REDUCTIONS[case.reduce].lower()] if case.reduce else []
     if case.op == "all_reduce":
-        result = functional.all_reduce(source, *reduction, group)
-    elif case.op == "broadcast":
-        result = functional.broadcast(target if source is None else source, case.root, group)
-    elif case.op == "all_to_all":
+        return partial(functional.all_reduce, source, *reduction, group)
+    if case.op == "broadcast":
+        return partial(functional.broadcast, target if source is None else source, case.root, group)
+    if case.op == "all_to_all":
         splits = (list(request.receive_counts), list(request.send_counts)) if case.uneven else (None, None)
-        result = functional.all_to_all_single(source, *splits, group)
-    else:
-        call = getattr(functional, f"{case.op}_single", None) or getattr(functional, f"{case.op}_tensor")
-        result = call(source, *reduction, 0, group)
-    return _Returned(result, target)
+        return partial(functional.all_to_all_single, source, *splits, group)
+    call = getattr(functional, f"{case.op}_single", None) or getattr(functional, f"{case.op}_tensor")
+    return partial(call, source, *reduction, 0, group)
 
 
 def _tensor(view: View | None) -> Any:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rankproof.backends.protocol import DeviceError
 from rankproof.errors import UsageError
+from rankproof.internal_errors import first_line
 from rankproof.launch.launchers import local_rank, local_size
 from rankproof.units import plural
 
@@ -62,8 +64,15 @@ def gpu_facts(device: str) -> dict[str, str]:
     return {} if uuid is None or may_share else {"gpu": str(uuid)}
 
 
+def device_is_full(device: object, error: Exception) -> DeviceError:
+    return DeviceError(f"{device} is full: lower --sizes or --max-size ({first_line(error)})")
+
+
 def _own_gpu(backend: str, gpus: int) -> int:
-    """A launcher that shows each rank its own GPUs has made the choice, and the roster finds two ranks on one."""
+    """The index of this rank's GPU.
+
+    A launcher that shows a rank one GPU has made the choice. If it showed two ranks the same one, the roster finds out.
+    """
     ranks = local_size() or 0
     chosen_for_us = gpus == 1 and "RANKPROOF_TORCH_STORE" not in os.environ
     if backend == "nccl" and ranks > gpus and not chosen_for_us:

@@ -1,23 +1,47 @@
 """An arena in one torch tensor. The same code runs on any device, and only `read` brings data to the host."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import wraps
 from math import gcd
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 
-from rankproof.backends.protocol import View
+from rankproof.backends.protocol import DeviceError, View
+from rankproof.backends.torch_device import device_is_full
 from rankproof.cases import Array
 from rankproof.errors import UsageError
+from rankproof.internal_errors import first_line
 from rankproof.units import MIB, rough_size
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _WORD = 8
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _TABLES_KEPT = 8
 # The right answer is made in pieces: on a GPU large enough to hide a kernel's launch, on a CPU within the cache.
 _PIECE = {"cpu": MIB, "cuda": 64 * MIB}
+
+
+def _on_device(method: Callable[Concatenate["TensorArena", P], T]) -> Callable[Concatenate["TensorArena", P], T]:
+    """A kernel of ours that meets a full or failing GPU has met no bug of ours."""
+
+    @wraps(method)
+    def guarded(arena: "TensorArena", /, *args: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return method(arena, *args, **keywords)
+        except torch.cuda.OutOfMemoryError as error:
+            raise device_is_full(arena.bytes.device, error) from error
+        except RuntimeError as error:
+            # Before torch 2.8 it has no class of its own. The words choose only how an inconclusive verdict reads.
+            if str(error).startswith(("CUDA error", "HIP error")):
+                raise DeviceError(f"{arena.bytes.device} failed ({first_line(error)}): check that GPU") from error
+            raise
+
+    return guarded
 
 
 class TensorArena:
@@ -36,12 +60,14 @@ class TensorArena:
             # The spare bytes save growing again, and give an overrun somewhere to land.
             self.bytes = self._allocate((length + min(length // 2, 64 * MIB)) // MIB * MIB + 8 * MIB)
 
+    @_on_device
     def write_windows(self, at: int, table: bytes, origins: Array, width: int) -> None:
         """Lay `width` bytes of the table from each origin end to end."""
         word = gcd(at, width, _WORD)
         rows, index = self._windows(table, origins, width, word)
         torch.index_select(rows, 0, index, out=_as_rows(self.bytes, at, len(origins), width, word))
 
+    @_on_device
     def holds_windows(self, table: bytes, runs: Iterable[tuple[int, Array, int]]) -> bool:
         """Whether each run is as `write_windows` would leave it. The host waits for the device once."""
         verdicts = []
@@ -57,16 +83,20 @@ class TensorArena:
                 verdicts.append(torch.eq(_as_rows(self.bytes, at + first * width, count, width, word), right).all())
         return not verdicts or bool(torch.stack(verdicts).all())
 
+    @_on_device
     def paint(self, at: int, length: int, byte: int) -> None:
         self.bytes[at : at + length].fill_(byte)
 
+    @_on_device
     def is_painted(self, at: int, length: int, byte: int) -> bool:
         pieces = self.bytes[at : at + length].split(self._piece)
         return all(bool(torch.eq(piece, byte).all()) for piece in pieces)
 
+    @_on_device
     def copy(self, source: View, target: View) -> None:
         self._as_bytes(target).copy_(self._as_bytes(source))
 
+    @_on_device
     def read(self, at: int, length: int) -> Array:
         data: Array = self.bytes[at : at + length].cpu().numpy()
         return data

@@ -2,9 +2,11 @@
 
 import os
 import socket
+import threading
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +20,10 @@ from rankproof.launch.joining import JoinError, host_name
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
 # How long a word from rank 0 may take to reach the others, who poll for it.
 _SECONDS_TO_HEAR = 4 * _LONGEST_PAUSE
+_NOTICE = "rankproof/session-of-{}"
+# Every rank that gives up asks the one store about each of these.
+_RANKS_SEARCHED = 256
+_MUTING = threading.Lock()
 
 
 def open_store(rank: int, size: int, seconds: float) -> Any:
@@ -27,7 +33,7 @@ def open_store(rank: int, size: int, seconds: float) -> Any:
         raise UsageError("torch needs MASTER_ADDR and MASTER_PORT: set them, or start the job with torchrun")
     if not (port.isdecimal() and 0 < int(port) < 1 << 16):
         raise UsageError(f"MASTER_PORT is {port!r}, which is no port number")
-    hosts_it = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    hosts_it = rank == 0 and not _agent_hosts_store()
     # torch's client would wait too, but prints a page of C++ frames for each attempt.
     if not hosts_it and (reason := _why_unreachable(address, int(port), seconds)):
         clue = f"nothing answers at {address}:{port} ({reason}): check MASTER_ADDR, MASTER_PORT and the firewall"
@@ -54,18 +60,25 @@ def meet(store: Any, rank: int, size: int, seconds: float) -> str:
     posts a random name, and each other rank signs in under it. A name that a rank has signed before is an old one, and
     only a living rank 0 declares the list complete. Raises `JoinError` if it is not complete within `seconds`.
     """
-    notice = f"rankproof/session-of-{size}"
-    session, hosts = _lead(store, notice, size, seconds) if rank == 0 else _follow(store, notice, rank, size, seconds)
-    if hosts:
-        raise JoinError(hosts, set(range(size)) - hosts.keys(), size, seconds)
+    try:
+        with _without_torchs_warnings():
+            store.set(f"rankproof/size/{rank}", str(size))
+        session, hosts = _lead(store, size, seconds) if rank == 0 else _follow(store, rank, size, seconds)
+        if hosts:
+            raise JoinError(hosts, set(range(size)) - hosts.keys(), size, seconds, *_clues(store, session, size))
+    except dist.DistError as error:
+        host = "torchrun's agent" if _agent_hosts_store() else "rank 0"
+        cause = f"{host}, which hosts the job's store, has left"
+        clue = "its output says why: it may have given up waiting"
+        raise JoinError({rank: host_name()}, (), size, seconds, clue, cause=cause) from error
     return session
 
 
-def _lead(store: Any, notice: str, size: int, seconds: float) -> tuple[str, dict[int, str]]:
+def _lead(store: Any, size: int, seconds: float) -> tuple[str, dict[int, str]]:
     """The session, and if some ranks are missing, the hosts of the rest."""
     session = f"rankproof/{uuid.uuid4().hex}"
     _sign_in(store, session, 0)
-    store.set(notice, session)
+    store.set(_NOTICE.format(size), session)
     hosts: dict[int, str] = {}
     if not any(store.add(f"{session}/present", 0) == size for _ in _polls(seconds)):
         keys = {rank: f"{session}/host/{rank}" for rank in range(size)}
@@ -78,29 +91,66 @@ def _lead(store: Any, notice: str, size: int, seconds: float) -> tuple[str, dict
     return session, hosts
 
 
-def _follow(store: Any, notice: str, rank: int, size: int, seconds: float) -> tuple[str, dict[int, str]]:
-    session, signed = "", False
+def _follow(store: Any, rank: int, size: int, seconds: float) -> tuple[str, dict[int, str]]:
+    notice, session, signed, was_over = _NOTICE.format(size), "", False, False
+    hosts: dict[int, str] | None = None
+    clues: list[str] = []
     deadline = time.monotonic() + seconds
     for _ in _polls(float("inf")):
-        if store.check([notice]) and (posted := store.get(notice).decode()) != session:
-            session = posted
-            signed = not store.check([f"{session}/outcome"]) and _sign_in(store, session, rank)
-            if signed:
-                deadline = time.monotonic() + seconds + 2 * _SECONDS_TO_HEAR  # Rank 0 gives up before this.
-        if signed and store.check([f"{session}/outcome"]):
-            return session, msgspec.json.decode(store.get(f"{session}/outcome"), type=dict[int, str])
+        with _without_torchs_warnings():
+            if store.check([notice]) and (posted := store.get(notice).decode()) != session:
+                session, hosts = posted, None
+                was_over = store.check([f"{session}/outcome"])
+                signed = not was_over and _sign_in(store, session, rank)
+                if signed:
+                    deadline = time.monotonic() + seconds + 2 * _SECONDS_TO_HEAR  # Rank 0 gives up before this.
+            if session and store.check([f"{session}/outcome"]):
+                hosts = msgspec.json.decode(store.get(f"{session}/outcome"), type=dict[int, str])
+            if time.monotonic() > deadline and not hosts:
+                clues = list(_clues(store, session, size))
+        if signed and hosts is not None:
+            return session, hosts
         if time.monotonic() > deadline:
             break
-    raise JoinError({rank: host_name()}, {0}, size, seconds)
+    # This rank came too late, or another had its number. A list that was over and has it is an earlier attempt's.
+    if hosts and not (was_over and rank in hosts):
+        return session, hosts
+    raise JoinError({rank: host_name()}, {0}, size, seconds, *clues)
 
 
 def _sign_in(store: Any, session: str, rank: int) -> bool:
     """False if this rank has done so before."""
     if store.add(f"{session}/signed/{rank}", 1) > 1:
+        store.set(f"{session}/twice", str(rank))
         return False
     store.set(f"{session}/host/{rank}", host_name())
     store.add(f"{session}/present", 1)
     return True
+
+
+def _clues(store: Any, session: str, size: int) -> Iterator[str]:
+    """Signs that a rank which seems absent did come, with variables that contradict the others'."""
+    if store.check([f"{session}/twice"]):
+        yield f"more than one process came with RANK={store.get(f'{session}/twice').decode()}"
+    for rank in range(min(size, _RANKS_SEARCHED)):
+        if store.check([key := f"rankproof/size/{rank}"]) and (theirs := int(store.get(key))) != size:
+            yield f"rank {rank} came with WORLD_SIZE={theirs}, and not {size}"
+            return
+
+
+def _agent_hosts_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+@contextmanager
+def _without_torchs_warnings() -> Iterator[None]:
+    """When its store has gone, torch prints C++ frames to descriptor 2 before it raises. No setting stops that."""
+    with _MUTING, open(os.dup(2), "wb") as kept, open(os.devnull, "wb") as nothing:
+        os.dup2(nothing.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 2)
 
 
 def _why_unreachable(address: str, port: int, seconds: float) -> str | None:

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NoReturn, Self
 
@@ -29,6 +30,8 @@ class Output(TerminalProgress):
     def __init__(self, json: Path | None, *, check_path: bool = True) -> None:
         super().__init__()
         self._json, self._writes = json, check_path
+        self._latest: Report | None = None
+        self._finished = False
         if json is not None and check_path:
             check_writable(json)
 
@@ -38,11 +41,21 @@ class Output(TerminalProgress):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """An exception that we did not expect goes on to `main`, but no older report may stand in `--json`."""
         self.close()
-        if isinstance(error, Exception) and not isinstance(error, UsageError | typer.Exit) and self._writes:
+        if not isinstance(error, Exception) or isinstance(error, UsageError | typer.Exit):
+            return
+        bug, latest = report_internal_error(error), self._latest
+        if latest is not None and latest.findings:
+            # What has been found stays found.
             with suppress(Exception):
-                self.keep(report_internal_error(error))
+                if not self._finished:
+                    self.finish(replace(latest, notes=(*latest.notes, bug.summary, *bug.notes)))
+            raise typer.Exit(latest.exit_status)
+        if self._writes:
+            with suppress(Exception):
+                self.keep(bug)
 
     def keep(self, report: Report) -> None:
+        self._latest = report
         # A pipe or device would get every interim report, one after another.
         path = self._json
         if path is not None and not path.is_relative_to("/dev") and (path.is_file() or not path.exists()):
@@ -61,6 +74,7 @@ class Output(TerminalProgress):
         raise typer.Exit(report.exit_status)
 
     def _show(self, report: Report, json: Path | None) -> None:
+        self._latest, self._finished = report, True
         self.close()
         # Each is tried even if the other fails: a closed pipe must not cost the file, nor a full disk the verdict.
         try:

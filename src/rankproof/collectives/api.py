@@ -149,6 +149,8 @@ def _plan(options: Options, progress: Progress) -> SweepReport:
     report = plan_only(options)
     if launcher is None or launcher.rank == 0:
         progress.finish(report)
+    else:
+        progress.say(f"only rank 0 shows the plan, and this process has {' and '.join(launcher.variables)}")
     return report
 
 

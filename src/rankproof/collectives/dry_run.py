@@ -81,7 +81,7 @@ def _sweeps(options: Options) -> Iterator[tuple[Options, Offer]]:
         )
         yield fit_plan(options, cluster, faults), cluster
     else:
-        ranks = check_number("-n", 2 if options.ranks is None else options.ranks, 1, _MOST_RANKS)
+        ranks = check_number("the number of ranks (-n)", 2 if options.ranks is None else options.ranks, 1, _MOST_RANKS)
         yield options, capabilities(options.backend, ranks, options.device)
 
 

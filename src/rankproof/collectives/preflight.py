@@ -8,7 +8,7 @@ from typing import Any
 from rankproof.backends.existing import adopt_group
 from rankproof.backends.protocol import Backend
 from rankproof.collectives.evidence import Halt
-from rankproof.collectives.job.halts import Timeouts
+from rankproof.collectives.job.halts import Timeouts, explain_start_failure
 from rankproof.collectives.job.joined import Post, sweep_at
 from rankproof.collectives.job.member import check_device
 from rankproof.collectives.job.reporter import Reporter
@@ -18,7 +18,7 @@ from rankproof.collectives.options import Options, check_number, check_start_tim
 from rankproof.collectives.results import SweepReport
 from rankproof.collectives.run.pulse import PULSE_BYTES, Pulse
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
-from rankproof.errors import RankproofError, choose
+from rankproof.errors import RankproofError, UsageError, choose
 from rankproof.findings import Report
 from rankproof.launch.exchange import open_exchange
 from rankproof.launch.joining import JoinError
@@ -84,8 +84,10 @@ def preflight(
     )
     arrival = options.start_timeout or (_SECONDS_TO_ARRIVE if timeout is None else options.timeout)
     timeouts = replace(Timeouts.of(options), join=arrival)
+    rank, size = 0, 1
     try:
         with adopt_group(group, timeouts.library, options.device, arrival) as (name, backend):
+            rank, size = backend.rank, backend.size
             options = _fit(options, name, backend.size)
             check_device(options)
             if backend.size == 1:
@@ -94,6 +96,10 @@ def preflight(
     except JoinError as error:
         halt = Halt("silence", str(error), missing=spans_of(error.missing), details=error.details)
         report = conclude(Ledger(halts=[halt]), options, error.size)
+    except UsageError:
+        raise
+    except Exception as error:
+        report = conclude(Ledger(halts=[explain_start_failure(rank, error)]), options, size)
     if report.verdict != "pass":
         raise PreflightError(report)
     return report

@@ -21,11 +21,19 @@ class JoinError(RankproofError):
     """Some ranks did not join the job in time. Of a rank that is neither present nor missing, nothing is known."""
 
     def __init__(
-        self, present: Mapping[int, str], missing: Collection[int], size: int, seconds: float, *clues: str
+        self,
+        present: Mapping[int, str],
+        missing: Collection[int],
+        size: int,
+        seconds: float,
+        *clues: str,
+        cause: str | None = None,
     ) -> None:
-        """`present` has the host of each rank that is known to have come."""
+        """`present` has the host of each rank that is known to have come. `cause` ended the wait before its time."""
         came = f"{name_ranks(present)} ({name_hosts(present.values())})"
-        if missing:
+        if cause is not None:
+            super().__init__(f"the job did not start: {cause}; {came} had come")
+        elif missing:
             super().__init__(f"{name_ranks(missing)} did not join the job within {spell_seconds(seconds)}; {came} did")
         else:
             super().__init__(f"the job did not start within {spell_seconds(seconds)}; {came} had come")
@@ -38,6 +46,11 @@ class JoinError(RankproofError):
     def reporting_rank(self) -> int:
         """Which of the ranks that have found each other tells the user: rank 0, or else the last."""
         return 0 if 0 in self.present else max(self.present)
+
+    @property
+    def speaks_for_the_job(self) -> bool:
+        """Whether that rank's report is the job's, and not its own. A job cut in pieces has a reporter in each."""
+        return self.reporting_rank in (0, self.size - 1) or 2 * len(self.present) > self.size
 
 
 def name_hosts(hosts: Collection[str]) -> str:

@@ -155,7 +155,7 @@ class _RollCall:
                     line.sendall(wrap(_HEADER.pack(_GREETING, self._size, len(body))) + wrap(body))
 
     def _hang_up(self) -> None:
-        """Closing a line with words unread would reset it, and the peer might lose our last."""
+        """Half-close and drain, so that closing sends no RST, which could lose our last message."""
         for line in self._told:
             with suppress(OSError):
                 line.shutdown(socket.SHUT_WR)

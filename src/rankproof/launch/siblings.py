@@ -14,7 +14,7 @@ _SECONDS_APART = 10
 
 
 def end_stopped_siblings(ranks: Collection[int]) -> None:
-    """On these, mlx.launch would wait for ever and torchrun for half a minute.
+    """Kill these ranks if they are stopped, since mlx.launch would wait for ever and torchrun for half a minute.
 
     Only processes that our own parent started along with us, with our command line, as one of these ranks.
     """
@@ -30,12 +30,13 @@ def end_stopped_siblings(ranks: Collection[int]) -> None:
 
 
 def running_siblings() -> set[int]:
-    """The ranks, this one included, whose process has started on this host and is not stopped."""
+    """The ranks, this one included, whose Python has started on this host and is not stopped."""
     me, ranks = psutil.Process(), set()
     for other in psutil.process_iter():
         with suppress(psutil.Error, UsageError):
             alive = other.status() != psutil.STATUS_STOPPED
-            if alive and _is_twin(me, other) and (launcher := find_launcher(other.environ())):
+            launcher = find_launcher(other.environ()) if alive and other.exe() == me.exe() else None
+            if launcher is not None and _launcher_of(other) == _launcher_of(me):
                 ranks.add(launcher.rank)
     return ranks
 
@@ -49,3 +50,14 @@ def _is_twin(me: psutil.Process, other: psutil.Process) -> bool:
         return False
     mine, theirs = me.environ(), other.environ()
     return all(mine.get(name) == theirs.get(name) for name in _JOB_VARIABLES)
+
+
+def _launcher_of(process: psutil.Process) -> psutil.Process | None:
+    """The nearest ancestor that is not this same rank, as a wrapper script would be."""
+    own = find_launcher(process.environ())
+    for parent in process.parents():
+        with suppress(psutil.AccessDenied, UsageError):
+            if find_launcher(parent.environ()) == own:
+                continue
+        return parent
+    return None

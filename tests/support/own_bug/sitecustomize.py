@@ -11,7 +11,7 @@ _RANK = next((int(os.environ[name]) for name in ("RANK", "MLX_RANK", "PMI_RANK")
 
 
 def _raise(*args, **keywords):
-    raise getattr(builtins, _BUG["error"])("planted")
+    raise getattr(builtins, _BUG["error"])("unsupported operand: '<' not supported")  # Words of a refusal, too.
 
 
 if _RANK in _BUG["ranks"]:

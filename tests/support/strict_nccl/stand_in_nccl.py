@@ -186,6 +186,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         self._store, self._timeout = store, options._timeout
         self._communicators = {}
         self._batch = None
+        self._all_to_alls = 0
         self._name = options.group_name
 
     @property
@@ -310,8 +311,13 @@ class ProcessGroupNCCL(dist.ProcessGroup):
 
     def alltoall(self, targets, sources, options=None):
         communicator = self._communicator(sources[0])
+        self._all_to_alls += 1
+        if self._all_to_alls >= SETTINGS.get("full_from_call", float("inf")):
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         with _nccl_group():
             _convert_type(sources[0])
+            if SETTINGS.get("fails_in_group"):
+                raise RuntimeError("the proxy thread died")
         communicator.exchange(list(enumerate(sources)), list(enumerate(targets)))
         return _finished(targets)
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from rankproof.collectives.evidence import Halt
 from rankproof.collectives.options import Options
-from rankproof.collectives.run.crew import OutOfStepError
 from rankproof.collectives.run.pulse import Phase, Whereabouts
-from rankproof.errors import UsageError
+from rankproof.errors import RankproofError
 from rankproof.internal_errors import describe_internal_error, first_line
 from rankproof.launch.joining import JoinError, host_name
 from rankproof.units import name_ranks, spans_of, spell_seconds
@@ -19,7 +18,9 @@ _PATIENCE_AFTER_ERROR = 3.0
 OWN_WORK_SECONDS = 60.0
 # NCCL has been reported to take 2.5 minutes over its first call, at thousands of GPUs (NVIDIA/nccl #1156).
 _SECONDS_TO_CONNECT = 300.0
-_WAIT_LONGER = "--start-timeout sets how long to wait"
+# Room for the largest call's allowance, and for the watchdog's roll call and report.
+_LIBRARY_MARGIN = 1800.0
+_WAIT_LONGER = "--start-timeout sets how long to wait (in Python, start_timeout)"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Timeouts:
     @property
     def library(self) -> float:
         """For the library's own waits: so long that our watchdog, which names the case, always fires first."""
-        return 4 * self.call + self.join + self.connect + 600
+        return self.call + self.join + self.connect + _LIBRARY_MARGIN
 
 
 def patience(timeouts: Timeouts, ranks: Collection[Whereabouts]) -> float:
@@ -50,6 +51,8 @@ def patience(timeouts: Timeouts, ranks: Collection[Whereabouts]) -> float:
     def allowed(where: Whereabouts) -> float:
         if where.phase == Phase.CHECKING:
             return max(timeouts.call, OWN_WORK_SECONDS)
+        if where.phase == Phase.RECOVERING:
+            return timeouts.call + timeouts.connect  # The probe may be the group's first call to reach the library.
         if where.step == 0 and where.phase != Phase.DONE:
             return timeouts.join
         if erred:
@@ -61,7 +64,7 @@ def patience(timeouts: Timeouts, ranks: Collection[Whereabouts]) -> float:
 
 def explain_exception(rank: int, error: Exception) -> Halt:
     """For an exception that ended a rank's work and shows no fault in the library. None of these is a finding."""
-    if isinstance(error, OutOfStepError | UsageError):
+    if isinstance(error, RankproofError):
         return Halt("silence", f"rank {rank} ({host_name()}) could not go on: {error}")
     bug = describe_internal_error(error)
     return Halt("silence", f"on rank {rank}, {bug.summary}", details=bug.details)

@@ -87,6 +87,7 @@ class _Launch:
         self._options, self._file, self._progress, self._before = options, file, progress, before
         self._final: SweepReport | None = None
         self._interim = _without_report(options, file, Halt("silence", "no rank reported"))
+        self._halt: Halt | None = None
         self._refusals: list[str] = []
         self._started: set[int] = set()
         self._exits: dict[int, int] = {}
@@ -112,6 +113,10 @@ class _Launch:
             return replace(self._final, notes=(f"look at {self._name(self._final.never_joined)}", *self._final.notes))
         if self._final is not None:
             return self._final
+        if self._halt is not None and self._interim.findings:
+            return replace(self._interim, notes=(*self._interim.notes, self._halt.text, *self._halt.details))
+        if self._halt is not None:
+            return _without_report(self._options, self._file, self._halt)
         if self._refusals:
             # One host's failure breaks the others' start too, so each is heard, and the advice that they share once.
             lines = dict.fromkeys(line for refusal in self._refusals for line in refusal.splitlines())
@@ -164,7 +169,7 @@ class _Launch:
                     self._hear(line.decode(errors="replace").strip())
                 if not data:
                     del streams[stream]
-            if ending is None and (interrupts() or self._final or self._refusals):
+            if ending is None and (interrupts() or self._final or self._halt or self._refusals):
                 ending = time.monotonic() + _SECONDS_TO_END
                 if interrupts() and self._options.backend == "mlx-mpi":
                     os.killpg(process.pid, signal.SIGINT)
@@ -185,8 +190,7 @@ class _Launch:
             self._started.add(news.started)
         if news.refusal is not None and news.refusal not in self._refusals:
             self._refusals.append(news.refusal)
-        if news.halt is not None and self._final is None:
-            self._final = _without_report(self._options, self._file, news.halt)
+        self._halt = self._halt or news.halt
         if news.label is not None:
             self._progress.update(f"{self._options.backend}: {news.label}", news.fraction, 1)
         if news.report is not None and not news.final:

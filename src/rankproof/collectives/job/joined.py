@@ -30,6 +30,9 @@ from rankproof.launch.streams import drain_output
 from rankproof.progress import Progress
 from rankproof.units import spans_of
 
+# A rank waits in turn for the store, for rank 0 and for the rest.
+_WAITS_TO_JOIN = 3
+
 
 @dataclass(frozen=True)
 class _Reported:
@@ -163,9 +166,9 @@ def _enter(launcher: Launcher, options: Options, post: Post) -> Backend:
         watchdog.timeouts = replace(timeouts, join=max(timeouts.join, OWN_WORK_SECONDS))
         load_backend(options.backend)
         post.pulse.mark(0, Phase.CONNECTING)
-        # A back end that counts the ranks can say more than the watchdog. It waits for the store, rank 0 and the rest.
-        counts = CATALOG[options.backend].counts_arrivals
-        watchdog.timeouts = replace(timeouts, join=3 * timeouts.join + OWN_WORK_SECONDS) if counts else timeouts
+        # A back end that counts the ranks can say more than the watchdog.
+        patient = replace(timeouts, join=_WAITS_TO_JOIN * timeouts.join + OWN_WORK_SECONDS)
+        watchdog.timeouts = patient if CATALOG[options.backend].counts_arrivals else timeouts
         backend = open_backend(options.backend, timeouts.library, options.device, arrival=timeouts.join)
         watchdog.size = backend.size
         watchdog.abort_with(backend)
@@ -186,7 +189,7 @@ def _report_absence(error: JoinError, launcher: Launcher, options: Options, repo
         halt = replace(halt, details=(*halt.details, launcher.how_to_leave))
     reporter.size = error.size
     if rank == error.reporting_rank:
-        reporter.report(halt, [], alone=rank not in (0, error.size - 1) and 2 * len(error.present) <= error.size)
+        reporter.report(halt, [], alone=not error.speaks_for_the_job)
         drain_output()
     else:
         time.sleep(SECONDS_TO_REPORT)

@@ -132,7 +132,7 @@ class _Watch:
         if self._asked_at is None:
             self._asked_at = time.monotonic()
             self._folder.ask_to_stop()
-        starting = any(pulse.phase in (Phase.STARTING, Phase.CONNECTING) for pulse in self._pulses)
+        starting = any(pulse.beat >> 3 == 0 or pulse.phase == Phase.CONNECTING for pulse in self._pulses)
         if count > 1 or starting or time.monotonic() - self._asked_at > _SECONDS_TO_STOP:
             return INTERRUPTED
         return None

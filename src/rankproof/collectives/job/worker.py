@@ -8,7 +8,7 @@ from rankproof.collectives.evidence import Halt
 from rankproof.collectives.job.folder import SUPERVISOR, JobFolder
 from rankproof.collectives.job.halts import Timeouts, explain_exception, explain_start_failure
 from rankproof.collectives.job.member import check_world, take_part
-from rankproof.collectives.run.pulse import Phase
+from rankproof.collectives.run.pulse import Phase, Pulse
 from rankproof.errors import UsageError
 from rankproof.launch.exchange import TreeExchange
 from rankproof.launch.lifeline import hold_lifeline
@@ -19,10 +19,12 @@ _PUBLISH_SECONDS = 0.2
 def main() -> None:
     path, rank = hold_lifeline()
     folder = JobFolder(path, rank)
+    pulse = folder.open_pulse(rank)
     try:
-        _work(folder, rank)
+        _work(folder, pulse, rank)
     except UsageError as error:
-        _give_up(folder, UsageError(str(error)))
+        # Once cases have run, what they found must not be lost to exit status 2.
+        _give_up(folder, explain_exception(rank, error) if pulse.read().trial else UsageError(str(error)))
     except Exception as error:
         _give_up(folder, explain_exception(rank, error))
 
@@ -34,11 +36,11 @@ def _give_up(folder: JobFolder, trouble: Halt | UsageError) -> NoReturn:
         time.sleep(60)
 
 
-def _work(folder: JobFolder, rank: int) -> None:
-    pulse = folder.open_pulse(rank)
+def _work(folder: JobFolder, pulse: Pulse, rank: int) -> None:
     while (order := folder.receive("order")) is None:
         time.sleep(0.005)
     options, ledger = order
+    pulse.mark(0, Phase.CHECKING)  # Importing is our own work, and no part of the time to join.
     load_backend(options.backend)
     pulse.mark(0, Phase.CONNECTING)
     try:

@@ -1,11 +1,12 @@
 """One real rank: makes the calls of each trial, judges its own buffers, and merges its account with the others'."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from rankproof.backends.protocol import Backend, Library, Offer
+from rankproof.backends.protocol import Backend, Library, Offer, library_exception
 from rankproof.cases import Case
 from rankproof.collectives.diagnose.examiner import Examiner
 from rankproof.collectives.evidence import Failure, Halt, Outcome, Reading, Sighting, Trial
@@ -14,12 +15,16 @@ from rankproof.collectives.run.buffers import Slot
 from rankproof.collectives.run.crew import HaltError, OutOfStepError
 from rankproof.collectives.run.device import open_memory
 from rankproof.collectives.run.pulse import Phase, Pulse
-from rankproof.errors import UsageError
 from rankproof.internal_errors import first_line
 from rankproof.launch.exchange import Exchange
 from rankproof.units import members, name_ranks
 
 T = TypeVar("T")
+
+# For one rank at one time. On a GPU each holds a communicator of hundreds of MiB.
+_MOST_SUBGROUPS = 2
+# In these, another root means other peers. A ring or a tree is the same from any root.
+_PEERS_DEPEND_ON_ROOT = ("send_recv", "gather", "scatter")
 
 
 class _CallError(Exception):
@@ -97,9 +102,8 @@ class RankCrew:
     def _run_trial(self, trial: Trial, step: int, index: int, mine: Outcome) -> None:
         backend, case, mark = self._backend, trial.case, self._pulse.mark
         serial = trial.serial
-        connects = backend.connects_lazily and _route_of(case) not in self._connected
-        phase = Phase.CONNECTING if connects else Phase.CALLING
         if case.group is not None:
+            self._make_room_for(case.group, step)
             entering = Phase.CALLING if case.group in self._groups else Phase.CONNECTING
             self._call(lambda: backend.enter_group(case.group or ()), case, serial, step, entering)
             self._groups.add(case.group)
@@ -107,6 +111,8 @@ class RankCrew:
         place = case.place_of(backend.rank)
         if place is None:
             return
+        connects = backend.connects_lazily and _route_of(case) not in self._connected
+        phase = Phase.CONNECTING if connects else Phase.CALLING
         slots = self._lay_out(Payload(case, trial.seed, backend.size), place)
         self._examiner.remember(trial)
         binding = backend.bind([slot.open() for slot in slots])
@@ -129,18 +135,25 @@ class RankCrew:
             if connects:
                 self._connected.add(_route_of(case))
 
+    def _make_room_for(self, group: tuple[int, ...], step: int) -> None:
+        """Free the subgroups if one more would put a rank in too many. Every rank sees every group, so all agree."""
+        if self._backend.connects_lazily and group not in self._groups:
+            memberships = Counter(rank for held in self._groups for rank in held)
+            if any(memberships[rank] >= _MOST_SUBGROUPS for rank in group):
+                self._pulse.mark(step, Phase.CONNECTING)
+                self.release_groups()
+
     def _call(self, call: Callable[[], T], case: Case, serial: int, step: int, phase: Phase) -> T:
         """Call into the back end. An exception that the library does not use for failures is our own bug."""
         self._pulse.mark(step, phase)
         started = time.monotonic()
         try:
             return call()
-        except UsageError:
-            raise
         except Exception as error:
-            if isinstance(error, self._backend.errors) or self._backend.is_refusal(case, error):
-                raise _CallError(error, serial) from error
-            raise
+            cause = library_exception(error)
+            if cause is not None and (isinstance(cause, self._backend.errors) or self._backend.is_refusal(case, cause)):
+                raise _CallError(cause, serial) from error
+            raise cause or error from None
         finally:
             if phase == Phase.CONNECTING:
                 seconds = time.monotonic() - started
@@ -203,6 +216,7 @@ class RankCrew:
         # After an error on some ranks only, the others' messages are still on their way.
         if len(members(ranks)) < trial.case.group_size(self._backend.size):
             raise HaltError(halt)
+        self._pulse.mark(self._step - 1, Phase.RECOVERING)
         mine = _Health(trial.case.place_of(self._backend.rank) is None or self._backend.still_runs(trial.case))
         if not self._exchange.combine(mine, lambda a, b: _Health(a.still_runs and b.still_runs)).still_runs:
             raise HaltError(
@@ -212,7 +226,8 @@ class RankCrew:
 
 def _route_of(case: Case) -> Case:
     """The case without what has no bearing on which ranks it connects, and how."""
-    return Case(case.op, "", 0, root=case.root, group=case.group, api=case.api, uneven=case.uneven)
+    root = case.root if case.op in _PEERS_DEPEND_ON_ROOT else 0
+    return Case(case.op, "", 0, root=root, group=case.group, api=case.api, uneven=case.uneven)
 
 
 def _kind_of(case: Case) -> tuple[object, ...]:

@@ -21,7 +21,7 @@ Body = Callable[[int, OnCut], NoReturn]
 """Given the file for its records, and a way to say what to do when it is asked to wrap up. It catches the
 script's exceptions, so any that it raises is a fault of ours."""
 
-_LONGEST_LAST_WORD = 1 << 16
+_LONGEST_FAULT_MESSAGE = 1 << 16
 
 
 class Fork:
@@ -80,7 +80,7 @@ class Fork:
                 text = f"it was killed by {signal.Signals(-code).name}" if code < 0 else f"it exited with status {code}"
                 last = frame(End(how="crashed" if code else "finished", text=text, time=time.time()))
                 with suppress(OSError):
-                    last = self._line.recv(_LONGEST_LAST_WORD, socket.MSG_DONTWAIT) or last
+                    last = self._line.recv(_LONGEST_FAULT_MESSAGE, socket.MSG_DONTWAIT) or last
         # A record that its death cut short must not swallow the last one.
         self._unread += self._records.readall()
         whole = bytes(self._unread[: whole_frames(self._unread)])
