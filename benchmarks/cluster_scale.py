@@ -8,10 +8,10 @@ import msgspec
 
 import rankproof
 from rankproof.backends.catalog import is_installed, open_backend
-from rankproof.launch import exchange
-from rankproof.launch.launchers import find_launcher
-from rankproof.launch.lifeline import hold_lifeline
-from rankproof.launch.local import LocalJob
+from rankproof.comm import exchange
+from rankproof.jobs.launchers import find_launcher
+from rankproof.jobs.lifeline import hold_lifeline
+from rankproof.jobs.local import LocalJob
 
 FEW = {"sizes": "64", "dtypes": "int32", "ops": "all_reduce,all_gather"}
 MANY = FEW | {"sizes": "64,128,256,512,1024", "dtypes": "int32,float32,uint8,int64"}

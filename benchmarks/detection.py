@@ -11,14 +11,14 @@ import numpy as np
 
 import rankproof
 from rankproof.backends.protocol import Request, View
-from rankproof.cases import DTYPES, REDUCING_OPS, Array, Case
-from rankproof.collectives import meaning
 from rankproof.collectives.sim.catalogue import CATALOGUE, read_fault
 from rankproof.collectives.sim.cluster import build_cluster
 from rankproof.collectives.sim.defaults import onset_of
 from rankproof.collectives.sim.fault import Fault, Stage
 from rankproof.collectives.sim.peers import HeldPeers
 from rankproof.collectives.sim.sabotage import Saboteur
+from rankproof.model import meaning
+from rankproof.model.cases import DTYPES, REDUCING_OPS, Array, Case
 
 RANKS = 4
 # A fault that stops a call shows whatever the data, and ranks with different flags are a matter of one's own flags.

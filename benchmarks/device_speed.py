@@ -5,9 +5,9 @@ import time
 
 import torch
 
-from rankproof.cases import DTYPES, Case
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.run.device import open_memory
+from rankproof.model.cases import DTYPES, Case
 from rankproof.units import parse_size, rough_size
 
 

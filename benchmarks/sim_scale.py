@@ -9,15 +9,15 @@ from typing import TypeVar
 import msgspec
 
 import rankproof
-from rankproof.cases import Case
-from rankproof.collectives.diagnose.examiner import Examiner
-from rankproof.collectives.evidence import Outcome, Trial
+from rankproof.collectives.diagnose.diagnoser import Diagnoser
+from rankproof.collectives.evidence import BatchResult, Trial
 from rankproof.collectives.options import Options
 from rankproof.collectives.roster import Roster, introduce
 from rankproof.collectives.sim.catalogue import read_fault
 from rankproof.collectives.sim.cluster import Cluster
-from rankproof.collectives.sim.crew import SimCrew
-from rankproof.launch.exchange import TreeExchange, wrap
+from rankproof.collectives.sim.runner import SimRunner
+from rankproof.comm.exchange import TreeExchange, wrap
+from rankproof.model.cases import Case
 from rankproof.report.saving import save_report
 from rankproof.units import members, rough_size
 
@@ -50,15 +50,15 @@ def received_by_rank_0(values: Sequence[T], merge: Callable[[T, T], T]) -> int:
     return exchange.bytes_received
 
 
-def own_outcomes(cluster: Cluster, spec: str) -> list[Outcome]:
+def own_outcomes(cluster: Cluster, spec: str) -> list[BatchResult]:
     """What each real rank would report of one batch. Every rank that fails examines its own buffer."""
     trials = [Trial(Case("all_gather", "int32", count), 1, serial=n, explain=True) for n, count in enumerate(COUNTS)]
-    merged = SimCrew(cluster, [read_fault(spec)], Examiner(cluster.size, 30), 30).run(trials)
+    merged = SimRunner(cluster, [read_fault(spec)], Diagnoser(cluster.size, 30), 30).run(trials)
     outcomes = [replace(merged, failures={}) for _ in range(cluster.size)]
     for index, failure in merged.failures.items():
         for rank in members(failure.ranks):
-            sighting = replace(failure.sightings[0], rank=rank)
-            outcomes[rank].failures[index] = replace(failure, ranks=((rank, rank + 1),), sightings=(sighting,))
+            observation = replace(failure.observations[0], rank=rank)
+            outcomes[rank].failures[index] = replace(failure, ranks=((rank, rank + 1),), observations=(observation,))
     return outcomes
 
 
@@ -86,7 +86,7 @@ def main() -> None:
     for name, spec in SCENARIOS.items():
         for ranks in RANKS:
             outcomes = own_outcomes(Cluster(ranks), spec)
-            tree = received_by_rank_0(outcomes, Outcome.merge)
+            tree = received_by_rank_0(outcomes, BatchResult.merge)
             flat = sum(len(wrap(msgspec.json.encode(outcome))) for outcome in outcomes[1:])
             sizes = " | ".join(map(rough_size, (report_size(ranks, spec), at_start[ranks], tree)))
             print(f"| {name} | {ranks:,} | {sizes} | {flat / tree:.1f} |", flush=True)

@@ -16,17 +16,17 @@ from statistics import median
 import numpy as np
 
 from rankproof.backends.catalog import is_installed, open_backend
-from rankproof.cases import Case
-from rankproof.collectives.diagnose.examiner import Examiner
-from rankproof.collectives.diagnose.scene import Scene
+from rankproof.collectives.diagnose.diagnoser import Diagnoser
+from rankproof.collectives.diagnose.wrong_call import WrongCall
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import read_joined
+from rankproof.collectives.run.heartbeat import PULSE_BYTES, Heartbeat
 from rankproof.collectives.run.memory import HostMemory
-from rankproof.collectives.run.pulse import PULSE_BYTES, Pulse
-from rankproof.collectives.run.rank import RankCrew
-from rankproof.launch.commands import rank_commands
-from rankproof.launch.exchange import open_exchange
+from rankproof.collectives.run.rank import RankRunner
+from rankproof.comm.exchange import open_exchange
+from rankproof.jobs.commands import rank_commands
+from rankproof.model.cases import Case
 from rankproof.units import MIB
 
 LARGE = Case("all_reduce", "float32", 8 * MIB, "sum")
@@ -63,7 +63,9 @@ def as_rank_calls():
     from mpi4py import MPI
 
     backend = open_backend("mpi", 60)
-    crew = RankCrew(backend, open_exchange(backend, backend.mailbox()), Pulse(bytearray(PULSE_BYTES)), Examiner(2, 30))
+    runner = RankRunner(
+        backend, open_exchange(backend, backend.mailbox()), Heartbeat(bytearray(PULSE_BYTES)), Diagnoser(2, 30)
+    )
     serials, results = iter(range(0, 10**9, 10**5)), []
     for case, calls in ((LARGE, 10), (SMALL, 10_000)):
         source, target = np.ones(case.count, np.float32), np.ones(case.count, np.float32)
@@ -73,7 +75,7 @@ def as_rank_calls():
                 MPI.COMM_WORLD.Allreduce(source, target)
 
         def checked(case=case, calls=calls):
-            assert not crew.run([Trial(case, calls, 0, next(serials))]).failures
+            assert not runner.run([Trial(case, calls, 0, next(serials))]).failures
 
         results.append([each / calls for each in in_turn(7, checked, bare)])
     if backend.rank == 0:
@@ -185,14 +187,14 @@ def explain():
     }
     copy = in_turn(5, lambda: np.copyto(inputs[0], right))[0]
     for name, output in faults.items():
-        examiner, scene = Examiner(3, 30), Scene(payload, 1, 0, output.view(np.uint8))
-        examiner.remember(Trial(LARGE, 2))
-        took = seconds(lambda examiner=examiner, scene=scene: examiner.examine(scene))
+        diagnoser, wrong_call = Diagnoser(3, 30), WrongCall(payload, 1, 0, output.view(np.uint8))
+        diagnoser.remember(Trial(LARGE, 2))
+        took = seconds(lambda diagnoser=diagnoser, wrong_call=wrong_call: diagnoser.diagnose(wrong_call))
         tracemalloc.start()
-        readings = examiner.examine(scene).readings
+        explanations = diagnoser.diagnose(wrong_call).explanations
         extra = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        ours = f"`{readings[0].kind if readings else 'unexplained'}` in {took:.2f} s and {extra / MIB:.0f} MiB"
+        ours = f"`{explanations[0].kind if explanations else 'unexplained'}` in {took:.2f} s and {extra / MIB:.0f} MiB"
         row(f"explain 32 MiB: {name}", ours, f"one copy: {copy * 1e3:.1f} ms", took / copy)
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from rankproof.backends.mpich_memory import mapped_segments
+from rankproof.backends.mpi.shared_memory import mapped_segments
 
 # Two tests run at once, and MPICH's ranks would spin on the cores that the other one needs.
 os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")

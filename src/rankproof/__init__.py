@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rankproof.errors import RankproofError, UsageError
-from rankproof.findings import Counts, Finding, Report
+from rankproof.model.report import Counts, Finding, Report
 from rankproof.version import __version__
 
 if TYPE_CHECKING:

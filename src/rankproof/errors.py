@@ -1,7 +1,12 @@
 """The errors that rankproof raises on purpose."""
 
+import errno
+import traceback
 from collections.abc import Collection
+from dataclasses import dataclass
 from difflib import get_close_matches
+
+from rankproof.version import __version__
 
 
 class RankproofError(Exception):
@@ -24,3 +29,39 @@ def choose(what: str, given: str, choices: Collection[str]) -> str:
 
 def _plain(word: str) -> str:
     return word.strip().lower().replace("-", "_")
+
+
+# The machine ran out of something, or a device or reader went away. No release of ours could mend that.
+_EXHAUSTION = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.EPIPE)
+_FRAMES_SHOWN = 6
+_LONGEST_MESSAGE = 300
+
+
+@dataclass(frozen=True)
+class InternalError:
+    """An exception as text, which can cross from one process to another."""
+
+    summary: str
+    """One line, for a verdict."""
+    details: tuple[str, ...] = ()
+    """The request for a bug report, and the frames that belong in it."""
+
+
+def describe_internal_error(error: BaseException) -> InternalError:
+    what = f"{type(error).__name__}: {first_line(error)}".removesuffix(": ")
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _EXHAUSTION):
+        return InternalError(f"rankproof could not go on ({what})")
+    frames = traceback.extract_tb(error.__traceback__)[-_FRAMES_SHOWN:]
+    return InternalError(
+        f"a bug in rankproof stopped the check ({what})",
+        (
+            "this is rankproof's own bug, and says nothing about what was being checked: "
+            f"please report it, with your command, the version ({__version__}) and these lines",
+            *(f"| {frame.filename}:{frame.lineno} in {frame.name}" for frame in frames),
+        ),
+    )
+
+
+def first_line(error: BaseException) -> str:
+    """An exception's message without what follows it, such as the C++ frames that torch appends."""
+    return str(error).strip().partition("\n")[0][:_LONGEST_MESSAGE]

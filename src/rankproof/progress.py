@@ -1,6 +1,6 @@
 """How long work tells its caller where it stands. The terminal's version is in `report/progress.py`."""
 
-from rankproof.findings import Report
+from rankproof.model.report import Report
 
 
 class Progress:

@@ -13,7 +13,7 @@ import rankproof
 from rankproof import UsageError, distributed
 from rankproof.aggregate import CoverError, WorkerError
 from rankproof.backends.catalog import open_backend
-from rankproof.launch.lifeline import hold_lifeline
+from rankproof.jobs.lifeline import hold_lifeline
 
 NOISE = np.random.default_rng(0).normal(size=(3, 2000))
 ROWS = [

@@ -13,7 +13,7 @@ from rankproof.backends.catalog import is_installed
 from rankproof.backends.gathering import Gatherer
 from rankproof.distributed import sharing
 from rankproof.distributed.encoding import decode, encode
-from rankproof.launch.local import LocalJob
+from rankproof.jobs.local import LocalJob
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 JAX_JOINS = """
 import os, jax
-from rankproof.backends.jax_job import join_job
+from rankproof.backends.jax.job import join_job
 jax.distributed.initialize = lambda address, **settings: print(settings.get("local_device_ids"))
 for variables in {cases}:
     os.environ.update(variables)

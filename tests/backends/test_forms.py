@@ -11,13 +11,13 @@ from support.command import BIN, ROOT, rankproof
 from support.scripts import open_mpi, run_script
 
 from rankproof.backends.catalog import CATALOG
-from rankproof.backends.protocol import Library
-from rankproof.cases import Case
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.scripts.attach import DIALECTS
 from rankproof.collectives.scripts.program import write_script
 from rankproof.collectives.tokens import Replay, encode
-from rankproof.launch.commands import free_ports
+from rankproof.jobs.commands import free_ports
+from rankproof.model.cases import Case
+from rankproof.model.sweep import Library
 
 SAMPLES = {"mpi": (3, 200), "mlx-ring": (3, 100), "gloo": (2, 100), "jax": (2, 25)}
 LOOPBACK = {"UCX_TLS": "self,sm", "GLOO_SOCKET_IFNAME": "lo", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}

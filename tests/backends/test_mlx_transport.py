@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rankproof.backends.mlx_transport import launched_transport, select_transport
+from rankproof.backends.mlx.transport import launched_transport, select_transport
 from rankproof.errors import UsageError
 
 

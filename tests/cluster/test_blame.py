@@ -10,7 +10,7 @@ from support.shim import plant
 import rankproof
 from rankproof.collectives.blame.judge import Hosts, judge
 from rankproof.collectives.blame.narrowing import PANEL, choose_panel, narrow
-from rankproof.collectives.blame.results import Link
+from rankproof.model.sweep import Link
 
 
 def blame_of(fault, ranks, ops="all_gather"):

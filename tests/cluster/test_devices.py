@@ -10,15 +10,15 @@ from support.launchers import sabotage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankproof import UsageError
-from rankproof.backends import torch_device
 from rankproof.backends.protocol import View
-from rankproof.backends.torch_calls import _tensor
-from rankproof.backends.torch_device import choose_device
-from rankproof.cases import DTYPES, Case
+from rankproof.backends.torch import device as torch_device
+from rankproof.backends.torch.calls import _tensor
+from rankproof.backends.torch.device import choose_device
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import Segment
 from rankproof.collectives.roster import Roster
 from rankproof.collectives.run.device import open_memory
+from rankproof.model.cases import DTYPES, Case
 from rankproof.units import KIB, MIB, spans_of
 
 

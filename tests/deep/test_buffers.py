@@ -3,18 +3,18 @@
 import numpy as np
 import pytest
 
-from rankproof.cases import DENSE_LAYOUTS, LAYOUTS, Case
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import read_joined
-from rankproof.collectives.run.buffers import Slot
+from rankproof.collectives.run.buffers import CallBuffers
 from rankproof.collectives.run.memory import HostMemory
+from rankproof.model.cases import DENSE_LAYOUTS, LAYOUTS, Case
 
 
 def after_a_right_call(layout):
     """Rank 0's slot in an all_gather whose input and output both have the layout."""
     payload = Payload(Case("all_gather", "int16", 30, input_layout=layout, output_layout=layout), 0, 2)
     memory = HostMemory()
-    slot = Slot(memory, 0, payload, 0, in_place=False)
+    slot = CallBuffers(memory, 0, payload, 0, in_place=False)
     memory.reserve(slot.stop)
     request = slot.open()
     slot.fill(0)
@@ -44,4 +44,4 @@ def test_a_change_between_the_elements_of_a_view_is_seen(layout, side):
     view = getattr(request, side)
     view.arena[view.at + 2] ^= 1
     assert not slot.is_right()
-    assert [(stray.start, stray.stop) for stray in slot.scene().strays] == [(2, 3)]
+    assert [(stray.start, stray.stop) for stray in slot.wrong_call().strays] == [(2, 3)]

@@ -3,13 +3,12 @@ from dataclasses import fields, replace
 import pytest
 from support.command import ROOT
 
-from rankproof.backends.protocol import Library
-from rankproof.cases import Case
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.results import SweepFinding, SweepReport
 from rankproof.collectives.verdict.known import known_bugs, mark_known
-from rankproof.findings import Counts
+from rankproof.model.cases import Case
+from rankproof.model.report import Counts
+from rankproof.model.sweep import Library, SweepFinding, SweepReport
 
 COLUMN = Case("all_reduce", "int32", 35, "sum", input_layout="column")
 PLAIN = Case("all_reduce", "int32", 35, "sum")

@@ -5,12 +5,12 @@ from support.command import rankproof
 from support.scripts import open_mpi
 from support.shim import plant
 
-from rankproof.cases import Case
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.forcing import check_forced
 from rankproof.collectives.plan.launches import list_launches
 from rankproof.collectives.tokens import Replay, encode
+from rankproof.model.cases import Case
 
 SMALL = ("sweep", "--backend", "mpi", "--dtypes", "int32", "--sizes", 140)
 GATHER = "MPIR_CVAR_GATHER_INTRA_ALGORITHM"

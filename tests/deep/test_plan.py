@@ -7,19 +7,19 @@ from itertools import combinations
 
 import pytest
 
-from rankproof.backends.forms import why_malformed
-from rankproof.cases import LAYOUTS, Case
+from rankproof.backends.validate import why_malformed
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.axes import explore, join
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.forcing import check_forced
 from rankproof.collectives.plan.halted import likely_to_halt
 from rankproof.errors import UsageError
+from rankproof.model.cases import LAYOUTS, Case
 
 AXES = "dtype reduce values input_layout output_layout api mode in_place uneven group root".split()
 
 
-class Offer:
+class Capabilities:
     size = 3
 
     def apis(self, op):
@@ -28,7 +28,7 @@ class Offer:
     def modes(self, op):
         return ("blocking", "in-flight", "persistent")
 
-    def lacks(self, case):
+    def why_unsupported(self, case):
         if case.uneven and case.api == "plain":
             return "uneven pieces need the v form"
         return why_malformed(case, self, has_output=not case.in_place)
@@ -36,7 +36,7 @@ class Offer:
 
 @cache
 def plan(**options):
-    return [trial.case for trial in plan_sweep(Options(backend="gloo", profile="deep", **options), Offer())]
+    return [trial.case for trial in plan_sweep(Options(backend="gloo", profile="deep", **options), Capabilities())]
 
 
 def pairs(case):
@@ -47,13 +47,13 @@ def pairs(case):
 def test_every_pair_of_settings_that_can_meet_does_so_at_a_small_and_a_large_size(op):
     # One repeat is so dear here that nothing is left for the fuller combinations.
     options = {"ops": (op,), "dtypes": ("int32", "float16", "uint16"), "repeat": 1_000_000}
-    space = explore(op, Options(**options), Offer(), lambda case: Offer().lacks(case) is None)
+    space = explore(op, Options(**options), Capabilities(), lambda case: Capabilities().why_unsupported(case) is None)
     data, forms, places, _ = space.factors
     rows = [(d, f, places[0]) for d in data for f in forms[::7]] + [(data[0], f, p) for f in forms for p in places]
     possible = {pair for row in rows for pair in pairs(space.case(join(row)))}
     sizes = defaultdict(set)
     for case in plan(**options):
-        for pair in pairs(case) if case.count and Offer().lacks(case) is None else ():
+        for pair in pairs(case) if case.count and Capabilities().why_unsupported(case) is None else ():
             sizes[pair].add("small" if case.size < 1024 else "large" if case.size > 65536 else "between")
     assert len(possible) > 400
     assert [pair for pair in possible if not sizes[pair] >= {"small", "large"}] == []
@@ -68,7 +68,7 @@ def test_two_forms_also_meet_in_a_dtype_that_no_library_refuses():
 def test_every_layout_and_mode_is_also_tried_empty():
     empty = [case for case in plan(ops=("gather",), dtypes=("int32",), max_size=65536) if not case.count]
     assert {case.output_layout for case in empty} == set(LAYOUTS)
-    assert {case.mode for case in empty} == set(Offer().modes("gather"))
+    assert {case.mode for case in empty} == set(Capabilities().modes("gather"))
 
 
 def test_a_narrow_sweep_spends_its_budget_on_fuller_combinations():

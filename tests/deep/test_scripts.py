@@ -7,13 +7,12 @@ from support.command import rankproof
 from support.scripts import run_script
 from support.shim import plant
 
-from rankproof.backends.protocol import Library
-from rankproof.cases import Case
 from rankproof.collectives.evidence import Trial
-from rankproof.collectives.results import SweepFinding, SweepReport
 from rankproof.collectives.scripts.attach import attach_scripts
 from rankproof.collectives.tokens import Replay, encode
-from rankproof.findings import Counts
+from rankproof.model.cases import Case
+from rankproof.model.report import Counts
+from rankproof.model.sweep import Library, SweepFinding, SweepReport
 
 FLAGS = ("--backend", "mpi", "--ops", "all_reduce", "--dtypes", "int32", "--reduce", "sum", "--sizes", 400)
 FLAGS += ("--explain-time", 1)

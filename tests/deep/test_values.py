@@ -5,9 +5,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankproof.cases import DTYPES, OPEN_VALUES
-from rankproof.collectives.meaning import fold
 from rankproof.collectives.payload.values import Recipe, why_inexact
+from rankproof.model.cases import DTYPES, OPEN_VALUES
+from rankproof.model.meaning import fold
 
 POSITIONS = np.arange(300)
 DATA = [

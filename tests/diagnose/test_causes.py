@@ -15,7 +15,7 @@ def failures(op, dtype, spoil, counts=COUNTS, rank=0, **options):
         output = stage.right()
         spoil(output, stage)
         if output.tobytes() != stage.right().tobytes():
-            yield Failure(stage.case, 0, stage.serial, 1, 1, ((rank, rank + 1),), (stage.examine(output),))
+            yield Failure(stage.case, 0, stage.serial, 1, 1, ((rank, rank + 1),), (stage.diagnose(output),))
 
 
 def kinds(*groups):

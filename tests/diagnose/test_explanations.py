@@ -7,12 +7,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support.scenes import Stage
 
-from rankproof.cases import Case
-from rankproof.collectives.diagnose.scene import Stray
+from rankproof.collectives.diagnose.wrong_call import Stray
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.payload.markers import POISON, canary
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import read_joined
+from rankproof.model.cases import Case
 
 SUMMABLE = ["int32", "float32", "bfloat16", "float16", "int64", "float64", "uint8", "complex64"]
 
@@ -254,9 +254,9 @@ def test_one_element_that_lacks_a_rank_is_miscounted_and_no_flipped_exponent():
     stage = Stage("all_reduce", "float16", 5000, ranks=2, values="full")
     output = stage.right()
     output[1234] = stage.inputs()[0][1234]
-    readings = {reading.kind: reading for reading in stage.examine(output).readings}
-    assert readings["miscounted"].particulars["weights"] == [1, 0]
-    assert "bit-flip" not in readings
+    explanations = {reading.kind: reading for reading in stage.diagnose(output).explanations}
+    assert explanations["miscounted"].particulars["weights"] == [1, 0]
+    assert "bit-flip" not in explanations
 
 
 def test_ignored_strides_are_named():
@@ -275,8 +275,12 @@ def test_a_write_past_the_end_and_a_changed_input_give_their_ranges():
     assert "bytes 0..7 past the end of the output" in reading.text
     changed = stage.inputs()[0]
     changed[7:9] += 1
-    sighting = stage.examine(stage.right()[::-1], input=changed.view(np.uint8))
-    assert (sighting.readings[0].kind, sighting.buffer, sighting.ranges) == ("input-changed", "input", ((7, 9),))
+    observation = stage.diagnose(stage.right()[::-1], input=changed.view(np.uint8))
+    assert (observation.explanations[0].kind, observation.buffer, observation.ranges) == (
+        "input-changed",
+        "input",
+        ((7, 9),),
+    )
 
 
 def test_half_explained_is_unexplained():
@@ -284,8 +288,8 @@ def test_half_explained_is_unexplained():
     output = stage.right()
     output[:500] = 0
     output[500:] = np.random.default_rng(0).integers(-(2**31), 2**31, 500)
-    sighting = stage.examine(output)
-    assert (sighting.readings, sighting.wrong, sighting.ranges) == ((), 1000, ((0, 1000),))
+    observation = stage.diagnose(output)
+    assert (observation.explanations, observation.wrong, observation.ranges) == ((), 1000, ((0, 1000),))
 
 
 OPS = st.sampled_from(["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "gather", "send_recv"])

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankproof.collectives.evidence import Outcome
-from rankproof.launch import hub
-from rankproof.launch.commands import free_ports
-from rankproof.launch.courier import Courier
-from rankproof.launch.exchange import ExchangeError, FolderMailbox, TreeExchange, unwrap, wrap
+from rankproof.collectives.evidence import BatchResult
+from rankproof.comm import hub
+from rankproof.comm.exchange import ExchangeError, FolderMailbox, TreeExchange, unwrap, wrap
+from rankproof.comm.mailbox import AsyncMailbox
+from rankproof.jobs.commands import free_ports
 
 
 def on_threads(size, work):
@@ -38,7 +38,7 @@ def test_rank_0_receives_no_more_from_80_passing_ranks_than_from_9(tmp_path):
     def received(size):
         def rank_of(rank):
             exchange = TreeExchange(FolderMailbox(tmp_path, rank), rank, size)
-            assert exchange.combine(Outcome(500, checked=100), Outcome.merge).checked == 100 * size
+            assert exchange.combine(BatchResult(500, checked=100), BatchResult.merge).checked == 100 * size
             return exchange.bytes_received
 
         return on_threads(size, rank_of)[0]
@@ -51,7 +51,7 @@ def test_the_hub_carries_an_exchange_between_ranks_that_only_reach_rank_0():
 
     def rank_of(rank):
         mailbox = hub.open_hub(address, rank, 12)
-        return mailbox, TreeExchange(mailbox, rank, 12).combine(Outcome(1, checked=rank), Outcome.merge).checked
+        return mailbox, TreeExchange(mailbox, rank, 12).combine(BatchResult(1, checked=rank), BatchResult.merge).checked
 
     mailboxes, totals = zip(*on_threads(12, rank_of), strict=True)
     for mailbox in mailboxes:
@@ -74,7 +74,7 @@ def test_a_side_channel_that_hangs_does_not_hold_up_its_user():
         def take(self, topic):
             return freed.wait(60) and wrap(b"late")
 
-    courier = Courier(Stuck())
+    courier = AsyncMailbox(Stuck())
     assert courier.fetch(["call"]) == {}
     freed.set()
     courier.close(60)

@@ -4,13 +4,13 @@ from dataclasses import replace
 import pytest
 
 from rankproof import Counts, UsageError
+from rankproof.backends.mlx.hostfile import Host, HostFile, choose_transports, read_hostfile
 from rankproof.collectives.job.hosted import News, pack, unpack
-from rankproof.collectives.job.hostfile import combine_transports
 from rankproof.collectives.options import Options
-from rankproof.collectives.results import SweepFinding
 from rankproof.collectives.verdict.conclude import lone_rank
-from rankproof.launch.launchers import find_launcher
-from rankproof.launch.mlx_hosts import Host, HostFile, choose_transports, read_hostfile
+from rankproof.collectives.verdict.merging import combine_transports
+from rankproof.jobs.launchers import find_launcher
+from rankproof.model.sweep import SweepFinding
 
 
 def cabled(size, joined, backend=""):

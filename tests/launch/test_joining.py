@@ -17,10 +17,10 @@ from support.hosts import network
 from support.launchers import QUIET_MPI, by_hand, under
 
 from rankproof import UsageError
-from rankproof.backends.torch_store import StoreMailbox, meet
-from rankproof.launch.commands import free_ports
-from rankproof.launch.joining import JoinError
-from rankproof.launch.launchers import find_launcher
+from rankproof.backends.torch.store import StoreMailbox, meet
+from rankproof.jobs.commands import free_ports
+from rankproof.jobs.joining import JoinError
+from rankproof.jobs.launchers import find_launcher
 
 ONE_CASE = ("sweep", "--ops", "all_reduce", "--dtypes", "int32", "--reduce", "sum", "--sizes", 4)
 HASTY = (*ONE_CASE, "--start-timeout", 6)
@@ -92,7 +92,7 @@ def test_a_launcher_that_gives_torch_no_size_is_bad_usage():
 
 
 def test_mpi_starts_at_the_thread_level_that_mpi4py_is_asked_for():
-    code = "from rankproof.backends.mpi_library import *; start_mpi(); print(MPI.Query_thread() == MPI.THREAD_SINGLE)"
+    code = "from rankproof.backends.mpi.library import *; start_mpi(); print(MPI.Query_thread() == MPI.THREAD_SINGLE)"
     environ = os.environ | QUIET_MPI | {"MPI4PY_RC_THREAD_LEVEL": "single"}
     assert subprocess.run([sys.executable, "-c", code], env=environ, capture_output=True).stdout == b"True\n"
 

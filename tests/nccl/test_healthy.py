@@ -4,7 +4,7 @@ import pytest
 from support.command import rankproof
 from support.nccl import on_nccl, run_program
 
-from rankproof.cases import DTYPES, OPS
+from rankproof.model.cases import DTYPES, OPS
 
 NCCL = ("sweep", "--backend", "nccl")
 

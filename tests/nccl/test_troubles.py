@@ -8,12 +8,10 @@ from support.command import rankproof
 from support.launchers import under
 from support.nccl import on_nccl
 
-from rankproof.backends.catalog import capabilities
-from rankproof.backends.protocol import Library
-from rankproof.backends.torch_calls import sends_before_receiving
-from rankproof.backends.torch_capabilities import TorchCapabilities
-from rankproof.cases import Case
-from rankproof.collectives.diagnose.examiner import Examiner
+from rankproof.backends.catalog import capabilities_of
+from rankproof.backends.torch.calls import sends_before_receiving
+from rankproof.backends.torch.capabilities import TorchCapabilities
+from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.job.halts import Timeouts, explain_stall, patience
 from rankproof.collectives.options import Options
@@ -21,8 +19,10 @@ from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.forcing import reached_by
 from rankproof.collectives.plan.launches import list_launches
 from rankproof.collectives.run import rank
-from rankproof.collectives.run.pulse import PULSE_BYTES, Phase, Pulse, Whereabouts
+from rankproof.collectives.run.heartbeat import PULSE_BYTES, Heartbeat, Phase, RankState
 from rankproof.collectives.run.replay import _fit
+from rankproof.model.cases import Case
+from rankproof.model.sweep import Library
 
 NCCL = ("sweep", "--backend", "nccl")
 ONE_CASE = ("--ops", "all_reduce", "--dtypes", "int32", "--reduce", "sum", "--sizes", 140)
@@ -50,7 +50,7 @@ def test_a_gpu_that_fills_up_is_no_finding_and_loses_none():
 
 
 def test_a_probe_after_a_refusal_may_take_as_long_as_a_first_call_and_then_decides_nothing():
-    probing = Whereabouts(Phase.RECOVERING, 5, Trial(Case("gather", "int8", 1), 1), 0, None)
+    probing = RankState(Phase.RECOVERING, 5, Trial(Case("gather", "int8", 1), 1), 0, None)
     assert patience(Timeouts(call=30, join=120, connect=300), [probing]) == 330
     assert explain_stall([0], {0: probing}, 330).kind == "silence"
 
@@ -119,19 +119,19 @@ def test_connecting_spends_none_of_a_searchs_time_even_when_a_pair_is_made_again
     backend = SlowToConnect()
     monkeypatch.setattr(rank, "time", SimpleNamespace(monotonic=lambda: backend.now))
     alone = SimpleNamespace(combine=lambda value, merge: value)
-    crew = rank.RankCrew(backend, alone, Pulse(bytearray(PULSE_BYTES)), Examiner(2, 0))
+    runner = rank.RankRunner(backend, alone, Heartbeat(bytearray(PULSE_BYTES)), Diagnoser(2, 0))
     trials = [Trial(Case("broadcast", "int32", 1, group=(0, 1)), 3)]
-    seconds = [crew.run(trials).seconds, crew.run(trials).seconds]
-    crew.release_groups()
-    assert [*seconds, crew.run(trials).seconds] == [2, 3, 2]
+    seconds = [runner.run(trials).seconds, runner.run(trials).seconds]
+    runner.release_groups()
+    assert [*seconds, runner.run(trials).seconds] == [2, 3, 2]
 
 
 def test_later_calls_may_take_as_long_as_the_slowest_first_call(monkeypatch):
-    backend, pulse = SlowToConnect(), Pulse(bytearray(PULSE_BYTES))
+    backend, heartbeat = SlowToConnect(), Heartbeat(bytearray(PULSE_BYTES))
     monkeypatch.setattr(rank, "time", SimpleNamespace(monotonic=lambda: backend.now))
-    crew = rank.RankCrew(backend, SimpleNamespace(combine=lambda value, merge: value), pulse, Examiner(2, 0))
-    crew.run([Trial(Case("broadcast", "int32", count), 1) for count in (1, 2)])
-    assert pulse.read().allowance >= 100
+    runner = rank.RankRunner(backend, SimpleNamespace(combine=lambda value, merge: value), heartbeat, Diagnoser(2, 0))
+    runner.run([Trial(Case("broadcast", "int32", count), 1) for count in (1, 2)])
+    assert heartbeat.read().allowance >= 100
 
 
 def test_a_soak_times_every_link_with_one_pair_at_a_time():
@@ -149,8 +149,10 @@ def test_two_ranks_on_one_gpu_are_refused(uuids):
 @pytest.mark.parametrize("profile", ["quick", "standard", "deep"])
 def test_a_plan_sends_unbatched_only_to_the_neighbours_and_in_batches_to_all_the_others(profile):
     options = Options(backend="nccl", profile=profile, ops=("send_recv",), dtypes=("int32",))
-    offer = capabilities("nccl", 32, None)
-    cases = [trial.case for trial in plan_sweep(options, offer) if offer.lacks(trial.case) is None]
+    capabilities = capabilities_of("nccl", 32, None)
+    cases = [
+        trial.case for trial in plan_sweep(options, capabilities) if capabilities.why_unsupported(trial.case) is None
+    ]
     assert {(case.group, case.root) for case in cases if case.api == "plain"} == {(None, 0), (None, 30)}
     assert {case.root for case in cases if case.group is None} == set(range(31))
     assert any(case.group for case in cases) == (profile == "deep")
@@ -158,8 +160,8 @@ def test_a_plan_sends_unbatched_only_to_the_neighbours_and_in_batches_to_all_the
 
 def test_a_stored_token_of_a_distant_send_replays_as_a_batch():
     trial = Trial(Case("send_recv", "int32", 35, root=2), 2)
-    assert _fit(trial, capabilities("nccl", 8, None)).case.api == "batch"
-    assert _fit(trial, capabilities("gloo", 8, None)) == trial
+    assert _fit(trial, capabilities_of("nccl", 8, None)).case.api == "batch"
+    assert _fit(trial, capabilities_of("gloo", 8, None)) == trial
 
 
 def test_ll128_is_forced_only_on_request_and_nothing_that_needs_several_hosts_is(monkeypatch):

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankproof.cases import DTYPES, OPS, REDUCING_OPS, Case
-from rankproof.collectives.meaning import fold, has_input
 from rankproof.collectives.payload.markers import POISON
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import Segment, Windows, read_joined
 from rankproof.collectives.payload.values import Recipe, why_inexact
+from rankproof.model.cases import DTYPES, OPS, REDUCING_OPS, Case
+from rankproof.model.meaning import fold, has_input
 
 PAIRS = [(name, reduction) for name, dtype in DTYPES.items() for reduction in dtype.reductions]
 EXACT = {

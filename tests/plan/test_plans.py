@@ -2,12 +2,12 @@ from dataclasses import dataclass
 
 import pytest
 
-from rankproof.cases import DTYPES, OPS
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.footprint import check_fits
 from rankproof.collectives.plan.switches import switches
 from rankproof.errors import UsageError
+from rankproof.model.cases import DTYPES, OPS
 from rankproof.units import GIB, KIB, MIB
 
 
@@ -18,7 +18,7 @@ class Everything:
     def apis(self, op):
         return ("plain",)
 
-    def lacks(self, case):
+    def why_unsupported(self, case):
         return None
 
 

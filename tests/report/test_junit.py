@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.reports import MINIMAL, misplaced, run_report, store, sweep
 
-from rankproof.collectives.results import Cell
+from rankproof.model.sweep import Cell
 from rankproof.report.junit import render_junit
 from rankproof.report.stored import parse_report
 

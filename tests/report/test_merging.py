@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.reports import MINIMAL, misplaced, run_report, store, sweep
 
-from rankproof.collectives.results import Cell, SweepFinding
-from rankproof.findings import Counts
+from rankproof.model.report import Counts
+from rankproof.model.sweep import Cell, SweepFinding
 from rankproof.report.merging import merge_runs, overview
 from rankproof.report.stored import parse_report
 

@@ -6,10 +6,8 @@ import pytest
 from support.browser import open_browser, show
 from support.reports import MINIMAL, gathered, misplaced, run_report, store, sweep
 
-from rankproof.collectives.blame.results import Link
-from rankproof.collectives.evidence import Piece
-from rankproof.collectives.results import Cell, Picture
-from rankproof.findings import Finding, Table
+from rankproof.model.report import Finding, Table
+from rankproof.model.sweep import Cell, Link, Picture, Piece
 
 # The lowest contrast of any visible text against the nearest background behind it, by WCAG 2's formula.
 LOWEST_CONTRAST = """

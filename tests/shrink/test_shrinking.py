@@ -3,9 +3,9 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankproof.cases import Case
 from rankproof.collectives.shrink.axes import simplify
 from rankproof.collectives.shrink.sizes import Pattern, find_end, find_pattern, find_smallest
+from rankproof.model.cases import Case
 
 
 def trying(is_wrong):

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from support.simulated import UNWRITTEN, simulator
 
 import rankproof
-from rankproof.cases import Case
 from rankproof.collectives.sim.cluster import JACCL_OPS, Cluster
 from rankproof.collectives.sim.jaccl import frame_size, mesh_frames, ring_frames
+from rankproof.model.cases import Case
 from rankproof.units import KIB, MIB
 
 _ = UNWRITTEN

@@ -4,8 +4,8 @@ import pytest
 from support.simulated import simulator
 
 import rankproof
-from rankproof.cases import Case
 from rankproof.errors import UsageError
+from rankproof.model.cases import Case
 
 GATHER, SUM = Case("all_gather", "uint8", 1), Case("all_reduce", "uint8", 1, "sum")
 INPUTS = [[1], [2], [4], [8]]

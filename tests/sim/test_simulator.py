@@ -8,18 +8,19 @@ from support.command import Running
 from support.command import rankproof as command
 
 import rankproof
-from rankproof.cases import Case
-from rankproof.collectives.diagnose.examiner import Examiner
+from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.payload.values import Recipe
-from rankproof.collectives.sim import crew, peers
+from rankproof.collectives.sim import peers
+from rankproof.collectives.sim import runner as runner
 from rankproof.collectives.sim.catalogue import CATALOGUE, read_fault
 from rankproof.collectives.sim.cluster import Cluster
+from rankproof.model.cases import Case
 from rankproof.units import members
 
 
 def run(trials, ranks, *specs):
-    return crew.SimCrew(Cluster(ranks), [read_fault(spec) for spec in specs], Examiner(ranks, 1), 30).run(trials)
+    return runner.SimRunner(Cluster(ranks), [read_fault(spec) for spec in specs], Diagnoser(ranks, 1), 30).run(trials)
 
 
 def test_a_name_alone_gives_a_finding_whose_token_replays():
@@ -64,7 +65,7 @@ def test_ranks_that_share_a_computation_fail_as_they_do_when_each_is_computed(sp
         return {index: failure.ranks for index, failure in run(trials, 18, spec).failures.items()}
 
     each = failed()
-    monkeypatch.setattr(crew, "EVERY_RANK_UP_TO", 4)
+    monkeypatch.setattr(runner, "EVERY_RANK_UP_TO", 4)
     monkeypatch.setattr(peers, "_BATCH", 50)
     assert failed() == each != {}
 

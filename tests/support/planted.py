@@ -15,14 +15,14 @@ from functools import cache
 from pathlib import Path
 
 from rankproof.backends import catalog
-from rankproof.cases import DTYPES
-from rankproof.collectives.meaning import fold
 from rankproof.collectives.sim import mechanisms
 from rankproof.collectives.sim.catalogue import read_fault
 from rankproof.collectives.sim.cluster import build_cluster
 from rankproof.collectives.sim.fault import Stage
 from rankproof.collectives.sim.peers import HeldPeers, read_view, write_view
 from rankproof.collectives.sim.sabotage import Saboteur
+from rankproof.model.cases import DTYPES
+from rankproof.model.meaning import fold
 
 VARIABLE = "PLANTED_FAULT"
 
@@ -48,8 +48,8 @@ class Planted:
     def __getattr__(self, name):
         return getattr(self._backend, name)
 
-    def lacks(self, case):
-        return self._cluster.lacks(case) or self._backend.lacks(_as_sum(case))
+    def why_unsupported(self, case):
+        return self._cluster.why_unsupported(case) or self._backend.why_unsupported(_as_sum(case))
 
     @contextmanager
     def bind(self, requests):

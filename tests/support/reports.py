@@ -10,9 +10,8 @@ import msgspec
 import pytest
 
 from rankproof.cli import main
-from rankproof.collectives.evidence import Piece
-from rankproof.collectives.results import Cell, Picture, SweepFinding, SweepReport
-from rankproof.findings import Counts
+from rankproof.model.report import Counts
+from rankproof.model.sweep import Cell, Picture, Piece, SweepFinding, SweepReport
 from support.command import Result
 
 MINIMAL = {"schema": 1, "verdict": "pass", "counts": {"passed": 3, "failed": 0, "unsupported": 1}, "findings": []}

@@ -16,23 +16,23 @@ from rankproof.collectives.verdict.known import known_bugs
 
 def open_alone(name):
     if name == "mpi":
-        from rankproof.backends.mpi import connect
+        from rankproof.backends.mpi.backend import connect
 
         return connect(name, 60, None)
     if name == "gloo":
         import torch.distributed as dist
 
-        from rankproof.backends.torch import connect
+        from rankproof.backends.torch.backend import connect
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         return connect(name, 60, None)
     if name == "jax":
-        from rankproof.backends.jax import JaxBackend
+        from rankproof.backends.jax.backend import JaxBackend
 
         return JaxBackend(owns_job=False)
     import mlx.core as mx
 
-    from rankproof.backends.mlx import MlxBackend
+    from rankproof.backends.mlx.backend import MlxBackend
 
     return MlxBackend(name, mx.distributed.init(backend="ring"))
 

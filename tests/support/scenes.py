@@ -3,12 +3,12 @@
 import msgspec
 import numpy as np
 
-from rankproof.cases import DTYPES, REDUCING_OPS, Case
-from rankproof.collectives.diagnose.examiner import Examiner
-from rankproof.collectives.diagnose.scene import Scene
-from rankproof.collectives.evidence import Sighting, Trial
+from rankproof.collectives.diagnose.diagnoser import Diagnoser
+from rankproof.collectives.diagnose.wrong_call import WrongCall
+from rankproof.collectives.evidence import Observation, Trial
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import read_joined
+from rankproof.model.cases import DTYPES, REDUCING_OPS, Case
 
 EARLIER = Trial(Case("all_reduce", "float64", 3001, "sum"), 2, 0, 0)
 
@@ -32,15 +32,15 @@ class Stage:
     def earlier_output(self):
         return read_joined(Payload(EARLIER.case, 0, self.ranks).output(1, self.rank))
 
-    def examine(self, output, **scene):
-        examiner = Examiner(self.ranks, 1000)
+    def diagnose(self, output, **wrong_call):
+        diagnoser = Diagnoser(self.ranks, 1000)
         for trial in self.history:
-            examiner.remember(trial)
+            diagnoser.remember(trial)
         observed = np.ascontiguousarray(output).view(np.uint8)
-        sighting = examiner.examine(Scene(self.payload, self.serial, self.rank, observed, **scene))
+        observation = diagnoser.diagnose(WrongCall(self.payload, self.serial, self.rank, observed, **wrong_call))
         # As it would cross from one rank to another.
-        return msgspec.json.decode(msgspec.json.encode(sighting), type=Sighting)
+        return msgspec.json.decode(msgspec.json.encode(observation), type=Observation)
 
-    def read(self, output, **scene):
+    def read(self, output, **wrong_call):
         """The best reading, or None."""
-        return next(iter(self.examine(output, **scene).readings), None)
+        return next(iter(self.diagnose(output, **wrong_call).explanations), None)

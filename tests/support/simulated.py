@@ -3,12 +3,12 @@
 import numpy as np
 
 from rankproof.backends.protocol import Request, View
-from rankproof.cases import DTYPES
-from rankproof.collectives.meaning import flows
 from rankproof.collectives.sim.catalogue import read_fault
 from rankproof.collectives.sim.cluster import build_cluster
 from rankproof.collectives.sim.peers import HeldPeers
 from rankproof.collectives.sim.sabotage import Saboteur
+from rankproof.model.cases import DTYPES
+from rankproof.model.meaning import flows
 
 UNWRITTEN = 99
 

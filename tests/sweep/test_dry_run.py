@@ -9,8 +9,8 @@ from support.command import rankproof
 
 from rankproof import UsageError, sweep
 from rankproof.backends.catalog import CATALOG
-from rankproof.cases import OPS, PIECED_OPS, REDUCING_OPS, ROOTED_OPS, Case
-from rankproof.collectives.meaning import delivered_count, flows
+from rankproof.model.cases import OPS, PIECED_OPS, REDUCING_OPS, ROOTED_OPS, Case
+from rankproof.model.meaning import delivered_count, flows
 
 
 @pytest.mark.parametrize("backend", ["mpi", "gloo", "mlx-ring", "sim"])

@@ -8,7 +8,7 @@ import pytest
 from support.command import ROOT, rankproof
 from support.launchers import QUIET_MPI, under
 
-from rankproof.internal_errors import describe_internal_error
+from rankproof.errors import describe_internal_error
 
 ONE_CASE = ("sweep", "--ops", "all_reduce", "--dtypes", "int32", "--reduce", "sum", "--sizes", 140)
 THE_COMMAND = [None]
@@ -28,14 +28,14 @@ def check_owned_up(result):
 @pytest.mark.parametrize(
     ("backend", "where", "ranks", "error"),
     [
-        ("mpi", "backends.mpi_calls:Binding.call", [0, 1], "AttributeError"),
-        ("mpi", "backends.mpi_calls:Binding._prepare", [1], "TypeError"),
-        ("mpi", "backends.mpi_calls:datatype", [0, 1], "NotImplementedError"),
-        ("mpi", "collectives.run.buffers:Slot.is_right", [1], "RuntimeError"),
-        ("mlx-ring", "backends.mlx:_from_mlx", [0], "ValueError"),
-        ("mlx-ring", "backends.mlx:_view_of", [0, 1], "TypeError"),
-        ("mlx-ring", "backends.mlx:_view_of", [1], "RecursionError"),
-        ("gloo", "backends.torch_calls:_tensor", [1], "RuntimeError"),
+        ("mpi", "backends.mpi.calls:Binding.call", [0, 1], "AttributeError"),
+        ("mpi", "backends.mpi.calls:Binding._prepare", [1], "TypeError"),
+        ("mpi", "backends.mpi.calls:datatype", [0, 1], "NotImplementedError"),
+        ("mpi", "collectives.run.buffers:CallBuffers.is_right", [1], "RuntimeError"),
+        ("mlx-ring", "backends.mlx.backend:_from_mlx", [0], "ValueError"),
+        ("mlx-ring", "backends.mlx.backend:_view_of", [0, 1], "TypeError"),
+        ("mlx-ring", "backends.mlx.backend:_view_of", [1], "RecursionError"),
+        ("gloo", "backends.torch.calls:_tensor", [1], "RuntimeError"),
     ],
 )
 def test_a_bug_on_a_rank_that_we_launched_is_not_blamed_on_the_library(backend, where, ranks, error):
@@ -47,8 +47,8 @@ def test_a_bug_on_a_rank_that_we_launched_is_not_blamed_on_the_library(backend, 
 @pytest.mark.parametrize(
     ("where", "ranks"),
     [
-        ("backends.mpi_calls:Binding.call", [1]),
-        ("collectives.evidence:Outcome.merge", [0]),
+        ("backends.mpi.calls:Binding.call", [1]),
+        ("collectives.evidence:BatchResult.merge", [0]),
         ("collectives.job.joined:_objection", [1]),
         ("collectives.job.watchdog:Watchdog._is_in_trouble", [0, 1]),
     ],

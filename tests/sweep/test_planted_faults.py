@@ -6,7 +6,7 @@ import pytest
 from support.command import Running, rankproof
 from support.shim import plant
 
-from rankproof.backends.mpich_memory import mapped_segments
+from rankproof.backends.mpi.shared_memory import mapped_segments
 
 SMALL = ["--profile", "quick", "--max-size", "64KiB"]
 

@@ -4,7 +4,7 @@ import pytest
 from support.command import rankproof
 
 import rankproof as library
-from rankproof.cases import OPS
+from rankproof.model.cases import OPS
 
 BACKENDS = ["mpi", "gloo", "mlx-ring"]
 

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankproof.cases import LAYOUTS, Case
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.tokens import Replay, decode, encode
 from rankproof.errors import UsageError
+from rankproof.model.cases import LAYOUTS, Case
 
 SAMPLE = Replay(
     "mpi",

@@ -1,10 +1,10 @@
 """The aggregation contracts, done right. Needs numpy only."""
 
-from rankproof.aggregate.attendance import WorkerError
 from rankproof.aggregate.cover import Box, Cover, Overlap, Overrun, check_cover
 from rankproof.aggregate.mean import replica_mean
 from rankproof.aggregate.shards import CoverError, assemble_shards
 from rankproof.aggregate.slots import reduce_slot_arrays, reduce_slots
+from rankproof.aggregate.workers import WorkerError
 
 __all__ = [
     "Box",

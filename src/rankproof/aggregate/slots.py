@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rankproof.aggregate.attendance import Expected, check_attendance
 from rankproof.aggregate.exact import sum_numbers
 from rankproof.aggregate.exact_sums import sum_columns, sum_runs
 from rankproof.aggregate.values import (
@@ -23,6 +22,7 @@ from rankproof.aggregate.values import (
     objects,
     stack,
 )
+from rankproof.aggregate.workers import Expected, check_attendance
 from rankproof.errors import UsageError
 
 

@@ -5,11 +5,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
-from rankproof.backends.jax_capabilities import JaxCapabilities
-from rankproof.backends.mlx_capabilities import MlxCapabilities
-from rankproof.backends.mpi_capabilities import MpiCapabilities
-from rankproof.backends.protocol import Backend, Offer
-from rankproof.backends.torch_capabilities import TorchCapabilities
+from rankproof.backends.jax.capabilities import JaxCapabilities
+from rankproof.backends.mlx.capabilities import MlxCapabilities
+from rankproof.backends.mpi.capabilities import MpiCapabilities
+from rankproof.backends.protocol import Backend, Capabilities
+from rankproof.backends.torch.capabilities import TorchCapabilities
 from rankproof.errors import UsageError
 
 
@@ -55,7 +55,7 @@ def installed_backends() -> list[str]:
     return names
 
 
-def capabilities(name: str, size: int, device: str | None) -> Offer:
+def capabilities_of(name: str, size: int, device: str | None) -> Capabilities:
     """What current releases of the back end can do on this many ranks. It needs neither the library nor hardware."""
     if CATALOG[name].module == "torch":
         return TorchCapabilities(name, size, on_gpu=name == "nccl" or device == "cuda")
@@ -64,11 +64,16 @@ def capabilities(name: str, size: int, device: str | None) -> Offer:
     return MpiCapabilities(size) if name == "mpi" else JaxCapabilities(size)
 
 
+def case_seconds(name: str) -> float:
+    """About how long one small case takes at 2 ranks."""
+    return {"mpi": 0.001, "jax": 0.04}.get(name, 0.002)
+
+
 def load_backend(name: str) -> ModuleType:
     """Import the library, which does not yet wait for any other rank."""
     require(name)
     try:
-        return import_module(f"rankproof.backends.{CATALOG[name].module}")
+        return import_module(f"rankproof.backends.{CATALOG[name].module}.backend")
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(f"the {name} back end does not load ({reason}). Try: {CATALOG[name].install}") from error

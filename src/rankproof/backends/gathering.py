@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rankproof.backends.protocol import Backend, Request, View
-from rankproof.cases import DTYPES, Array, Case
 from rankproof.errors import UsageError
+from rankproof.model.cases import DTYPES, Array, Case
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _over_torch(group: Any) -> Gatherer:
     import torch
     import torch.distributed as dist
 
-    from rankproof.backends.torch_device import libraries_by_device, programs_gpu
+    from rankproof.backends.torch.device import libraries_by_device, programs_gpu
 
     device = "cpu" if "cpu" in libraries_by_device(group) else programs_gpu()
 

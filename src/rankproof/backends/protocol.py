@@ -9,9 +9,9 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from rankproof.cases import Array, Case, DType
-from rankproof.errors import RankproofError
-from rankproof.internal_errors import first_line
+from rankproof.errors import RankproofError, first_line
+from rankproof.model.cases import Array, Case, DType
+from rankproof.model.sweep import Library
 
 ONE_GPU_PER_RANK = (
     "NCCL needs one GPU per rank: start no more ranks on a host than it has GPUs, "
@@ -99,14 +99,6 @@ class Request:
     """For ops that join one piece a rank into their output, the elements of each piece."""
 
 
-@dataclass(frozen=True)
-class Library:
-    """The software under test, as the report and the table of known bugs name it."""
-
-    name: str
-    version: str
-
-
 class Mailbox(Protocol):
     """Small messages between ranks by a way other than the calls under test. Any thread may use it."""
 
@@ -117,7 +109,7 @@ class Mailbox(Protocol):
         """A message left for this rank, or None if there is none yet."""
 
 
-class Offer(Protocol):
+class Capabilities(Protocol):
     """What a planner may ask of a back end."""
 
     @property
@@ -129,11 +121,11 @@ class Offer(Protocol):
     def modes(self, op: str) -> tuple[str, ...]:
         """The values of `Case.mode` for this op, "blocking" first."""
 
-    def lacks(self, case: Case) -> str | None:
+    def why_unsupported(self, case: Case) -> str | None:
         """Why the library cannot make this call, or None if it should be tried. The same on every rank."""
 
 
-class Backend(Offer, Protocol):
+class Backend(Capabilities, Protocol):
     """One rank's membership of a process group."""
 
     @property

@@ -7,9 +7,11 @@ from pathlib import Path
 from rankproof.checkpoints import sealing
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.examination import check_data, check_structure, conclude, verdict_of
-from rankproof.checkpoints.results import AuditReport, BeyondLimit, ShardFinding
-from rankproof.checkpoints.stream.output import Draft, MergedFile
+from rankproof.checkpoints.results import BeyondLimit
+from rankproof.checkpoints.stream.output import MergedFile
 from rankproof.errors import UsageError
+from rankproof.files import Draft
+from rankproof.model.audit import AuditReport, ShardFinding
 from rankproof.progress import Progress
 from rankproof.units import plural
 

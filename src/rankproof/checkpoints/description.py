@@ -8,7 +8,8 @@ from math import prod
 from rankproof.aggregate.cover import Box
 from rankproof.checkpoints.dtypes import DType
 from rankproof.checkpoints.folder import Folder
-from rankproof.checkpoints.results import BeyondLimit, Damage, ShardFinding
+from rankproof.checkpoints.results import BeyondLimit, Damage
+from rankproof.model.audit import ShardFinding
 
 Shape = tuple[int, ...]
 

@@ -12,11 +12,11 @@ from rankproof.checkpoints import limits, sealing
 from rankproof.checkpoints.checks import contents, copies, cover, steps
 from rankproof.checkpoints.description import Checkpoint, Shard
 from rankproof.checkpoints.formats import catalog
-from rankproof.checkpoints.results import AuditReport, ShardFinding
 from rankproof.checkpoints.sealing import Seal
 from rankproof.checkpoints.stream.output import MergedFile
 from rankproof.checkpoints.stream.scan import Scan, scan
-from rankproof.findings import Counts, Verdict
+from rankproof.model.audit import AuditReport, ShardFinding
+from rankproof.model.report import Counts, Verdict
 from rankproof.progress import Progress
 from rankproof.units import plural, rough_size
 

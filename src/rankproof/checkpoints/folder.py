@@ -13,6 +13,7 @@ from rankproof.checkpoints import limits
 from rankproof.checkpoints.results import Damage
 from rankproof.errors import UsageError
 from rankproof.progress import Progress
+from rankproof.text import natural_order
 from rankproof.units import GIB
 
 ReadAt = Callable[[int, int], bytes]
@@ -34,11 +35,6 @@ def check_name(name: str) -> str:
     if not 0 < len(name) <= _LONGEST_PATH or re.search("[\0\ud800-\udc7f\udd00-\udfff]", name):
         raise Damage(f"names {name[:200]!r}, which cannot be a file's name")
     return os.path.normpath(name)
-
-
-def in_order(name: str) -> list[str]:
-    """A sort key that puts rank 2 before rank 10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def _read_range(descriptor: int, start: int, length: int) -> bytes:
@@ -63,7 +59,7 @@ class Folder:
                 return []
             raise self._unreadable(under, error) from error
         # macOS leaves a `._NAME` beside each file that it copies to a foreign disk.
-        return sorted((name for name in names if not name.startswith("._")), key=in_order)
+        return sorted((name for name in names if not name.startswith("._")), key=natural_order)
 
     def walk(self, under: str, depth: int) -> Iterator[str]:
         for name in self.names(under):

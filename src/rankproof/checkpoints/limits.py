@@ -5,7 +5,7 @@ length that contradicts the file's size, is checked before the limit.
 """
 
 from rankproof.checkpoints.results import BeyondLimit
-from rankproof.launch.memory import available_memory
+from rankproof.jobs.memory import available_memory
 from rankproof.units import GIB, MIB, rough_size
 
 DIMENSIONS = 32

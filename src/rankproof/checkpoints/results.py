@@ -1,9 +1,8 @@
 """What an audit finds."""
 
-from dataclasses import dataclass, replace
 from typing import Literal
 
-from rankproof.findings import Finding, Report
+from rankproof.model.audit import ShardFinding
 
 Kind = Literal[
     "missing", "truncated", "extra-bytes", "lfs-pointer", "unfinished", "metadata", "escape",
@@ -33,35 +32,6 @@ _ADVICE: dict[Kind, str] = {
     "seal": "copy the seal again, or run `rankproof seal --replace` on a copy that you trust",
     "non-finite": "unless they are meant (masks, running extremes), look for the step at which training diverged",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class ShardFinding(Finding):
-    """`file` is relative to the checkpoint's folder, and `range` is a box of `tensor`, such as `[8:16, 0:48]`."""
-
-    file: str = ""
-    tensor: str = ""
-    range: str = ""
-
-    def costing(self, names: list[str], box: str = "") -> "ShardFinding":
-        """A finding about a whole file, told which tensors lie in it. `box` is the part of the first."""
-        lost = f"it should hold {some([names[0] + box, *names[1:]])}"
-        return replace(self, tensor=names[0], range=box, details=(lost, *self.details))
-
-
-@dataclass(frozen=True, kw_only=True)
-class AuditReport(Report):
-    """`counts` counts tensors, and as failed also each finding that touches none."""
-
-    path: str
-    format: str
-    tensors: int
-    shards: int
-    files: int
-    bytes: int
-    sealed: bool
-    written: str | None = None
-    """The file that `merge` or `seal` made."""
 
 
 def finding(
@@ -99,7 +69,3 @@ class BeyondLimit(Exception):
 
     def __str__(self) -> str:
         return f"{self.file} {self.what}"
-
-
-def some(names: list[str], shown: int = 4) -> str:
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")

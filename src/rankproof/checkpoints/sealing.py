@@ -12,9 +12,10 @@ from rankproof.checkpoints.checks.contents import explain
 from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.description import Checkpoint, Record
 from rankproof.checkpoints.folder import Folder, check_name
-from rankproof.checkpoints.results import BeyondLimit, Damage, ShardFinding, finding
+from rankproof.checkpoints.results import BeyondLimit, Damage, finding
 from rankproof.checkpoints.stream.scan import Scan
 from rankproof.errors import UsageError
+from rankproof.model.audit import ShardFinding
 from rankproof.units import rough_size
 
 NAME = "rankproof.seal.json"

@@ -10,9 +10,9 @@ import typer
 from rankproof.cli import audit, contract, grad, merge, replay, report, seal, sweep
 from rankproof.cli.output import report_internal_error
 from rankproof.errors import UsageError
-from rankproof.findings import EXIT_STATUS, EXIT_USAGE
-from rankproof.launch.pmi import abandon_job
-from rankproof.report.terminal import printable
+from rankproof.jobs.quirks import abandon_job
+from rankproof.model.report import EXIT_STATUS, EXIT_USAGE
+from rankproof.text import printable
 from rankproof.version import __version__
 
 __all__ = ["main"]

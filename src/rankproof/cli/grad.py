@@ -8,7 +8,7 @@ import typer
 
 from rankproof.cli.output import JsonOption, Output
 from rankproof.errors import UsageError
-from rankproof.findings import Report, Table
+from rankproof.model.report import Report, Table
 from rankproof.report.saving import save_report
 from rankproof.units import parse_duration
 
@@ -58,7 +58,7 @@ def grad(
     Everything after SCRIPT goes to the script.
     """
     from rankproof.gradients.api import Options, check_script
-    from rankproof.launch.launchers import find_launcher
+    from rankproof.jobs.launchers import find_launcher
 
     options = Options(
         script=script,

@@ -8,11 +8,11 @@ from typing import Annotated, NoReturn, Self
 
 import typer
 
-from rankproof.errors import UsageError
-from rankproof.findings import Counts, Report
-from rankproof.internal_errors import describe_internal_error
+from rankproof.errors import UsageError, describe_internal_error
+from rankproof.files import check_writable
+from rankproof.model.report import Counts, Report
 from rankproof.report.progress import TerminalProgress
-from rankproof.report.saving import check_writable, save_report
+from rankproof.report.saving import save_report
 from rankproof.report.terminal import print_report
 
 JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the report as JSON.")]

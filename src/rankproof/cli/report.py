@@ -1,13 +1,13 @@
 """`rankproof report`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rankproof.errors import UsageError
-from rankproof.report.saving import check_writable, save, save_json
+from rankproof.files import check_writable, is_same_file, save
+from rankproof.report.saving import save_json
 from rankproof.report.terminal import print_report
 
 
@@ -28,7 +28,7 @@ def report(
 
     files = find_files(paths, output=json)
     # An earlier merge may be added to in place, since the new one holds all that it did.
-    kept = [file for file in files if not (json and _is_same(file, json) and is_merge(json))]
+    kept = [file for file in files if not (json and is_same_file(file, json) and is_merge(json))]
     _check_outputs({"--html": html, "--junit": junit, "--json": json}, kept)
     runs = merge_runs([stored for file in files for stored in read_reports(file)])
     whole = overview(runs)
@@ -51,13 +51,6 @@ def _check_outputs(outputs: dict[str, Path | None], inputs: list[Path]) -> None:
             continue
         check_writable(path)
         for other, role in taken.items():
-            if _is_same(path, other) and not path.is_char_device():
+            if is_same_file(path, other) and not path.is_char_device():
                 raise UsageError(f"{flag} {path} would overwrite {role}: choose another name")
         taken[path] = f"the file of {flag}"
-
-
-def _is_same(one: Path, other: Path) -> bool:
-    try:
-        return one.samefile(other)
-    except OSError:
-        return os.path.realpath(one) == os.path.realpath(other)

@@ -8,8 +8,8 @@ import typer
 
 from rankproof.cli.output import JsonOption, Output
 from rankproof.errors import UsageError
-from rankproof.findings import Report
-from rankproof.report.saving import check_writable, save
+from rankproof.files import check_writable, save
+from rankproof.model.report import Report
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:
@@ -56,7 +56,7 @@ class _SweepOutput(Output):
 
 
 def open_output(json: Path | None, scripts: Path | None) -> Output:
-    from rankproof.launch.launchers import find_launcher
+    from rankproof.jobs.launchers import find_launcher
 
     # Only rank 0 writes, and the other hosts need not have the folders.
     launcher = find_launcher()

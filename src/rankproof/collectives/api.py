@@ -12,14 +12,14 @@ from rankproof.collectives.job.supervisor import supervise
 from rankproof.collectives.options import MAX_REPEAT, PROFILES, Names, Options, Size
 from rankproof.collectives.plan.footprint import check_fits
 from rankproof.collectives.plan.launches import check_algorithms
-from rankproof.collectives.results import SweepReport
 from rankproof.collectives.tokens import decode
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import UsageError, choose
-from rankproof.launch.commands import find_mpiexec
-from rankproof.launch.launchers import Launcher, find_launcher
-from rankproof.launch.local import MAX_LOCAL_RANKS
-from rankproof.launch.memory import available_memory
+from rankproof.jobs.commands import find_mpiexec
+from rankproof.jobs.launchers import Launcher, find_launcher
+from rankproof.jobs.local import MAX_LOCAL_RANKS
+from rankproof.jobs.memory import available_memory
+from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
 from rankproof.units import parse_duration, parse_size, plural
 

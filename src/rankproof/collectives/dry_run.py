@@ -5,22 +5,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rankproof.backends.catalog import capabilities
-from rankproof.backends.protocol import Offer
-from rankproof.cases import DTYPES, OPS, REDUCTIONS
+from rankproof.backends.catalog import capabilities_of
+from rankproof.backends.mlx.hostfile import choose_transports, read_hostfile
+from rankproof.backends.protocol import Capabilities
 from rankproof.collectives.evidence import Trial
-from rankproof.collectives.meaning import delivered_count
 from rankproof.collectives.options import Options, check_number
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.footprint import BESIDES_BUFFERS, buffer_memory
 from rankproof.collectives.plan.profiles import why_unsupported
-from rankproof.collectives.results import LeftOut, Planned, PlanReport
 from rankproof.collectives.sim.catalogue import read_fault
 from rankproof.collectives.sim.cluster import build_cluster
 from rankproof.collectives.sim.defaults import fit_plan
 from rankproof.collectives.sim.settings import MAX_RANKS
-from rankproof.findings import Counts, Table
-from rankproof.launch.mlx_hosts import choose_transports, read_hostfile
+from rankproof.model.cases import DTYPES, OPS, REDUCTIONS
+from rankproof.model.meaning import delivered_count
+from rankproof.model.report import Counts, Table
+from rankproof.model.sweep import LeftOut, Planned, PlanReport
 from rankproof.units import MIB, exact_size, plural, rough_size
 
 # Planning takes time in proportion to the ranks, and must stay quick.
@@ -35,9 +35,9 @@ def plan_only(options: Options) -> PlanReport:
     options, ranks = sweeps[0][0], sweeps[0][1].size
     trials: list[Trial] = []
     reasons: Counter[str] = Counter()
-    for own, offer in sweeps if ranks > 1 else ():
-        for trial in plan_sweep(own, offer):
-            if (reason := why_unsupported(trial.case, offer)) is None:
+    for own, capabilities in sweeps if ranks > 1 else ():
+        for trial in plan_sweep(own, capabilities):
+            if (reason := why_unsupported(trial.case, capabilities)) is None:
                 trials.append(trial)
             else:
                 reasons[reason] += 1
@@ -68,12 +68,12 @@ def plan_only(options: Options) -> PlanReport:
     )
 
 
-def _sweeps(options: Options) -> Iterator[tuple[Options, Offer]]:
+def _sweeps(options: Options) -> Iterator[tuple[Options, Capabilities]]:
     """One, unless a host file's cabling allows several transports."""
     if options.hostfile:
         file = read_hostfile(Path(options.hostfile), options.ranks)
         for name in choose_transports(file, options.backend):
-            yield replace(options, backend=name), capabilities(name, len(file.hosts), None)
+            yield replace(options, backend=name), capabilities_of(name, len(file.hosts), None)
     elif options.backend == "sim":
         faults = [read_fault(spec) for spec in options.faults]
         cluster = build_cluster(
@@ -82,7 +82,7 @@ def _sweeps(options: Options) -> Iterator[tuple[Options, Offer]]:
         yield fit_plan(options, cluster, faults), cluster
     else:
         ranks = check_number("the number of ranks (-n)", 2 if options.ranks is None else options.ranks, 1, _MOST_RANKS)
-        yield options, capabilities(options.backend, ranks, options.device)
+        yield options, capabilities_of(options.backend, ranks, options.device)
 
 
 def _rows(trials: Sequence[Trial], ranks: int) -> tuple[Planned, ...]:

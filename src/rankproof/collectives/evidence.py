@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from rankproof.cases import Case
+from rankproof.model.cases import Case
+from rankproof.model.sweep import Example, Particulars, Piece
 from rankproof.units import Spans, merge_spans
 
-_SIGHTINGS_KEPT = 12
-
-Particulars = dict[str, int | float | str | list[int]]
-"""A finding's facts for programs. Which are present depends on its kind."""
+_OBSERVATIONS_KEPT = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,22 +22,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Bytes `start` to `stop` of a buffer, and what they hold."""
-
-    start: int
-    stop: int
-    kind: str
-    """A kind of finding, or "right"."""
-    text: str = ""
-    source_rank: int | None = None
-    source_start: int | None = None
-    """The byte of the source's input, or of the reduced result, that lies at `start`."""
-    calls_ago: int | None = None
-
-
-@dataclass(frozen=True)
-class Reading:
+class Explanation:
     """One explanation that reproduces every wrong byte of a buffer."""
 
     kind: str
@@ -55,14 +38,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Example:
-    index: int
-    expected: str
-    actual: str
-
-
-@dataclass(frozen=True)
-class Sighting:
+class Observation:
     """One wrong call, as one rank saw it. With no readings, it is unexplained."""
 
     rank: int
@@ -77,7 +53,7 @@ class Sighting:
     ranges: Spans = ()
     """The first few runs of wrong elements."""
     examples: tuple[Example, ...] = ()
-    readings: tuple[Reading, ...] = ()
+    explanations: tuple[Explanation, ...] = ()
     """The best first."""
 
 
@@ -93,7 +69,7 @@ class Failure:
     wrong_calls: int
     """On the rank that saw the most."""
     ranks: Spans
-    sightings: tuple[Sighting, ...] = ()
+    observations: tuple[Observation, ...] = ()
 
     def across_ranks(self, other: "Failure") -> "Failure":
         first = min(self, other, key=lambda failure: failure.serial)
@@ -101,7 +77,7 @@ class Failure:
             first,
             wrong_calls=max(self.wrong_calls, other.wrong_calls),
             ranks=merge_spans(self.ranks + other.ranks),
-            sightings=_keep_varied(self.sightings + other.sightings),
+            observations=_keep_varied(self.observations + other.observations),
         )
 
     def then(self, later: "Failure") -> "Failure":
@@ -109,16 +85,16 @@ class Failure:
         return replace(merged, calls=self.calls + later.calls, wrong_calls=self.wrong_calls + later.wrong_calls)
 
 
-def _keep_varied(sightings: tuple[Sighting, ...]) -> tuple[Sighting, ...]:
+def _keep_varied(observations: tuple[Observation, ...]) -> tuple[Observation, ...]:
     """A bounded few, in which every kind that was seen is present."""
-    ordered = sorted(sightings, key=lambda sighting: (sighting.serial, sighting.rank))
-    firsts = {each.readings[0].kind if each.readings else "": each for each in reversed(ordered)}
-    ordered.sort(key=lambda sighting: all(sighting is not first for first in firsts.values()))
-    return tuple(ordered[:_SIGHTINGS_KEPT])
+    ordered = sorted(observations, key=lambda observation: (observation.serial, observation.rank))
+    firsts = {each.explanations[0].kind if each.explanations else "": each for each in reversed(ordered)}
+    ordered.sort(key=lambda observation: all(observation is not first for first in firsts.values()))
+    return tuple(ordered[:_OBSERVATIONS_KEPT])
 
 
 @dataclass
-class Outcome:
+class BatchResult:
     """What came of a batch of trials, by their place in it. A passing batch is a few numbers at any scale."""
 
     done: int
@@ -134,13 +110,13 @@ class Outcome:
     stop: bool = False
     """Whether any rank was interrupted."""
 
-    def merge(self, other: "Outcome") -> "Outcome":
+    def merge(self, other: "BatchResult") -> "BatchResult":
         failures, errors = dict(self.failures), dict(self.errors)
         for index, failure in other.failures.items():
             failures[index] = failures[index].across_ranks(failure) if index in failures else failure
         for index, ranks in other.errors.items():
             errors[index] = merge_spans(errors.get(index, ()) + ranks)
-        return Outcome(
+        return BatchResult(
             min(self.done, other.done),
             failures,
             other.refusals | self.refusals,

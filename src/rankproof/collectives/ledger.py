@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rankproof.cases import OPEN_VALUES, Case
-from rankproof.collectives.blame.results import Link
 from rankproof.collectives.diagnose.causes import Cause
 from rankproof.collectives.evidence import Failure, Halt, Trial
 from rankproof.collectives.roster import Roster
+from rankproof.model.cases import OPEN_VALUES, Case
+from rankproof.model.sweep import Link
 from rankproof.units import plural
 
 
@@ -89,8 +89,8 @@ class Ledger:
 
     def add_failure(self, failure: Failure, *, was_passed: bool) -> None:
         case = failure.case
-        if case.values in OPEN_VALUES and all(each.total and each.buffer == "output" for each in failure.sightings):
-            if failure.sightings:
+        if case.values in OPEN_VALUES and all(each.total and each.buffer == "output" for each in failure.observations):
+            if failure.observations:
                 self.open_results.setdefault((case.values, case.reduce), failure)
         elif case in self.failures:
             self.failures[case] = self.failures[case].then(failure)

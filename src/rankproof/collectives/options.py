@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from rankproof.backends.catalog import CATALOG
-from rankproof.cases import DTYPES, OPS, REDUCTIONS
 from rankproof.collectives.evidence import Trial
 from rankproof.errors import UsageError, choose
+from rankproof.model.cases import DTYPES, OPS, REDUCTIONS
 from rankproof.units import parse_duration, parse_size
 
 PROFILES = ("quick", "standard", "deep")

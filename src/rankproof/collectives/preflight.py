@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from rankproof.backends.existing import adopt_group
+from rankproof.backends.adopt import adopt_group
 from rankproof.backends.protocol import Backend
 from rankproof.collectives.evidence import Halt
 from rankproof.collectives.job.halts import Timeouts, explain_start_failure
@@ -15,13 +15,13 @@ from rankproof.collectives.job.reporter import Reporter
 from rankproof.collectives.job.watchdog import Watchdog
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options, check_number, check_start_timeout, check_timeout
-from rankproof.collectives.results import SweepReport
-from rankproof.collectives.run.pulse import PULSE_BYTES, Pulse
+from rankproof.collectives.run.heartbeat import PULSE_BYTES, Heartbeat
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
+from rankproof.comm.exchange import open_exchange
 from rankproof.errors import RankproofError, UsageError, choose
-from rankproof.findings import Report
-from rankproof.launch.exchange import open_exchange
-from rankproof.launch.joining import JoinError
+from rankproof.jobs.joining import JoinError
+from rankproof.model.report import Report
+from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
 from rankproof.units import KIB, MIB, spans_of
 
@@ -106,12 +106,14 @@ def preflight(
 
 
 def _sweep(backend: Backend, options: Options, timeouts: Timeouts) -> SweepReport:
-    pulse, mailbox = Pulse(bytearray(PULSE_BYTES)), backend.mailbox()
+    heartbeat, mailbox = Heartbeat(bytearray(PULSE_BYTES)), backend.mailbox()
     reporter = Reporter(Ledger(), options, _ToStandardError(), backend.rank, backend.size)
-    with Watchdog(pulse, backend.rank, backend.size, timeouts, reporter, owns_process=False) as watchdog:
+    with Watchdog(heartbeat, backend.rank, backend.size, timeouts, reporter, owns_process=False) as watchdog:
         watchdog.abort_with(backend)
         watchdog.connect(mailbox)
-        return sweep_at(Post(pulse, reporter, watchdog), backend, open_exchange(backend, mailbox), options, Progress())
+        return sweep_at(
+            Post(heartbeat, reporter, watchdog), backend, open_exchange(backend, mailbox), options, Progress()
+        )
 
 
 def _fit(options: Options, name: str, ranks: int) -> Options:

@@ -6,10 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
-from rankproof.backends.protocol import ONE_GPU_PER_RANK, Library
+from rankproof.backends.protocol import ONE_GPU_PER_RANK
 from rankproof.collectives.evidence import Halt
 from rankproof.collectives.options import Options
-from rankproof.launch.joining import host_name
+from rankproof.jobs.joining import host_name
+from rankproof.model.sweep import Library
 from rankproof.units import Spans, members, merge_spans, name_ranks, spans_of
 from rankproof.version import __version__
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import msgspec
 
-from rankproof.cases import DTYPES, LAYOUTS, OPS, REDUCING_OPS, VALUES, Case
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.options import MAX_REPEAT
 from rankproof.errors import UsageError
+from rankproof.model.cases import DTYPES, LAYOUTS, OPS, REDUCING_OPS, VALUES, Case
 
 _VERSION = 1
 _LONGEST = 20_000

@@ -10,9 +10,9 @@ from rankproof.contracts.catalogue import CONTRACTS
 from rankproof.contracts.check import examine
 from rankproof.contracts.contract import Contract
 from rankproof.contracts.record import make_record
-from rankproof.contracts.results import ContractReport, RecordReport
 from rankproof.contracts.verdict import conclude, conclude_own_failure
 from rankproof.errors import UsageError, choose
+from rankproof.model.contract import ContractReport, RecordReport
 from rankproof.progress import Progress
 from rankproof.units import parse_duration
 

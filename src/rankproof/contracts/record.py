@@ -8,11 +8,11 @@ from dataclasses import asdict
 from rankproof.contracts.calling.outcome import observe
 from rankproof.contracts.check import named_cases
 from rankproof.contracts.contract import Contract
-from rankproof.contracts.results import RECORD_FORMAT, CaseRecord, Implementation, RecordReport
 from rankproof.contracts.trial import Trial, judge
 from rankproof.contracts.verdict import COLUMNS
-from rankproof.findings import Counts, Table
-from rankproof.internal_errors import describe_internal_error
+from rankproof.errors import describe_internal_error
+from rankproof.model.contract import RECORD_FORMAT, CaseRecord, Implementation, RecordReport
+from rankproof.model.report import Counts, Table
 
 
 def make_record(contract: Contract) -> RecordReport:

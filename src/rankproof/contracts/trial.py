@@ -7,7 +7,7 @@ from typing import Any
 
 from rankproof.contracts.calling.outcome import Caller, Foreign, Outcome
 from rankproof.contracts.contract import Args, Contract
-from rankproof.contracts.results import Observation
+from rankproof.model.contract import CaseResult
 
 _CELL = 60
 
@@ -29,9 +29,9 @@ class Trial:
     other_order: tuple[Args, Outcome] | None = None
 
     @property
-    def observation(self) -> Observation:
+    def observation(self) -> CaseResult:
         actual = _storable(self.outcome.value) if self.outcome.ending == "returned" else self.outcome.trouble
-        return Observation(self.case.check, self.case.args, actual, self.case.expected, not self.faults)
+        return CaseResult(self.case.check, self.case.args, actual, self.case.expected, not self.faults)
 
     @property
     def row(self) -> tuple[str, ...]:

@@ -5,10 +5,10 @@ from itertools import groupby
 from rankproof.contracts.calling.outcome import Outcome
 from rankproof.contracts.check import Examination, Fault
 from rankproof.contracts.contract import Args, Contract, Mistake
-from rankproof.contracts.results import ContractFinding, ContractReport
 from rankproof.contracts.trial import clip
-from rankproof.findings import Counts, Table
-from rankproof.internal_errors import InternalError
+from rankproof.errors import InternalError
+from rankproof.model.contract import ContractFinding, ContractReport
+from rankproof.model.report import Counts, Table
 from rankproof.units import plural
 
 COLUMNS = ("check", "actual", "expected", "outcome")

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rankproof import aggregate
-from rankproof.aggregate.attendance import Expected
 from rankproof.aggregate.mean import as_weight
 from rankproof.aggregate.shards import read_shards
 from rankproof.aggregate.slots import read_rows
 from rankproof.aggregate.values import as_list, as_value, as_whole
+from rankproof.aggregate.workers import Expected
 from rankproof.distributed.sharing import share
 from rankproof.errors import UsageError
 from rankproof.units import name_ranks

@@ -9,9 +9,9 @@ import numpy as np
 
 from rankproof.aggregate.values import brief
 from rankproof.backends.gathering import Gatherer, open_gatherer
+from rankproof.comm.exchange import ExchangeError
 from rankproof.distributed.encoding import decode, encode
 from rankproof.errors import UsageError
-from rankproof.launch.exchange import ExchangeError
 from rankproof.units import name_ranks
 
 _FORMAT = 1

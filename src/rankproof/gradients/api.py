@@ -16,10 +16,10 @@ from rankproof.gradients.job.follow import follow
 from rankproof.gradients.options import Options
 from rankproof.gradients.records import Fault, Halt, Trace
 from rankproof.gradients.releases import require_torch
-from rankproof.launch.joining import SECONDS_TO_REPORT, JoinError
-from rankproof.launch.launchers import Launcher, find_launcher, share_rank_with_torch
-from rankproof.launch.memory import available_memory
-from rankproof.launch.signals import catch_interrupts
+from rankproof.jobs.joining import SECONDS_TO_REPORT, JoinError
+from rankproof.jobs.launchers import Launcher, find_launcher, share_rank_with_torch
+from rankproof.jobs.memory import available_memory
+from rankproof.jobs.signals import catch_interrupts
 from rankproof.progress import Progress
 from rankproof.units import rough_size
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rankproof.internal_errors import InternalError, describe_internal_error
+from rankproof.errors import InternalError, describe_internal_error
 
 Vector = NDArray[np.float64]
 Ending = Literal["finished", "stopped", "cut", "crashed", "broken"]

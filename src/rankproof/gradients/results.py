@@ -1,63 +1,9 @@
 """What `grad` reports."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from rankproof.findings import Finding, Report
 from rankproof.gradients.records import Fault
-
-
-@dataclass(frozen=True, kw_only=True)
-class GradFinding(Finding):
-    check: str
-    step: int | None = None
-    ranks: tuple[int, ...] = ()
-    parameters: tuple[str, ...] = ()
-    sites: tuple[str, ...] = ()
-    scale: float | None = None
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Literal["passed", "failed", "warned", "not applied"]
-    detail: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Weight:
-    """How much one microbatch's tokens count in one step."""
-
-    step: int
-    ranks: tuple[int, ...]
-    """More than one where they share a batch."""
-    microbatch: int
-    tokens: float | None
-    share: float
-    """The factor on this microbatch's own gradient."""
-    weight: float | None
-    """A token's weight over the right one."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Parameter:
-    """A gradient is `scale` times the right one, plus an error of `residual` times its size. The worst step's."""
-
-    name: str
-    check: str
-    step: int
-    scale: float
-    residual: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class GradReport(Report):
-    script: str
-    ranks: int
-    steps: int
-    checks: tuple[Check, ...] = ()
-    weights: tuple[Weight, ...] = ()
-    parameters: tuple[Parameter, ...] = ()
+from rankproof.model.grad import GradFinding, Parameter, Weight
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, indent, tostring
 
-from rankproof.findings import Finding
+from rankproof.model.report import Finding
 from rankproof.report.markup import tag
 from rankproof.report.stored import StoredReport
 from rankproof.units import plural

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TypeAlias
 from xml.etree.ElementTree import Element
 
-from rankproof.report.terminal import printable
+from rankproof.text import printable
 
 Content: TypeAlias = "Element | str | Iterable[Content] | None"
 

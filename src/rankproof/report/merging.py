@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from rankproof.findings import Counts, Finding, Report, Table
-from rankproof.report.accounts import join_accounts
+from rankproof.model.report import Counts, Finding, Report, Table
+from rankproof.report.rank_reports import join_accounts
 from rankproof.report.stored import Document, StoredReport, severity
 from rankproof.units import plural
 

@@ -7,7 +7,8 @@ from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsed
 from rich.progress import Progress as Bar
 
 from rankproof.progress import Progress
-from rankproof.report.terminal import open_console, printable
+from rankproof.report.terminal import open_console
+from rankproof.text import printable
 
 _REDRAW_SECONDS = 0.1
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE = 3.0, 60.0

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from rankproof.errors import UsageError
-from rankproof.findings import SCHEMA
+from rankproof.model.report import SCHEMA
 from rankproof.report.stored import Document, StoredReport, parse_report
 from rankproof.units import KIB, MIB, rough_size
 

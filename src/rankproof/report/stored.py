@@ -5,10 +5,8 @@ from typing import Any
 
 import msgspec
 
-from rankproof.backends.protocol import Library
-from rankproof.collectives.blame.results import Link
-from rankproof.collectives.results import Cell, Picture
-from rankproof.findings import Counts, Finding, Report, Verdict
+from rankproof.model.report import Counts, Finding, Report, Verdict
+from rankproof.model.sweep import Cell, Library, Link, Picture
 from rankproof.units import Spans
 
 Document = dict[str, Any]

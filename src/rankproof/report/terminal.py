@@ -1,6 +1,5 @@
 """A report as text."""
 
-import re
 from typing import TextIO
 
 from rich import box
@@ -8,16 +7,11 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from rankproof.findings import Finding, Report, Table
+from rankproof.model.report import Finding, Report, Table
+from rankproof.text import printable
 
 _SHOWN = 8
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """Text that came from a user's files or programs, with whatever could steer a terminal spelled out."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def open_console(file: TextIO | None = None) -> Console:

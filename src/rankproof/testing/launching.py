@@ -10,7 +10,7 @@ import pytest
 
 from rankproof.backends.catalog import CATALOG, installed_backends, require
 from rankproof.errors import UsageError, choose
-from rankproof.launch.local import MAX_LOCAL_RANKS, LocalJob
+from rankproof.jobs.local import MAX_LOCAL_RANKS, LocalJob
 from rankproof.testing.rank import Ending, read_ending, stack_path
 from rankproof.units import name_ranks, parse_duration
 

@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from rankproof.backends.catalog import open_backend
-from rankproof.launch.lifeline import hold_lifeline
+from rankproof.jobs.lifeline import hold_lifeline
 from rankproof.testing.plugin import THIS_RANK, Rank
 
 _LIBRARY_TIMEOUT = 86400.0

@@ -23,9 +23,9 @@ def _strike(act, request, call):
 
 
 def _install():
-    from rankproof.collectives.run.rank import RankCrew
+    from rankproof.collectives.run.rank import RankRunner
 
-    start = RankCrew.__init__
+    start = RankRunner.__init__
     made = 0
 
     def sabotage(self, backend, *args, **kwargs):
@@ -45,7 +45,7 @@ def _install():
         backend.bind = bind_badly
         start(self, backend, *args, **kwargs)
 
-    RankCrew.__init__ = sabotage
+    RankRunner.__init__ = sabotage
 
 
 if next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), None) in _PLAN.get("ranks", ()):

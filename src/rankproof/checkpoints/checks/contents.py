@@ -7,10 +7,11 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from rankproof.checkpoints.description import Checkpoint, Record, Shard, Tensor, row_major
-from rankproof.checkpoints.results import Damage, Kind, ShardFinding, finding
+from rankproof.checkpoints.results import Damage, Kind, finding
 from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader
 from rankproof.checkpoints.stream.pieces import reach
 from rankproof.checkpoints.stream.scan import Scan
+from rankproof.model.audit import ShardFinding
 from rankproof.units import MIB
 
 _EXPLAINED = 16

@@ -4,8 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from rankproof.checkpoints.description import Checkpoint, Shard, Tensor
-from rankproof.checkpoints.results import ShardFinding, finding, some
+from rankproof.checkpoints.results import finding
 from rankproof.checkpoints.stream.scan import Scan
+from rankproof.model.audit import ShardFinding
+from rankproof.text import some
 
 _VARIED = 8
 """Distinct values at the start of a shard, from which on it counts as learned rather than constant."""

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from rankproof.aggregate.cover import check_cover
 from rankproof.checkpoints.description import Tensor
-from rankproof.checkpoints.results import ShardFinding, finding
+from rankproof.checkpoints.results import finding
+from rankproof.model.audit import ShardFinding
 
 _LISTED = 8
 

@@ -10,8 +10,9 @@ from collections import Counter, defaultdict
 from math import isfinite, prod
 
 from rankproof.checkpoints.description import Checkpoint, Tensor
-from rankproof.checkpoints.results import finding, some
+from rankproof.checkpoints.results import finding
 from rankproof.checkpoints.stream.scan import Scan
+from rankproof.text import some
 
 _COUNTER = re.compile(r"((?:.*?\.)??state\.)(.+)\.step")
 _LAYOUTS = {"float32": "<f", "float64": "<d", "int64": "<q", "int32": "<i"}

@@ -9,7 +9,9 @@ from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.description import Record, Shape, Shard, Tensor
 from rankproof.checkpoints.dtypes import BY_CODE, PACKED_BITS, DType
 from rankproof.checkpoints.folder import Folder, ReadAt
-from rankproof.checkpoints.results import BeyondLimit, Damage, ShardFinding, finding, some
+from rankproof.checkpoints.results import BeyondLimit, Damage, finding
+from rankproof.model.audit import ShardFinding
+from rankproof.text import some
 
 SHARDING_KEY = "DCP_SHARDING_INFO"
 _HEADER_TAIL = 64

@@ -9,9 +9,10 @@ from typing import Protocol
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.folder import Folder
 from rankproof.checkpoints.formats import dcp, dcp_safetensors, huggingface, orbax, zero
-from rankproof.checkpoints.results import BeyondLimit, some
+from rankproof.checkpoints.results import BeyondLimit
 from rankproof.errors import UsageError
 from rankproof.progress import Progress
+from rankproof.text import some
 
 _DEPTH, _MOST_FOLDERS = 3, 500
 

@@ -10,7 +10,8 @@ from rankproof.checkpoints.folder import Folder
 from rankproof.checkpoints.formats.dcp_files import Item, read_files
 from rankproof.checkpoints.formats.dcp_metadata import Declared, Metadata, read_metadata
 from rankproof.checkpoints.formats.numbering import absent
-from rankproof.checkpoints.results import BeyondLimit, Damage, finding, some
+from rankproof.checkpoints.results import BeyondLimit, Damage, finding
+from rankproof.text import some
 
 LOOKS_FOR = ".metadata or *.distcp (PyTorch DCP, Megatron)"
 _GLOBAL = ".metadata"

@@ -12,7 +12,8 @@ from rankproof.checkpoints.description import Checkpoint, Record, Shape, Shard, 
 from rankproof.checkpoints.dtypes import DType
 from rankproof.checkpoints.folder import Folder, ReadAt
 from rankproof.checkpoints.formats.dcp_metadata import Place
-from rankproof.checkpoints.results import Damage, ShardFinding, finding
+from rankproof.checkpoints.results import Damage, finding
+from rankproof.model.audit import ShardFinding
 
 _MOST_PER_FILE = 3
 _MOST_GUESSES = 16

@@ -11,7 +11,8 @@ from rankproof.checkpoints.containers.safetensors import SHARDING_KEY, Stored, r
 from rankproof.checkpoints.description import Checkpoint, Shard, Tensor
 from rankproof.checkpoints.folder import Folder
 from rankproof.checkpoints.formats.numbering import absent
-from rankproof.checkpoints.results import Damage, finding, some
+from rankproof.checkpoints.results import Damage, finding
+from rankproof.text import some
 
 LOOKS_FOR = "shard-*.safetensors (DCP safetensors)"
 _NAME = re.compile(r"shard-([0-9]{1,9})-model-([0-9]{1,9})-of-([0-9]{1,9})\.safetensors")

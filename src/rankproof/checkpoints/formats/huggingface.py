@@ -11,8 +11,9 @@ from rankproof.checkpoints.containers.torch_files import is_before_zips, open_sa
 from rankproof.checkpoints.description import Checkpoint, Tensor
 from rankproof.checkpoints.folder import Folder, check_name
 from rankproof.checkpoints.formats.numbering import absent
-from rankproof.checkpoints.results import BeyondLimit, Damage, finding, some
+from rankproof.checkpoints.results import BeyondLimit, Damage, finding
 from rankproof.errors import UsageError
+from rankproof.text import some
 
 LOOKS_FOR = "*.safetensors, their index or pytorch_model.bin (Hugging Face)"
 _FORMAT = "Hugging Face"

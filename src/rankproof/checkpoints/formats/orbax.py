@@ -14,8 +14,9 @@ from rankproof.checkpoints.description import Checkpoint, Shape, Shard, Tensor
 from rankproof.checkpoints.folder import Folder, check_name
 from rankproof.checkpoints.formats.numbering import absent
 from rankproof.checkpoints.formats.zarr import Array, parse_array, read_chunk, unravel
-from rankproof.checkpoints.results import BeyondLimit, Damage, finding, some
+from rankproof.checkpoints.results import BeyondLimit, Damage, finding
 from rankproof.errors import UsageError
+from rankproof.text import some
 
 LOOKS_FOR = "_METADATA or _CHECKPOINT_METADATA (Orbax)"
 _TREE, _STEP, _SHARDING, _STRINGS, _WRITES = (

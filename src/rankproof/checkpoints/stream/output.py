@@ -3,11 +3,9 @@
 import json
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from itertools import product
 from math import prod
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,56 +14,12 @@ from rankproof.checkpoints import limits
 from rankproof.checkpoints.description import Shape, Shard, Tensor, row_major
 from rankproof.checkpoints.dtypes import BY_NAME, DType, to_float32
 from rankproof.errors import UsageError
+from rankproof.files import Draft
 from rankproof.units import KIB, MIB
 
 _NEAR = 8 * KIB
 """Runs that lie closer than this are cheaper to patch into a window than to write one by one."""
 _WINDOW = MIB
-
-
-class Draft:
-    """A file without a name where the system allows one, so that not even a kill leaves anything behind."""
-
-    def __init__(self, path: Path, *, follow_link: bool = True) -> None:
-        self.path, self._final = path, Path(os.path.realpath(path)) if follow_link else path
-        self._name = self._final.with_name(f".{self._final.name[:50]}.{os.urandom(6).hex()}.part")
-        self.descriptor, self._named = -1, True
-        with suppress(OSError):
-            if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
-                self.descriptor, self._named = os.open(self._final.parent, os.O_TMPFILE | os.O_RDWR, 0o666), False
-        if self._named:
-            with self.writing():
-                self.descriptor = os.open(self._name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UsageError(f"cannot write {self.path}: {error.strerror}") from error
-
-    def write(self, content: memoryview | bytes, at: int) -> None:
-        try:
-            while (count := os.pwrite(self.descriptor, content, at)) < len(content):
-                content, at = content[count:], at + count
-        except OSError as error:
-            raise UsageError(f"cannot write {self.path}: {error.strerror}") from error
-
-    def commit(self) -> None:
-        with self.writing():
-            if not self._named:
-                # Python calls linkat, which can follow the descriptor's link, only when it is given a folder.
-                os.link(f"/proc/self/fd/{self.descriptor}", self._name, src_dir_fd=self.descriptor)
-            descriptor, self.descriptor = self.descriptor, -1
-            os.close(descriptor)  # A network file system reports a full disk here.
-            self._name.replace(self._final)
-
-    def close(self) -> None:
-        with suppress(OSError):
-            if self.descriptor >= 0:
-                os.close(self.descriptor)
-        with suppress(OSError):
-            self._name.unlink()
 
 
 class MergedFile:

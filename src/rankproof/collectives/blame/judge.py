@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from rankproof.collectives.blame.results import Blame, Link
+from rankproof.model.sweep import Blame, Link
 from rankproof.units import name_ranks, plural
 
 # If a fault struck anywhere alike, so many would all spare one pair of three less than once in 200 runs.

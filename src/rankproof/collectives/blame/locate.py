@@ -9,7 +9,7 @@ from rankproof.collectives.blame.survey import survey_links
 from rankproof.collectives.diagnose.causes import find_causes
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.run.crew import Crew
+from rankproof.collectives.run.runner import Runner
 
 _MOST_SECONDS = 8.0
 _SHARE_OF_EXPLAIN_TIME = 0.3
@@ -17,12 +17,12 @@ _SHARE_FOR_SURVEY = 0.2
 _MOST_CAUSES = 3
 
 
-def locate_faults(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
+def locate_faults(runner: Runner, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
     """Sets `blame` on the best supported of the ledger's causes, and its `links`."""
     if options.replay or not ledger.calls or ledger.halts or not (ledger.failures or options.duration):
         return
-    size, budget = crew.offer.size, min(_MOST_SECONDS, options.explain_time * _SHARE_OF_EXPLAIN_TIME)
-    prober, hosts = Prober(crew, ledger, options.seed, publish), _hosts(ledger, size)
+    size, budget = runner.capabilities.size, min(_MOST_SECONDS, options.explain_time * _SHARE_OF_EXPLAIN_TIME)
+    prober, hosts = Prober(runner, ledger, options.seed, publish), _hosts(ledger, size)
     links: Links = {}
     if not ledger.failures:
         prober.left = min(budget, max(2, (options.duration or 0) / 10))

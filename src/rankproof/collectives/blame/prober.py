@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from rankproof.cases import ROOTED_OPS, Case
-from rankproof.collectives.blame.results import Link
 from rankproof.collectives.evidence import Failure, Trial
 from rankproof.collectives.ledger import Ledger
-from rankproof.collectives.meaning import has_output
 from rankproof.collectives.plan.profiles import in_offered_form
-from rankproof.collectives.run.crew import Crew
+from rankproof.collectives.run.runner import Runner
+from rankproof.model.cases import ROOTED_OPS, Case
+from rankproof.model.meaning import has_output
+from rankproof.model.sweep import Link
 from rankproof.units import members
 
 Edge = tuple[int, int]
@@ -32,11 +32,11 @@ class Probe:
 class Prober:
     """Time is taken from merged outcomes and never from a clock, so that every rank takes the same decisions."""
 
-    def __init__(self, crew: Crew, ledger: Ledger, seed: int, publish: Callable[[], None]) -> None:
-        self.size = crew.offer.size
+    def __init__(self, runner: Runner, ledger: Ledger, seed: int, publish: Callable[[], None]) -> None:
+        self.size = runner.capabilities.size
         self.left = 0.0
         self.last_seconds = 0.0
-        self._crew, self._ledger, self._seed, self._publish = crew, ledger, seed, publish
+        self._runner, self._ledger, self._seed, self._publish = runner, ledger, seed, publish
         self._stopped = False
 
     @property
@@ -44,14 +44,14 @@ class Prober:
         return self.left > 0 and not self._stopped
 
     def can_run(self, case: Case) -> bool:
-        return self._crew.offer.lacks(case) is None
+        return self._runner.capabilities.why_unsupported(case) is None
 
     def release_groups(self) -> None:
-        self._crew.release_groups()
+        self._runner.release_groups()
 
     def runnable(self, cases: Iterable[Case]) -> list[Case]:
         """Those that the library can make, each in the form that it offers."""
-        return list(filter(self.can_run, (in_offered_form(case, self._crew.offer) for case in cases)))
+        return list(filter(self.can_run, (in_offered_form(case, self._runner.capabilities) for case in cases)))
 
     def run(self, cases: Sequence[Case], calls: int, *, explain: bool | None = False) -> list[Probe]:
         """One round. Cases on disjoint groups run side by side."""
@@ -59,7 +59,7 @@ class Prober:
         for case in cases:
             trials.append(Trial(case, calls, self._seed, ledger.serial, explain))
             ledger.serial += calls * case.depth
-        outcome = self._crew.run(trials)
+        outcome = self._runner.run(trials)
         self.last_seconds = outcome.seconds
         self.left -= outcome.seconds + _SECONDS_A_ROUND
         ledger.explain_seconds += outcome.seconds

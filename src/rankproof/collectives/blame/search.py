@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rankproof.cases import ROOTED_OPS, Case
 from rankproof.collectives.blame.judge import Hosts, is_settled, judge, undecided
 from rankproof.collectives.blame.narrowing import PANEL, Group, Narrowed, choose_panel, narrow
 from rankproof.collectives.blame.prober import Links, Prober, count_links, on_group, on_pair, on_pairs
-from rankproof.collectives.blame.results import Blame
 from rankproof.collectives.diagnose.causes import Cause, varied_axes
 from rankproof.collectives.evidence import Failure
 from rankproof.collectives.ledger import Ledger
+from rankproof.model.cases import ROOTED_OPS, Case
+from rankproof.model.sweep import Blame
 from rankproof.units import members, name_ranks, plural
 
 # Those in which each rank hears straight from each other one come first.

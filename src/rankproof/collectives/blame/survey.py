@@ -3,10 +3,10 @@
 from dataclasses import replace
 from itertools import combinations
 
-from rankproof.cases import Case
 from rankproof.collectives.blame.judge import Hosts
 from rankproof.collectives.blame.prober import Edge, Links, Prober, add_link, count_links, on_pair
 from rankproof.collectives.evidence import Failure
+from rankproof.model.cases import Case
 from rankproof.units import KIB, MIB
 
 _SMALLEST, _LARGEST = 4 * KIB, 4 * MIB

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rankproof.cases import DTYPES, OPS, REDUCING_OPS, REDUCTIONS, ROOTED_OPS, Case
-from rankproof.collectives.blame.results import Blame
-from rankproof.collectives.evidence import Failure, Particulars, Reading, Sighting, Trial
+from rankproof.collectives.evidence import Explanation, Failure, Observation, Trial
+from rankproof.model.cases import DTYPES, OPS, REDUCING_OPS, REDUCTIONS, ROOTED_OPS, Case
+from rankproof.model.sweep import Blame, Particulars
 from rankproof.units import members, merge_spans
 
 UNEXPLAINED = "unexplained"
@@ -36,25 +36,27 @@ class Shape:
 @dataclass(frozen=True)
 class Witness:
     failure: Failure
-    sighting: Sighting
+    observation: Observation
 
-    def reading(self, kind: str) -> Reading | None:
+    def reading(self, kind: str) -> Explanation | None:
         """Its reading of this kind, unless another is far better."""
-        readings = self.sighting.readings
-        close = (each for each in readings if each.score >= min(readings[0].score - 32, readings[0].score / 2))
+        explanations = self.observation.explanations
+        close = (
+            each for each in explanations if each.score >= min(explanations[0].score - 32, explanations[0].score / 2)
+        )
         return next((each for each in close if each.kind == kind), None)
 
     @property
     def kinds(self) -> list[str]:
-        return [each.kind for each in self.sighting.readings if self.reading(each.kind) is each] or [UNEXPLAINED]
+        return [each.kind for each in self.observation.explanations if self.reading(each.kind) is each] or [UNEXPLAINED]
 
     @property
     def is_decisive(self) -> bool:
-        sighting, case = self.sighting, self.failure.case
-        score = sighting.readings[0].score if sighting.readings else None
+        observation, case = self.observation, self.failure.case
+        score = observation.explanations[0].score if observation.explanations else None
         if case.dtype == "bool":
             return score is not None and score >= _CERTAIN
-        plenty = sighting.wrong_bits >= _DECISIVE_BITS or (sighting.total > _TINY_COUNT and case.itemsize > 1)
+        plenty = observation.wrong_bits >= _DECISIVE_BITS or (observation.total > _TINY_COUNT and case.itemsize > 1)
         if score is None:
             # Only a sum can be taken apart, so a wrong maximum with no reading says little against a known cause.
             return plenty and case.reduce in (None, "sum")
@@ -62,9 +64,9 @@ class Witness:
 
     def shows(self, kind: str, signature: str) -> bool:
         """Whether it is fit to stand for such a cause. A tiny case may fit the kind and get the particulars wrong."""
-        if not self.sighting.readings:
+        if not self.observation.explanations:
             return kind == UNEXPLAINED
-        best = self.sighting.readings[0]
+        best = self.observation.explanations[0]
         return (best.kind, best.signature) == (kind, signature) and (best.score >= 10 or kind not in _SEARCHED)
 
 
@@ -88,7 +90,7 @@ class Cause:
             fit = [each for each in self.witnesses if each.shows(self.kind, signature)] or self.witnesses
             return min(fit, key=lambda each: (not each.is_decisive, simplicity(each.failure.case)))
         failure = min(self.failures, key=lambda each: simplicity(each.case))
-        return Witness(failure, Sighting(failure.ranks[0][0], failure.seed, failure.serial))
+        return Witness(failure, Observation(failure.ranks[0][0], failure.seed, failure.serial))
 
     @property
     def signature(self) -> str:
@@ -102,7 +104,7 @@ class Cause:
         return reading.signature if reading else ""
 
     @property
-    def reading(self) -> Reading | None:
+    def reading(self) -> Explanation | None:
         return self.exhibit.reading(self.kind)
 
     @property
@@ -119,15 +121,20 @@ class Cause:
 
     def replay(self) -> tuple[Trial, ...]:
         """The exhibit's case, after the earlier call that its stale data came from."""
-        failure, sighting, reading = self.exhibit.failure, self.exhibit.sighting, self.reading
+        failure, observation, reading = self.exhibit.failure, self.exhibit.observation, self.reading
         case, earlier = failure.case, reading.earlier if reading else None
         # It may have been the number of calls before it, and not the case, that brought it about.
         before = min(each.serial for each in self.failures) + 16
         calls = max(self.shape.calls if self.shape else 0, 2 * failure.calls // failure.wrong_calls, before)
         if earlier is not None and earlier.case != case:
-            return earlier, Trial(case, calls, sighting.seed, sighting.serial)
+            return earlier, Trial(case, calls, observation.seed, observation.serial)
         return (
-            Trial(case, calls, sighting.seed, sighting.serial - min(sighting.serial // case.depth, 3) * case.depth),
+            Trial(
+                case,
+                calls,
+                observation.seed,
+                observation.serial - min(observation.serial // case.depth, 3) * case.depth,
+            ),
         )
 
 
@@ -177,7 +184,7 @@ def _best_first(cause: Cause) -> tuple[object, ...]:
 
 def _witnesses(failure: Failure) -> list[Witness]:
     """Where one rank's memory was trampled, what the others received is a consequence."""
-    everyone = [Witness(failure, sighting) for sighting in failure.sightings]
+    everyone = [Witness(failure, observation) for observation in failure.observations]
     return [each for each in everyone if each.kinds[0] in ("overrun", "input-changed", "error")] or everyone
 
 
@@ -221,15 +228,17 @@ def _is_side_effect(cause: Cause, known: Cause) -> bool:
     overlaps = min(case.size for case in theirs) <= 4 * max(case.size for case in mine) + 256
     other_reductions = {case.reduce for case in mine}.isdisjoint({"sum", None}) and "sum" in {c.reduce for c in theirs}
     tiny = all(case.count <= _TINY_COUNT for case in mine) and any(case.count > _TINY_COUNT for case in theirs)
-    by_chance = 6 * cause.support < known.support and all(each.sighting.wrong_bits <= 32 for each in cause.witnesses)
-    by_chance &= min(each.sighting.wrong_bits for each in known.witnesses) <= 32
+    by_chance = 6 * cause.support < known.support and all(each.observation.wrong_bits <= 32 for each in cause.witnesses)
+    by_chance &= min(each.observation.wrong_bits for each in known.witnesses) <= 32
     # A few elements of a narrow sum hold so little that almost any error there is one bit, or one small input.
     by_chance |= all(
-        each.failure.case.reduce and each.failure.case.itemsize <= 2 and each.sighting.wrong <= 8
+        each.failure.case.reduce and each.failure.case.itemsize <= 2 and each.observation.wrong <= 8
         for each in cause.witnesses
     )
     same_calls = {id(each.failure) for each in cause.witnesses} <= {id(each.failure) for each in known.witnesses}
-    slight = tiny and all(max((r.score for r in each.sighting.readings), default=0) < 64 for each in cause.witnesses)
+    slight = tiny and all(
+        max((r.score for r in each.observation.explanations), default=0) < 64 for each in cause.witnesses
+    )
     return (
         same_calls
         or slight

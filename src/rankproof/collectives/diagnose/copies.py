@@ -8,13 +8,13 @@ from math import log2
 
 import numpy as np
 
-from rankproof.cases import Array
 from rankproof.collectives.diagnose.guess import Guess
 from rankproof.collectives.diagnose.inquiry import Inquiry, name_span
 from rankproof.collectives.diagnose.origins import Call, Hit, Origin, find_in, inputs_of, offsets_of, outputs_of
-from rankproof.collectives.evidence import Particulars
-from rankproof.collectives.meaning import flows, fold
 from rankproof.collectives.payload.stream import Segment, read_joined
+from rankproof.model.cases import Array
+from rankproof.model.meaning import flows, fold
+from rankproof.model.sweep import Particulars
 from rankproof.units import KIB, name_ranks, plural
 
 _LOOK_AHEAD = 128 * KIB
@@ -36,7 +36,7 @@ class _Lead:
 
 
 def copy_guesses(inquiry: Inquiry, calls: list[Call], start: int) -> list[Guess]:
-    me = inquiry.case.world_rank(inquiry.scene.rank)
+    me = inquiry.case.world_rank(inquiry.wrong_call.rank)
     origins = [origin for call in calls for origin in outputs_of(call, me)]
     for call in calls:
         payload = call.payload
@@ -165,7 +165,7 @@ def _as_guess(inquiry: Inquiry, lead: _Lead) -> Guess:
     origin, shift, call = lead.origin, lead.shift, lead.origin.call
     particulars: Particulars = {"calls_ago": call.ago} if call.ago else {}
     # Calls in flight together are of one age, so data from another of them is misplaced rather than stale.
-    is_stale = call.ago > 0 and call.serial < inquiry.scene.serial
+    is_stale = call.ago > 0 and call.serial < inquiry.wrong_call.serial
     return Guess(
         "stale" if is_stale else "misplaced",
         partial(_read_shifted, origin.segments, origin.length, shift),
@@ -207,7 +207,7 @@ def _source(inquiry: Inquiry, origin: Origin, start: int, stop: int) -> tuple[in
     payload, case = origin.call.payload, origin.call.payload.case
     if origin.rank is not None:
         return case.world_rank(origin.rank), start
-    place, item = case.place_of(inquiry.case.world_rank(inquiry.scene.rank)) or 0, case.itemsize
+    place, item = case.place_of(inquiry.case.world_rank(inquiry.wrong_call.rank)) or 0, case.itemsize
     for flow in flows(case, payload.size, place):
         if flow.source is not None and flow.at * item <= start and stop <= (flow.at + flow.count) * item:
             return case.world_rank(flow.source), start + (flow.start - flow.at) * item
@@ -225,7 +225,7 @@ def _name_call(inquiry: Inquiry, call: Call) -> str:
     if not call.ago:
         return ""
     case = call.payload.case
-    if call.serial > inquiry.scene.serial:
+    if call.serial > inquiry.wrong_call.serial:
         return " of another call in flight"
     when = "from the call before" if call.ago == 1 else f"from {plural(call.ago, 'call')} earlier"
     return f" {when}" if case == inquiry.case else f" {when} ({case.op} of {case.dtype} x {case.count})"

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankproof.cases import Array, DType
-from rankproof.collectives.evidence import Example
 from rankproof.collectives.payload.stream import Segment, read_joined
+from rankproof.model.cases import Array, DType
+from rankproof.model.sweep import Example
 from rankproof.units import KIB, Spans, merge_spans
 
 CHUNK = 256 * KIB

@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 
-from rankproof.cases import Array
 from rankproof.collectives.diagnose.copies import copy_guesses, share_guesses
 from rankproof.collectives.diagnose.fills import fill_guesses, flip_guesses
 from rankproof.collectives.diagnose.formulas import Sample
@@ -21,7 +20,8 @@ from rankproof.collectives.diagnose.strides import stride_guesses
 from rankproof.collectives.diagnose.weights import weight_guesses
 from rankproof.collectives.diagnose.wording import as_reading
 from rankproof.collectives.diagnose.wrong_ops import wrong_op_guesses
-from rankproof.collectives.evidence import Reading
+from rankproof.collectives.evidence import Explanation
+from rankproof.model.cases import Array
 
 _SECONDS = 1.5
 _MOST_PIECES = 96
@@ -34,7 +34,7 @@ _WEAK, _MOST_WEAK = 12, 4
 _SEARCH_MARGIN = 4
 
 
-def explain(inquiry: Inquiry) -> tuple[Reading, ...]:
+def explain(inquiry: Inquiry) -> tuple[Explanation, ...]:
     """Every kind that accounts for all the wrong bytes, the best first."""
     with np.errstate(all="ignore"):
         return _Search(inquiry).run()
@@ -49,20 +49,22 @@ class _Search:
     def _calls(self) -> list[Call]:
         return calls_to_search(self._inquiry)
 
-    def run(self) -> tuple[Reading, ...]:
+    def run(self) -> tuple[Explanation, ...]:
         fits = self._fits_at(self._damage.first)
         best_of_kind: dict[str, Fit] = {}
         for fit in fits:
             if fit.resume is None:
                 best_of_kind.setdefault(fit.guess.kind, fit)
-        readings = [as_reading(self._inquiry, [fit], [], _rivals(fit, fits)) for fit in best_of_kind.values()]
+        explanations = [as_reading(self._inquiry, [fit], [], _rivals(fit, fits)) for fit in best_of_kind.values()]
         if (not fits or fits[0].resume is not None) and (patchwork := self._patchwork(fits)):
-            readings.append(patchwork)
-        if not readings and (scramble := scramble_guess(self._inquiry)):
-            readings = [as_reading(self._inquiry, [fit], [], 0) for fit in self._try([scramble], self._damage.first)]
-        return tuple(sorted(readings, key=lambda reading: -reading.score))
+            explanations.append(patchwork)
+        if not explanations and (scramble := scramble_guess(self._inquiry)):
+            explanations = [
+                as_reading(self._inquiry, [fit], [], 0) for fit in self._try([scramble], self._damage.first)
+            ]
+        return tuple(sorted(explanations, key=lambda reading: -reading.score))
 
-    def _patchwork(self, fits: list[Fit]) -> Reading | None:
+    def _patchwork(self, fits: list[Fit]) -> Explanation | None:
         """Several guesses in turn, each taking over where the last one fails."""
         item, start = self._damage.dtype.size, self._damage.first
         chosen: list[Fit] = []

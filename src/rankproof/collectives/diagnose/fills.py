@@ -4,25 +4,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankproof.cases import Array
 from rankproof.collectives.diagnose.guess import Guess
 from rankproof.collectives.diagnose.inquiry import Inquiry
 from rankproof.collectives.payload.markers import POISON, is_canary
+from rankproof.model.cases import Array
 
 # One flipped bit with a whole buffer right around it says more than its one byte.
 _LONE_FLIP_BONUS, _ROOMY = 18, 16
 
 
 def fill_guesses(inquiry: Inquiry, start: int) -> Iterator[Guess]:
-    scene, byte = inquiry.scene, int(inquiry.damage.observed[start])
+    wrong_call, byte = inquiry.wrong_call, int(inquiry.damage.observed[start])
     if byte == POISON:
         yield _constant("unwritten", byte, "never written", 0)
     elif byte == 0:
         yield _constant("zeroed", byte, "set to zero", 1)
     elif is_canary(byte):
         yield _constant("misplaced", byte, "read from the memory just outside a buffer", 7)
-    if scene.in_place and inquiry.case.op in ("all_reduce", "reduce", "reduce_scatter", "all_to_all"):
-        mine = inquiry.payload.input(scene.serial, scene.rank)
+    if wrong_call.in_place and inquiry.case.op in ("all_reduce", "reduce", "reduce_scatter", "all_to_all"):
+        mine = inquiry.payload.input(wrong_call.serial, wrong_call.rank)
         yield Guess("unwritten", mine.read, "never written, so still this rank's input", 0, inquiry.rate, by_byte=True)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rankproof.cases import Array
 from rankproof.collectives.diagnose.guess import Guess
 from rankproof.collectives.diagnose.inquiry import Inquiry
 from rankproof.collectives.payload.stream import read_joined
+from rankproof.model.cases import Array
 
 SAMPLE = 24
 # Up to this many ranks, their tables are built and kept; beyond it, values are computed where they are needed.

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rankproof.cases import DTYPES, Array
 from rankproof.collectives.diagnose.damage import Damage, by_element
-from rankproof.collectives.evidence import Particulars, Trial
+from rankproof.collectives.evidence import Trial
+from rankproof.model.cases import DTYPES, Array
+from rankproof.model.sweep import Particulars
 from rankproof.units import Spans
 
 _RUNS_KEPT = 12

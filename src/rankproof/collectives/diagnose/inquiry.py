@@ -6,17 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
-from rankproof.cases import Array, Case, DType
 from rankproof.collectives.diagnose.damage import Damage, by_element
-from rankproof.collectives.diagnose.scene import Scene
+from rankproof.collectives.diagnose.wrong_call import WrongCall
 from rankproof.collectives.evidence import Trial
-from rankproof.collectives.meaning import Flow, flows
 from rankproof.collectives.payload.messages import Payload
+from rankproof.model.cases import Array, Case, DType
+from rankproof.model.meaning import Flow, flows
 
 
 @dataclass(frozen=True)
 class Inquiry:
-    scene: Scene
+    wrong_call: WrongCall
     damage: Damage
     history: Sequence[Trial]
     """Trials that have run, oldest first."""
@@ -26,11 +26,11 @@ class Inquiry:
 
     @property
     def payload(self) -> Payload:
-        return self.scene.payload
+        return self.wrong_call.payload
 
     @property
     def case(self) -> Case:
-        return self.scene.payload.case
+        return self.wrong_call.payload.case
 
     @property
     def dtype(self) -> DType:
@@ -38,7 +38,7 @@ class Inquiry:
 
     @cached_property
     def flows(self) -> list[Flow]:
-        return flows(self.case, self.payload.size, self.scene.rank)
+        return flows(self.case, self.payload.size, self.wrong_call.rank)
 
     @property
     def rate(self) -> float:

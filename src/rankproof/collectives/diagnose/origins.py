@@ -6,12 +6,12 @@ from itertools import islice
 
 import numpy as np
 
-from rankproof.cases import Array
 from rankproof.collectives.diagnose.inquiry import Inquiry
 from rankproof.collectives.evidence import Trial
-from rankproof.collectives.meaning import has_input, has_output
 from rankproof.collectives.payload.messages import Payload, Tables, tables_for
 from rankproof.collectives.payload.stream import Segment
+from rankproof.model.cases import Array
+from rankproof.model.meaning import has_input, has_output
 
 _RECENT_TRIALS, _CALLS_A_TRIAL, _SAME_SIZE_TRIALS = 12, 24, 12
 _DISTANT_TRIALS, _DISTANT_TABLES = 400, 16
@@ -78,7 +78,7 @@ def distant_calls(inquiry: Inquiry, data: Array) -> list[Call]:
 
 
 def _calls_of(inquiry: Inquiry, trials: Iterable[Trial], most_a_trial: int) -> list[Call]:
-    now = inquiry.scene.serial
+    now = inquiry.wrong_call.serial
     calls = {(inquiry.payload.seed, now): Call(inquiry.payload, now, 0)}
     for trial in dict.fromkeys(trials):
         payload, end = Payload(trial.case, trial.seed, inquiry.world), trial.serial + trial.calls * trial.case.depth

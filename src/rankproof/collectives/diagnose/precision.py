@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from rankproof.cases import DTYPES, Array, DType
 from rankproof.collectives.diagnose.formulas import Formula, Operands, Sample, unbound
 from rankproof.collectives.diagnose.guess import Guess
 from rankproof.collectives.diagnose.inquiry import Inquiry
-from rankproof.collectives.evidence import Particulars
-from rankproof.collectives.meaning import fold
+from rankproof.model.cases import DTYPES, Array, DType
+from rankproof.model.meaning import fold
+from rankproof.model.sweep import Particulars
 
 Change = Callable[[Array], Array]
 _MOST_RANKS_TO_SINGLE_OUT = 16

@@ -5,10 +5,10 @@ from math import log2
 
 import numpy as np
 
-from rankproof.cases import Array
 from rankproof.collectives.diagnose.guess import Guess
 from rankproof.collectives.diagnose.inquiry import Inquiry
 from rankproof.collectives.payload.stream import read_joined
+from rankproof.model.cases import Array
 from rankproof.units import KIB, MIB
 
 _LEAST_WRONG = 8
@@ -47,7 +47,7 @@ def scramble_guess(inquiry: Inquiry) -> Guess | None:
     wrong = observed != right
     if not np.array_equal(np.sort(observed[wrong]), np.sort(right[wrong])):
         sent = (
-            [payload.input(inquiry.scene.serial, rank) for rank in range(payload.size)]
+            [payload.input(inquiry.wrong_call.serial, rank) for rank in range(payload.size)]
             if not inquiry.case.reduce
             else []
         )

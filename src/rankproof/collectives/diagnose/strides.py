@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rankproof.cases import Array
 from rankproof.collectives.diagnose.guess import Guess
 from rankproof.collectives.diagnose.inquiry import Inquiry
-from rankproof.collectives.meaning import fold
 from rankproof.collectives.payload.markers import POISON, canary
-from rankproof.collectives.run.layout import place
+from rankproof.model.cases import Array
+from rankproof.model.layout import place
+from rankproof.model.meaning import fold
 from rankproof.units import MIB
 
 # These guesses are computed whole. A fault of this kind shows in small cases as well.
@@ -17,8 +17,8 @@ _LARGEST = 4 * MIB
 
 
 def stride_guesses(inquiry: Inquiry) -> Iterator[Guess]:
-    case, scene = inquiry.case, inquiry.scene
-    output_layout = case.input_layout if scene.in_place else case.output_layout
+    case, wrong_call = inquiry.case, inquiry.wrong_call
+    output_layout = case.input_layout if wrong_call.in_place else case.output_layout
     if not case.count or case.uneven or inquiry.damage.length * inquiry.payload.size > _LARGEST:
         return
     flat_input, flat_output = (_is_dense(inquiry, layout) for layout in (case.input_layout, output_layout))
@@ -54,7 +54,7 @@ def _addresses(inquiry: Inquiry, layout: str, count: int, by_piece: bool) -> tup
 
 
 def _delivered(inquiry: Inquiry, by_piece: bool) -> Array:
-    payload, item, serial = inquiry.payload, inquiry.dtype.size, inquiry.scene.serial
+    payload, item, serial = inquiry.payload, inquiry.dtype.size, inquiry.wrong_call.serial
 
     def misread(rank: int, start: int, count: int) -> Array:
         values = payload.input(serial, rank).read().reshape(-1, item)

@@ -6,12 +6,12 @@ from math import log2
 
 import numpy as np
 
-from rankproof.cases import Array
 from rankproof.collectives.diagnose.formulas import Formula, Operands, Sample, unbound
 from rankproof.collectives.diagnose.guess import Guess
 from rankproof.collectives.diagnose.inquiry import Inquiry
-from rankproof.collectives.meaning import fold
 from rankproof.collectives.payload.markers import POISON
+from rankproof.model.cases import Array
+from rankproof.model.meaning import fold
 from rankproof.units import name_ranks
 
 _MOST_RANKS_TO_SOLVE = 1024

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from rankproof.collectives.diagnose.guess import Fit
 from rankproof.collectives.diagnose.inquiry import Inquiry
-from rankproof.collectives.evidence import Particulars, Piece, Reading
+from rankproof.collectives.evidence import Explanation
+from rankproof.model.sweep import Particulars, Piece
 
 _LINES = 4
 _PIECES_KEPT = 48
 
 
-def as_reading(inquiry: Inquiry, fits: list[Fit], seams: list[tuple[int, int]], rivals: int) -> Reading:
+def as_reading(inquiry: Inquiry, fits: list[Fit], seams: list[tuple[int, int]], rivals: int) -> Explanation:
     """The kind is that of the most bytes. `seams` are single elements between pieces that nothing explains."""
     weight: Counter[str] = Counter()
     for fit in fits:
@@ -34,7 +35,9 @@ def as_reading(inquiry: Inquiry, fits: list[Fit], seams: list[tuple[int, int]], 
             {} if rank is None else {"source_rank": rank}
         )
     score = float(sum(fit.score for fit in fits))
-    return Reading(kind, score, "\n".join(lines), main.guess.signature, _tidy(pieces), particulars, main.guess.earlier)
+    return Explanation(
+        kind, score, "\n".join(lines), main.guess.signature, _tidy(pieces), particulars, main.guess.earlier
+    )
 
 
 def _telling(fit: Fit) -> tuple[bool, int]:

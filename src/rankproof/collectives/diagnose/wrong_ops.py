@@ -5,11 +5,11 @@ from functools import partial, reduce
 
 import numpy as np
 
-from rankproof.cases import DTYPES, Array
 from rankproof.collectives.diagnose.formulas import Formula, Operands, Sample, unbound
 from rankproof.collectives.diagnose.guess import Guess
 from rankproof.collectives.diagnose.inquiry import Inquiry
-from rankproof.collectives.meaning import fold
+from rankproof.model.cases import DTYPES, Array
+from rankproof.model.meaning import fold
 
 _NOUNS = {"sum": "sum", "max": "maximum", "min": "minimum", "prod": "product", "avg": "average"}
 _NOUNS |= {

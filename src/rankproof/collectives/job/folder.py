@@ -5,8 +5,8 @@ from mmap import mmap
 from pathlib import Path
 from typing import Any
 
-from rankproof.collectives.run.pulse import PULSE_BYTES, Pulse
-from rankproof.launch.exchange import FolderMailbox
+from rankproof.collectives.run.heartbeat import PULSE_BYTES, Heartbeat
+from rankproof.comm.exchange import FolderMailbox
 
 SUPERVISOR = -1
 
@@ -27,10 +27,10 @@ class JobFolder:
         message = self.mailbox.take(topic)
         return None if message is None else pickle.loads(message)
 
-    def open_pulse(self, rank: int) -> Pulse:
+    def open_pulse(self, rank: int) -> Heartbeat:
         with (self._path / f"pulse-{rank}").open("a+b") as file:
             file.truncate(PULSE_BYTES)
-            return Pulse(mmap(file.fileno(), PULSE_BYTES))
+            return Heartbeat(mmap(file.fileno(), PULSE_BYTES))
 
     def ask_to_stop(self) -> None:
         self._stop.touch()

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from rankproof.collectives.evidence import Halt
 from rankproof.collectives.options import Options
-from rankproof.collectives.run.pulse import Phase, Whereabouts
-from rankproof.errors import RankproofError
-from rankproof.internal_errors import describe_internal_error, first_line
-from rankproof.launch.joining import JoinError, host_name
+from rankproof.collectives.run.heartbeat import Phase, RankState
+from rankproof.errors import RankproofError, describe_internal_error, first_line
+from rankproof.jobs.joining import JoinError, host_name
 from rankproof.units import name_ranks, spans_of, spell_seconds
 
 INTERRUPTED = Halt("interrupt", "the sweep was interrupted")
@@ -44,11 +43,11 @@ class Timeouts:
         return self.call + self.join + self.connect + _LIBRARY_MARGIN
 
 
-def patience(timeouts: Timeouts, ranks: Collection[Whereabouts]) -> float:
+def patience(timeouts: Timeouts, ranks: Collection[RankState]) -> float:
     """How many seconds without progress on any of these ranks make a hang."""
     erred = any(where.error for where in ranks)
 
-    def allowed(where: Whereabouts) -> float:
+    def allowed(where: RankState) -> float:
         if where.phase == Phase.CHECKING:
             return max(timeouts.call, OWN_WORK_SECONDS)
         if where.phase == Phase.RECOVERING:
@@ -83,11 +82,11 @@ def explain_start_failure(rank: int, error: Exception) -> Halt:
     return Halt("silence", text, details=(advice,))
 
 
-def explain_crash(rank: int, how: str, where: Whereabouts, output: tuple[str, ...]) -> Halt:
+def explain_crash(rank: int, how: str, where: RankState, output: tuple[str, ...]) -> Halt:
     return _explain_loss([rank], how, where, output)
 
 
-def _explain_loss(ranks: Collection[int], how: str, where: Whereabouts, details: tuple[str, ...]) -> Halt:
+def _explain_loss(ranks: Collection[int], how: str, where: RankState, details: tuple[str, ...]) -> Halt:
     gone = spans_of(ranks)
     if where.trial is None:
         return Halt("silence", f"{name_ranks(ranks)} {how} before the first case", missing=gone, details=details)
@@ -95,7 +94,7 @@ def _explain_loss(ranks: Collection[int], how: str, where: Whereabouts, details:
     return Halt("crash", f"{name_ranks(ranks)} {how} {when}", gone, gone, where.trial, where.serial, details)
 
 
-def explain_departure(gone: Collection[int], heard: Mapping[int, Whereabouts]) -> Halt:
+def explain_departure(gone: Collection[int], heard: Mapping[int, RankState]) -> Halt:
     """Some ranks give no answer, and the library or the launcher has noticed too."""
     first = min(heard.values(), key=lambda where: where.step)
     erred = [rank for rank, where in heard.items() if where.error]
@@ -104,7 +103,7 @@ def explain_departure(gone: Collection[int], heard: Mapping[int, Whereabouts]) -
 
 
 def explain_stall(
-    asked: Collection[int], heard: Mapping[int, Whereabouts], waited: float, silent: str = "did not answer"
+    asked: Collection[int], heard: Mapping[int, RankState], waited: float, silent: str = "did not answer"
 ) -> Halt:
     """`heard` lacks those of the ranks asked that gave no sign of life."""
     unheard = [rank for rank in asked if rank not in heard]
@@ -145,7 +144,7 @@ def explain_stall(
 
 
 def _explain_absence(
-    asked: Collection[int], heard: Mapping[int, Whereabouts], waited: float, details: tuple[str, ...]
+    asked: Collection[int], heard: Mapping[int, RankState], waited: float, details: tuple[str, ...]
 ) -> Halt:
     """No rank is inside a call."""
     waiting = {rank for rank, where in heard.items() if where.phase in (Phase.EXCHANGING, Phase.CONNECTING)}

@@ -18,10 +18,10 @@ from rankproof.collectives.evidence import Halt
 from rankproof.collectives.job.halts import explain_exception
 from rankproof.collectives.job.joined import join
 from rankproof.collectives.options import Options
-from rankproof.collectives.results import SweepReport
 from rankproof.errors import UsageError
-from rankproof.findings import EXIT_STATUS, EXIT_USAGE, Report
-from rankproof.launch.launchers import find_launcher
+from rankproof.jobs.launchers import find_launcher
+from rankproof.model.report import EXIT_STATUS, EXIT_USAGE, Report
+from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
 
 T = TypeVar("T")

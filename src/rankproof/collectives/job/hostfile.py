@@ -14,19 +14,19 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from rankproof.backends.mlx.hostfile import HostFile, choose_transports, mlx_launch_command, read_hostfile
+from rankproof.backends.mlx.rendezvous import JACCL_CHECKS
 from rankproof.collectives.evidence import Halt
 from rankproof.collectives.job.halts import INTERRUPTED, OWN_WORK_SECONDS, Timeouts
 from rankproof.collectives.job.hosted import ALIVE, MARK, STOP, News, pack, unpack
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.results import SweepReport
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
+from rankproof.collectives.verdict.merging import combine_transports
 from rankproof.errors import UsageError
-from rankproof.findings import Counts, Verdict
-from rankproof.launch.joining import name_hosts
-from rankproof.launch.mlx_hosts import HostFile, choose_transports, mlx_launch_command, read_hostfile
-from rankproof.launch.mlx_joining import JACCL_CHECKS
-from rankproof.launch.signals import catch_interrupts
+from rankproof.jobs.joining import name_hosts
+from rankproof.jobs.signals import catch_interrupts
+from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
 from rankproof.units import name_ranks, plural, spans_of
 
@@ -53,29 +53,6 @@ def sweep_hosts(options: Options, progress: Progress) -> SweepReport:
             progress.say(f"launching {plural(len(file.hosts), 'rank')} through mlx.launch with the {backend} back end")
             reports.append(_Launch(own, file, progress, reports).run(interrupts))
     return combine_transports(reports)
-
-
-def combine_transports(reports: list[SweepReport]) -> SweepReport:
-    """One report of launches on the same hosts. Its grid and links are those of the worst."""
-    if len(reports) == 1:
-        return reports[0]
-    order: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
-    counts = [each.counts for each in reports]
-    return replace(
-        min(reports, key=lambda each: order.index(each.verdict)),
-        title="; ".join(each.title for each in reports),
-        summary="; ".join(f"{each.backend}: {each.summary}" for each in reports),
-        backend=",".join(each.backend for each in reports),
-        counts=Counts(*(sum(getattr(each, name) for each in counts) for name in ("passed", "failed", "unsupported"))),
-        findings=tuple(replace(f, title=f"{f.title}  on {each.backend}") for each in reports for f in each.findings),
-        warnings=tuple(dict.fromkeys(warning for each in reports for warning in each.warnings)),
-        notes=tuple(f"{each.backend}: {note}" for each in reports for note in each.notes),
-        tables=tuple(replace(table, title=each.backend) for each in reports for table in each.tables),
-        skipped=sum(each.skipped for each in reports),
-        calls=sum(each.calls for each in reports),
-        bytes_checked=sum(each.bytes_checked for each in reports),
-        seconds=sum(each.seconds for each in reports),
-    )
 
 
 def _without_report(options: Options, file: HostFile, halt: Halt) -> SweepReport:

@@ -14,19 +14,17 @@ from rankproof.collectives.job.watchdog import Watchdog
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.footprint import check_fits
-from rankproof.collectives.results import SweepReport
-from rankproof.collectives.run.pulse import PULSE_BYTES, Phase, Pulse
+from rankproof.collectives.run.heartbeat import PULSE_BYTES, Heartbeat, Phase
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
-from rankproof.errors import UsageError
-from rankproof.internal_errors import first_line
-from rankproof.launch.exchange import Exchange, ExchangeError, open_exchange
-from rankproof.launch.gforker import is_under_gforker, print_only_ascii
-from rankproof.launch.hub import mlx_address, open_hub
-from rankproof.launch.joining import SECONDS_TO_REPORT, JoinError, host_name
-from rankproof.launch.launchers import Launcher, share_rank_with_torch
-from rankproof.launch.memory import available_memory
-from rankproof.launch.signals import catch_interrupts
-from rankproof.launch.streams import drain_output
+from rankproof.comm.exchange import Exchange, ExchangeError, open_exchange
+from rankproof.comm.hub import mlx_address, open_hub
+from rankproof.errors import UsageError, first_line
+from rankproof.jobs.joining import SECONDS_TO_REPORT, JoinError, host_name
+from rankproof.jobs.launchers import Launcher, share_rank_with_torch
+from rankproof.jobs.memory import available_memory
+from rankproof.jobs.quirks import drain_output, is_under_gforker, print_only_ascii
+from rankproof.jobs.signals import catch_interrupts
+from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
 from rankproof.units import spans_of
 
@@ -43,7 +41,7 @@ class _Reported:
 class Post:
     """One rank's place in a job that it does not supervise."""
 
-    pulse: Pulse
+    heartbeat: Heartbeat
     reporter: Reporter
     watchdog: Watchdog
 
@@ -57,10 +55,10 @@ def join(launcher: Launcher, options: Options, progress: Progress) -> SweepRepor
     if is_under_gforker():
         print_only_ascii()
     rank, size = launcher.rank, launcher.size or launcher.rank + 1
-    pulse, reporter = Pulse(bytearray(PULSE_BYTES)), Reporter(Ledger(), options, progress, rank, size)
+    heartbeat, reporter = Heartbeat(bytearray(PULSE_BYTES)), Reporter(Ledger(), options, progress, rank, size)
     if rank == 0:
         reporter.keep_up()
-    post = Post(pulse, reporter, Watchdog(pulse, rank, size, Timeouts.of(options), reporter))
+    post = Post(heartbeat, reporter, Watchdog(heartbeat, rank, size, Timeouts.of(options), reporter))
     try:
         with ExitStack() as stack:
             with post.watchdog:
@@ -84,7 +82,7 @@ def _sweep_and_report(
         # Only now: while a library starts it may hold the GIL, and a signal must still end the process.
         post.watchdog.interrupts = stack.enter_context(catch_interrupts(and_quit=True))
         post.watchdog.timeouts = Timeouts.of(options)
-        post.pulse.mark(0, Phase.EXCHANGING)
+        post.heartbeat.mark(0, Phase.EXCHANGING)
         exchange = open_exchange(backend, mailbox)
         post.watchdog.connect(mailbox)
         report = sweep_at(post, backend, exchange, options, progress, _objection(launcher, options, backend.size))
@@ -123,7 +121,7 @@ def sweep_at(
         take_part(
             backend,
             exchange,
-            post.pulse,
+            post.heartbeat,
             options,
             ledger,
             objection=objection,
@@ -134,21 +132,21 @@ def sweep_at(
     except ObjectionError:
         raise
     except Exception as error:
-        watchdog.give_up(_explain_breakdown(backend, error, post.pulse))
+        watchdog.give_up(_explain_breakdown(backend, error, post.heartbeat))
     report = conclude(ledger, options, backend.size)
     watchdog.reported(report.exit_status)
     return report
 
 
 def take_leave(post: Post, exchange: Exchange) -> None:
-    post.pulse.mark(post.pulse.beat >> 3, Phase.DONE)
+    post.heartbeat.mark(post.heartbeat.beat >> 3, Phase.DONE)
     with suppress(Exception):
         exchange.combine(_Reported(), lambda mine, theirs: mine)
 
 
-def _explain_breakdown(backend: Backend, error: Exception, pulse: Pulse) -> Halt:
+def _explain_breakdown(backend: Backend, error: Exception, heartbeat: Heartbeat) -> Halt:
     """Damage to our own messages, or the library's error in passing them, is a fault of the transport."""
-    where, rank, me = pulse.read(), backend.rank, spans_of([backend.rank])
+    where, rank, me = heartbeat.read(), backend.rank, spans_of([backend.rank])
     if isinstance(error, ExchangeError):
         text = f"on rank {rank}, {error}: the transport damaged the results that the ranks exchange"
         return Halt("unexplained", text, me, trial=where.trial, serial=where.serial)
@@ -165,7 +163,7 @@ def _enter(launcher: Launcher, options: Options, post: Post) -> Backend:
     try:
         watchdog.timeouts = replace(timeouts, join=max(timeouts.join, OWN_WORK_SECONDS))
         load_backend(options.backend)
-        post.pulse.mark(0, Phase.CONNECTING)
+        post.heartbeat.mark(0, Phase.CONNECTING)
         # A back end that counts the ranks can say more than the watchdog.
         patient = replace(timeouts, join=_WAITS_TO_JOIN * timeouts.join + OWN_WORK_SECONDS)
         watchdog.timeouts = patient if CATALOG[options.backend].counts_arrivals else timeouts

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 
 from rankproof.backends.protocol import Backend
-from rankproof.collectives.diagnose.examiner import Examiner
+from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.evidence import Failure
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.roster import Roster, find_disagreement, introduce
-from rankproof.collectives.run.crew import HaltError
-from rankproof.collectives.run.pulse import Phase, Pulse
-from rankproof.collectives.run.rank import RankCrew
-from rankproof.collectives.run.session import run_session
+from rankproof.collectives.run.heartbeat import Heartbeat, Phase
+from rankproof.collectives.run.rank import RankRunner
+from rankproof.collectives.run.runner import HaltError
+from rankproof.collectives.session import run_session
+from rankproof.comm.exchange import Exchange
 from rankproof.errors import UsageError
-from rankproof.launch.exchange import Exchange
 from rankproof.units import plural
 
 
@@ -37,7 +37,7 @@ def check_device(options: Options) -> None:
 def take_part(
     backend: Backend,
     exchange: Exchange,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
     options: Options,
     ledger: Ledger,
     *,
@@ -50,18 +50,18 @@ def take_part(
     rank = backend.rank
     me = ((rank, rank + 1),)
     mine = introduce(me, backend.size, backend.device, backend.libraries, options, objection, backend.facts)
-    pulse.mark(0, Phase.EXCHANGING)
+    heartbeat.mark(0, Phase.EXCHANGING)
     ledger.roster = roster = exchange.combine(mine, Roster.merge)
-    pulse.mark(0, Phase.CHECKING)
+    heartbeat.mark(0, Phase.CHECKING)
     if (refusal := roster.objection()) is not None:
         raise ObjectionError(refusal)
     publish()
     if (halt := find_disagreement(roster)) is not None:
         ledger.add_halt(halt)
         return
-    examiner = Examiner(backend.size, options.explain_time)
-    crew = RankCrew(backend, exchange, pulse, examiner, interrupted=interrupted, keep_pending=keep_pending)
+    diagnoser = Diagnoser(backend.size, options.explain_time)
+    runner = RankRunner(backend, exchange, heartbeat, diagnoser, interrupted=interrupted, keep_pending=keep_pending)
     try:
-        run_session(crew, options, ledger, publish)
+        run_session(runner, options, ledger, publish)
     except HaltError as halted:
         ledger.add_halt(halted.halt)

@@ -9,9 +9,9 @@ from dataclasses import replace
 from rankproof.collectives.evidence import Failure, Halt
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.results import SweepReport
 from rankproof.collectives.verdict.conclude import conclude
 from rankproof.errors import UsageError
+from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
 
 _UNFINISHED = Halt("silence", "the sweep has not ended: it is still running, or its processes were killed")

@@ -12,11 +12,11 @@ from rankproof.collectives.job.member import check_device
 from rankproof.collectives.job.reporter import Reporter
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.run.pulse import Phase
+from rankproof.collectives.run.heartbeat import Phase
 from rankproof.errors import UsageError
-from rankproof.launch.commands import exposure
-from rankproof.launch.local import LocalJob
-from rankproof.launch.signals import catch_interrupts
+from rankproof.jobs.commands import exposure
+from rankproof.jobs.local import LocalJob
+from rankproof.jobs.signals import catch_interrupts
 from rankproof.progress import Progress
 
 _WORKER = (sys.executable, "-P", "-m", "rankproof.collectives.job.worker")
@@ -132,19 +132,19 @@ class _Watch:
         if self._asked_at is None:
             self._asked_at = time.monotonic()
             self._folder.ask_to_stop()
-        starting = any(pulse.beat >> 3 == 0 or pulse.phase == Phase.CONNECTING for pulse in self._pulses)
+        starting = any(heartbeat.beat >> 3 == 0 or heartbeat.phase == Phase.CONNECTING for heartbeat in self._pulses)
         if count > 1 or starting or time.monotonic() - self._asked_at > _SECONDS_TO_STOP:
             return INTERRUPTED
         return None
 
     def _find_stall(self, elapsed: float) -> Halt | None:
         pulses = self._pulses
-        beats = [pulse.beat for pulse in pulses]
+        beats = [heartbeat.beat for heartbeat in pulses]
         self._idle = self._idle + elapsed if beats == self._beats else 0.0
         self._beats = beats
         if self._idle < min(self._timeouts.call, self._timeouts.join, 1):
             return None
-        heard = {rank: pulse.read() for rank, pulse in enumerate(pulses) if not self._job.is_stopped(rank)}
+        heard = {rank: heartbeat.read() for rank, heartbeat in enumerate(pulses) if not self._job.is_stopped(rank)}
         if self._idle < (limit := patience(self._timeouts, heard.values())):
             return None
         return explain_stall(range(len(pulses)), heard, limit, silent="is stopped, as by SIGSTOP or a debugger")

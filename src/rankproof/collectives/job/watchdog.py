@@ -28,14 +28,12 @@ from rankproof.collectives.job.halts import (
     explain_start_failure,
     patience,
 )
-from rankproof.collectives.run.pulse import Phase, Pulse, Whereabouts
-from rankproof.findings import EXIT_STATUS
-from rankproof.launch.courier import Courier
-from rankproof.launch.gforker import is_under_gforker
-from rankproof.launch.joining import JoinError, host_name
-from rankproof.launch.launchers import local_size
-from rankproof.launch.siblings import end_stopped_siblings, running_siblings
-from rankproof.launch.streams import drain_output
+from rankproof.collectives.run.heartbeat import Heartbeat, Phase, RankState
+from rankproof.comm.mailbox import AsyncMailbox
+from rankproof.jobs.joining import JoinError, host_name
+from rankproof.jobs.launchers import local_size
+from rankproof.jobs.quirks import drain_output, end_stopped_siblings, is_under_gforker, running_siblings
+from rankproof.model.report import EXIT_STATUS
 from rankproof.units import members, name_ranks
 
 _TICK = 0.05
@@ -59,7 +57,7 @@ class Reporter(Protocol):
 
 @dataclass(frozen=True)
 class _Answer:
-    where: Whereabouts
+    where: RankState
     idle: float
     signalled: float
     """Seconds since a signal asked this rank to stop, or 0."""
@@ -81,7 +79,7 @@ class Watchdog:
 
     def __init__(
         self,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         rank: int,
         size: int,
         timeouts: Timeouts,
@@ -92,11 +90,11 @@ class Watchdog:
         self.size, self.timeouts = size, timeouts
         self.interrupts: Callable[[], int] = lambda: 0
         self.pending: list[Failure] = []
-        self._pulse, self._rank = pulse, rank
+        self._heartbeat, self._rank = heartbeat, rank
         self._reporter, self._owns_process = reporter, owns_process
         self._abort: Callable[[int], NoReturn] = os._exit
         self._abort_ends_all = False
-        self._courier: Courier | None = None
+        self._courier: AsyncMailbox | None = None
         self._halt: Halt | None = None
         self._status: int | None = None
         # Counted in short steps, so that time in which the whole job was suspended is left out.
@@ -124,7 +122,7 @@ class Watchdog:
             self._abort_ends_all = any(library.name == "mpi4py" for library in backend.libraries)
 
     def connect(self, mailbox: Mailbox | None) -> None:
-        self._courier = None if mailbox is None else Courier(mailbox)
+        self._courier = None if mailbox is None else AsyncMailbox(mailbox)
 
     def give_up(self, halt: Halt) -> NoReturn:
         """From the main thread, when it cannot go on."""
@@ -158,7 +156,7 @@ class Watchdog:
             troubled = self._is_in_trouble()
             if self._status is not None:
                 # Until rank 0 is done, it may still be writing the report.
-                written = self._rank == 0 and self._pulse.phase == Phase.DONE
+                written = self._rank == 0 and self._heartbeat.phase == Phase.DONE
                 limit = self.timeouts.call + (_SECONDS_TO_REPORT if written else OWN_WORK_SECONDS)
                 if self._clock - self._moved_at > limit:
                     self._leave(self._status)
@@ -178,26 +176,26 @@ class Watchdog:
             return False
         now = time.monotonic()
         self._clock, self._ticked = self._clock + min(now - self._ticked, 0.5), now
-        if self._pulse.beat != self._beat:
-            self._beat, self._moved_at = self._pulse.beat, self._clock
+        if self._heartbeat.beat != self._beat:
+            self._beat, self._moved_at = self._heartbeat.beat, self._clock
         if self._signalled_at is None and self.interrupts():
             self._signalled_at = self._clock - _TICK
         if self._owns_process and self._clock - self._armed_at > 1:
             # If a call hangs with the GIL held, no thread of ours runs. This shows where, and exits 1.
             self._armed_at = self._clock
             with suppress(OSError, ValueError, RuntimeError):
-                limit = self._patience([self._pulse.read()]) + 30
+                limit = self._patience([self._heartbeat.read()]) + 30
                 faulthandler.dump_traceback_later(limit, exit=True, file=sys.__stderr__ or 2)
         return True
 
-    def _patience(self, ranks: list[Whereabouts]) -> float:
+    def _patience(self, ranks: list[RankState]) -> float:
         return patience(self.timeouts, ranks)
 
     def _is_in_trouble(self) -> bool:
         idle = self._clock - self._moved_at
         if self._halt is not None or (self._signalled_at is not None and idle > _RESTLESS_AFTER):
             return True
-        return idle > _TICK and idle > self._patience([self._pulse.read()])
+        return idle > _TICK and idle > self._patience([self._heartbeat.read()])
 
     def _listen(self, troubled: bool) -> bool:
         """Answers a roll call, and says whether another rank has raised the alarm."""
@@ -271,7 +269,7 @@ class Watchdog:
 
     def _answer(self) -> _Answer:
         signalled = 0.0 if self._signalled_at is None else self._clock - self._signalled_at
-        return _Answer(self._pulse.read(), self._clock - self._moved_at, signalled, self._halt, self.pending)
+        return _Answer(self._heartbeat.read(), self._clock - self._moved_at, signalled, self._halt, self.pending)
 
     def _keep(self, answers: dict[int, _Answer], unheard: list[int]) -> None:
         """So soon, a silent rank may only be slow, which makes no finding."""
@@ -306,7 +304,7 @@ class Watchdog:
             return explain_departure(unheard, heard) if started or not given else given
         if given and not erred:
             return given
-        if idle > limit and self._pulse.phase == Phase.CONNECTING and self._pulse.read().trial is None:
+        if idle > limit and self._heartbeat.phase == Phase.CONNECTING and self._heartbeat.read().trial is None:
             return self._explain_slow_start(limit)
         if given or idle > limit:
             return explain_stall(asked, heard, limit)

@@ -8,10 +8,10 @@ from rankproof.collectives.evidence import Halt
 from rankproof.collectives.job.folder import SUPERVISOR, JobFolder
 from rankproof.collectives.job.halts import Timeouts, explain_exception, explain_start_failure
 from rankproof.collectives.job.member import check_world, take_part
-from rankproof.collectives.run.pulse import Phase, Pulse
+from rankproof.collectives.run.heartbeat import Heartbeat, Phase
+from rankproof.comm.exchange import TreeExchange
 from rankproof.errors import UsageError
-from rankproof.launch.exchange import TreeExchange
-from rankproof.launch.lifeline import hold_lifeline
+from rankproof.jobs.lifeline import hold_lifeline
 
 _PUBLISH_SECONDS = 0.2
 
@@ -19,12 +19,12 @@ _PUBLISH_SECONDS = 0.2
 def main() -> None:
     path, rank = hold_lifeline()
     folder = JobFolder(path, rank)
-    pulse = folder.open_pulse(rank)
+    heartbeat = folder.open_pulse(rank)
     try:
-        _work(folder, pulse, rank)
+        _work(folder, heartbeat, rank)
     except UsageError as error:
         # Once cases have run, what they found must not be lost to exit status 2.
-        _give_up(folder, explain_exception(rank, error) if pulse.read().trial else UsageError(str(error)))
+        _give_up(folder, explain_exception(rank, error) if heartbeat.read().trial else UsageError(str(error)))
     except Exception as error:
         _give_up(folder, explain_exception(rank, error))
 
@@ -36,13 +36,13 @@ def _give_up(folder: JobFolder, trouble: Halt | UsageError) -> NoReturn:
         time.sleep(60)
 
 
-def _work(folder: JobFolder, pulse: Pulse, rank: int) -> None:
+def _work(folder: JobFolder, heartbeat: Heartbeat, rank: int) -> None:
     while (order := folder.receive("order")) is None:
         time.sleep(0.005)
     options, ledger = order
-    pulse.mark(0, Phase.CHECKING)  # Importing is our own work, and no part of the time to join.
+    heartbeat.mark(0, Phase.CHECKING)  # Importing is our own work, and no part of the time to join.
     load_backend(options.backend)
-    pulse.mark(0, Phase.CONNECTING)
+    heartbeat.mark(0, Phase.CONNECTING)
     try:
         backend = open_backend(options.backend, Timeouts.of(options).library, options.device)
     except (RuntimeError, OSError) as error:
@@ -60,7 +60,7 @@ def _work(folder: JobFolder, pulse: Pulse, rank: int) -> None:
     take_part(
         backend,
         exchange,
-        pulse,
+        heartbeat,
         options,
         ledger,
         publish=publish,
@@ -69,7 +69,7 @@ def _work(folder: JobFolder, pulse: Pulse, rank: int) -> None:
     )
     if rank == 0:
         folder.send(SUPERVISOR, "result", ledger)
-    pulse.mark(0, Phase.DONE)
+    heartbeat.mark(0, Phase.DONE)
     backend.close()
 
 

@@ -5,11 +5,11 @@ from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
-from rankproof.cases import DTYPES, Case
-from rankproof.collectives.meaning import Flow, buffer_counts, flows, input_count
 from rankproof.collectives.payload.mixing import mix
 from rankproof.collectives.payload.stream import Segment, Windows
 from rankproof.collectives.payload.values import Recipe, moved_bytes
+from rankproof.model.cases import DTYPES, Case
+from rankproof.model.meaning import Flow, buffer_counts, flows, input_count
 from rankproof.units import KIB
 
 _TABLE, _BLOCK = 512 * KIB, 64 * KIB

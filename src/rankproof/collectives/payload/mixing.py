@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankproof.cases import Array
+from rankproof.model.cases import Array
 
 _MASK = (1 << 64) - 1
 _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankproof.cases import Array
+from rankproof.model.cases import Array
 
 
 @dataclass(slots=True)

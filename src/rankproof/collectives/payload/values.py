@@ -12,10 +12,10 @@ from math import gcd
 
 import numpy as np
 
-from rankproof.cases import DTYPES, Array, DType
-from rankproof.collectives.meaning import fold
 from rankproof.collectives.payload.markers import POISON
 from rankproof.collectives.payload.mixing import mix, mix_each
+from rankproof.model.cases import DTYPES, Array, DType
+from rankproof.model.meaning import fold
 
 # Any run of these bytes reads as finite, normal floats of every width. Zero and poison are left out too, so that a
 # single byte that was cleared or never written always shows.

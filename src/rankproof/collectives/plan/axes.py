@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import chain, product
 from typing import Any
 
-from rankproof.backends.protocol import Offer
-from rankproof.cases import DTYPES, LAYOUTS, REDUCING_OPS, REDUCTIONS, ROOTED_OPS, Case
+from rankproof.backends.protocol import Capabilities
 from rankproof.collectives.options import Options
+from rankproof.model.cases import DTYPES, LAYOUTS, REDUCING_OPS, REDUCTIONS, ROOTED_OPS, Case
 
 Setting = tuple[str, Any]
 """A field of `Case`, and its value."""
@@ -36,10 +36,10 @@ class Space:
         return self.accepts(self.case(row))
 
 
-def explore(op: str, options: Options, offer: Offer, accepts: Callable[[Case], bool]) -> Space | None:
+def explore(op: str, options: Options, capabilities: Capabilities, accepts: Callable[[Case], bool]) -> Space | None:
     """None if the back end takes no case of this op."""
-    forms, data = all_forms(op, offer), all_data(op, options)
-    places = _places(op, offer.size)
+    forms, data = all_forms(op, capabilities), all_data(op, options)
+    places = _places(op, capabilities.size)
 
     def taken(rows: list[Row], company: list[Row]) -> list[Row]:
         return [row for row in rows if any(accepts(_case(op, (*row, *other))) for other in company)]
@@ -65,8 +65,8 @@ def all_data(op: str, options: Options) -> list[Row]:
     return rows
 
 
-def all_forms(op: str, offer: Offer) -> list[Row]:
-    choices = product(LAYOUTS, LAYOUTS, offer.apis(op), offer.modes(op), (False, True), (False, True))
+def all_forms(op: str, capabilities: Capabilities) -> list[Row]:
+    choices = product(LAYOUTS, LAYOUTS, capabilities.apis(op), capabilities.modes(op), (False, True), (False, True))
     return [tuple(zip(_FORM, values, strict=True)) for values in choices]
 
 

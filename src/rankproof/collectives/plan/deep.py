@@ -6,21 +6,21 @@ from itertools import chain
 from math import sqrt
 from random import Random
 
-from rankproof.backends.protocol import Offer
-from rankproof.cases import DTYPES, OPS, REDUCTIONS, VALUES, Case
+from rankproof.backends.catalog import case_seconds
+from rankproof.backends.protocol import Capabilities
 from rankproof.collectives.evidence import Trial
-from rankproof.collectives.meaning import buffer_counts
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan import covering, sizes
 from rankproof.collectives.plan.axes import Row, Space, explore
 from rankproof.collectives.plan.forcing import reached_by
 from rankproof.collectives.plan.profiles import calls_for, largest_size, plain_trials, why_unsupported
+from rankproof.model.cases import DTYPES, OPS, REDUCTIONS, VALUES, Case
+from rankproof.model.meaning import buffer_counts
 from rankproof.units import KIB, MIB
 
 # Seconds for the fuller combinations: of one op and dtype, of the whole profile, and under one forced algorithm.
 _NARROW_SECONDS, _MOST_SECONDS, _FORCED_SECONDS = 6.0, 40.0, 0.5
 # Rough costs at 2 ranks. The plan must be the same on every rank and in every run, so it cannot ask a clock.
-_CASE_SECONDS = {"mpi": 0.001, "jax": 0.04}
 _OTHER_CASE_SECONDS = 0.002
 _BYTES_A_SECOND = 400 * MIB
 
@@ -30,13 +30,13 @@ _SMALL = (35, 45, 66, 70, 75, 99, 102, 105)
 _LARGE, _ONE_LARGEST_IN = (66 * KIB, 130 * KIB, 260 * KIB), 24
 
 
-def deep_trials(options: Options, offer: Offer) -> list[Trial]:
+def deep_trials(options: Options, capabilities: Capabilities) -> list[Trial]:
     reaches = reached_by(options.forced)
 
     def accepts(case: Case) -> bool:
-        return reaches(case) and why_unsupported(case, offer) is None
+        return reaches(case) and why_unsupported(case, capabilities) is None
 
-    spaces = [space for op in options.ops or OPS if (space := explore(op, options, offer, accepts))]
+    spaces = [space for op in options.ops or OPS if (space := explore(op, options, capabilities, accepts))]
     seconds = min(_MOST_SECONDS, _NARROW_SECONDS * sqrt(len(spaces) * len(options.dtypes or DTYPES)))
     seconds = _FORCED_SECONDS if options.forced else seconds
     # One setting at a time comes first, so that a hang or crash is met in the case that says most about it.
@@ -44,19 +44,19 @@ def deep_trials(options: Options, offer: Offer) -> list[Trial]:
     rest: list[Case] = []
     for space in spaces:
         random = Random(f"{options.seed} {space.op}")
-        sizer = _Sizer(space, options, offer.size, random)
+        sizer = _Sizer(space, options, capabilities.size, random)
         first += chain.from_iterable(map(sizer.small_and_large, covering.alone(space)))
         rows = chain(() if options.forced else _every_datum(space), covering.in_pairs(space, random))
         rest += chain.from_iterable(map(sizer.small_and_large, rows))
-        rest += _fuller(space, sizer, seconds / len(spaces), _pricer(options, offer.size))
-    rest.sort(key=lambda case: _table_order(case, offer.size))
-    cases = dict.fromkeys(chain(filter(reaches, _ladder(options, offer)), first, rest))
-    return [Trial(case, calls_for(case, options, offer.size)) for case in cases]
+        rest += _fuller(space, sizer, seconds / len(spaces), _pricer(options, capabilities.size))
+    rest.sort(key=lambda case: _table_order(case, capabilities.size))
+    cases = dict.fromkeys(chain(filter(reaches, _ladder(options, capabilities)), first, rest))
+    return [Trial(case, calls_for(case, options, capabilities.size)) for case in cases]
 
 
-def _ladder(options: Options, offer: Offer) -> Iterator[Case]:
+def _ladder(options: Options, capabilities: Capabilities) -> Iterator[Case]:
     """The quick profile's cases, which bring the size switches, and the count of what the back end lacks."""
-    return (trial.case for trial in plain_trials(replace(options, profile="quick"), offer))
+    return (trial.case for trial in plain_trials(replace(options, profile="quick"), capabilities))
 
 
 def _every_datum(space: Space) -> Iterator[Row]:
@@ -118,7 +118,7 @@ def _fuller(space: Space, sizer: _Sizer, seconds: float, price: Callable[[Case],
 
 
 def _pricer(options: Options, ranks: int) -> Callable[[Case], float]:
-    fixed, repeats = _CASE_SECONDS.get(options.backend, _OTHER_CASE_SECONDS), (options.repeat or 3) / 3
+    fixed, repeats = case_seconds(options.backend), (options.repeat or 3) / 3
 
     def price(case: Case) -> float:
         moved = 3 * sum(buffer_counts(case, case.group_size(ranks))) * case.itemsize

@@ -1,10 +1,10 @@
 """How much memory a plan takes, so that one which would not fit is refused before anything starts."""
 
-from rankproof.cases import OPS, Case
-from rankproof.collectives.meaning import buffer_counts
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.profiles import largest_size
 from rankproof.errors import UsageError
+from rankproof.model.cases import OPS, Case
+from rankproof.model.meaning import buffer_counts
 from rankproof.units import MIB, plural, rough_size
 
 BESIDES_BUFFERS = 150 * MIB

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterable
 
-from rankproof.cases import Case
 from rankproof.errors import UsageError
+from rankproof.model.cases import Case
 
 Variables = tuple[tuple[str, str], ...]
 

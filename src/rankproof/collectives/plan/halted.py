@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import fields
 from itertools import combinations
 
-from rankproof.cases import Case
+from rankproof.model.cases import Case
 
 Traits = frozenset[tuple[str, object]]
 

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rankproof.cases import OPS, Case
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.forcing import MPICH_SWITCHES, OPEN_MPI_SWITCHES, Variables, reached_by, steered_op
 from rankproof.errors import UsageError, choose
+from rankproof.model.cases import OPS, Case
 
 _GATHERING = ("all_reduce", "all_gather", "reduce_scatter")
 # NCCL cannot be asked. PAT needs one GPU per host, and NVLSTree and CollNet several hosts, so none of those runs here.
@@ -64,7 +64,7 @@ def _nccl_launches() -> Iterator[Launch]:
 
 
 def _mpi_launches() -> Iterator[Launch]:
-    command = [sys.executable, "-P", "-m", "rankproof.backends.mpi_algorithms"]
+    command = [sys.executable, "-P", "-m", "rankproof.backends.mpi.algorithms"]
     asked = subprocess.run(command, capture_output=True, text=True, check=False)
     if asked.returncode:
         reason = (asked.stderr.strip().splitlines() or [f"exit status {asked.returncode}"])[-1]

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rankproof.backends.protocol import Offer
-from rankproof.cases import DTYPES, OPS, REDUCING_OPS, REDUCTIONS, ROOTED_OPS, Case
+from rankproof.backends.protocol import Capabilities
 from rankproof.collectives.evidence import Trial
-from rankproof.collectives.meaning import buffer_counts
 from rankproof.collectives.options import Options
 from rankproof.collectives.payload.messages import tables_for
 from rankproof.collectives.payload.values import why_inexact
 from rankproof.collectives.plan import sizes
+from rankproof.model.cases import DTYPES, OPS, REDUCING_OPS, REDUCTIONS, ROOTED_OPS, Case
+from rankproof.model.meaning import buffer_counts
 from rankproof.units import KIB, MIB
 
 DEFAULT_MAX_SIZE = {"quick": MIB, "standard": 32 * MIB, "deep": 4 * MIB}
@@ -33,18 +33,18 @@ class Series:
     """Whether it is the first series of its op and dtype."""
 
 
-def plain_trials(options: Options, offer: Offer) -> Iterator[Trial]:
+def plain_trials(options: Options, capabilities: Capabilities) -> Iterator[Trial]:
     everything = list(all_series(options))
     narrow = sum(series.leads or options.reductions is not None for series in everything) <= _NARROW
     for number, series in enumerate(everything):
-        counts = sorted(_counts(series, options, offer.size, narrow=narrow))
-        roots = _roots(series, offer)
+        counts = sorted(_counts(series, options, capabilities.size, narrow=narrow))
+        roots = _roots(series, capabilities)
         for turn, count in enumerate(counts):
             # Over many sizes the root goes round by itself; with few, each root is a case.
             few = len(counts) < len(roots) or (options.sizes is not None and narrow)
             for root in roots[:_MOST_ROOTS] if few else [roots[(turn + number) % len(roots)]]:
-                case = in_offered_form(Case(series.op, series.dtype, count, series.reduce, root), offer)
-                yield Trial(case, calls_for(case, options, offer.size))
+                case = in_offered_form(Case(series.op, series.dtype, count, series.reduce, root), capabilities)
+                yield Trial(case, calls_for(case, options, capabilities.size))
 
 
 def all_series(options: Options) -> Iterator[Series]:
@@ -62,18 +62,20 @@ def all_series(options: Options) -> Iterator[Series]:
         yield from (Series(op, dtype, name, False) for name in reductions[1:] for op in ops if op in REDUCING_OPS)
 
 
-def why_unsupported(case: Case, offer: Offer) -> str | None:
+def why_unsupported(case: Case, capabilities: Capabilities) -> str | None:
     if case.reduce is not None and case.reduce not in DTYPES[case.dtype].reductions:
         return f"{case.dtype} has no exact {case.reduce}"
-    return offer.lacks(case) or why_inexact(case.dtype, case.reduce, case.group_size(offer.size))
+    return capabilities.why_unsupported(case) or why_inexact(
+        case.dtype, case.reduce, case.group_size(capabilities.size)
+    )
 
 
-def in_offered_form(case: Case, offer: Offer) -> Case:
+def in_offered_form(case: Case, capabilities: Capabilities) -> Case:
     """The case itself; or a send_recv as a batch, where the back end reaches that peer only so."""
-    if case.op != "send_recv" or "batch" not in offer.apis(case.op) or not offer.lacks(case):
+    if case.op != "send_recv" or "batch" not in capabilities.apis(case.op) or not capabilities.why_unsupported(case):
         return case
     batch = replace(case, api="batch")
-    return case if offer.lacks(batch) else batch
+    return case if capabilities.why_unsupported(batch) else batch
 
 
 def largest_size(options: Options, op: str, ranks: int) -> int:
@@ -122,10 +124,10 @@ def _counts(series: Series, options: Options, ranks: int, *, narrow: bool) -> se
     return sizes.sample_counts((8, 140, 2 * KIB, 8 * KIB, 32 * KIB, 64 * KIB, MIB), item, most)
 
 
-def _roots(series: Series, offer: Offer) -> list[int]:
+def _roots(series: Series, capabilities: Capabilities) -> list[int]:
     if series.op == "send_recv":
         # Both neighbours first: a ring reaches no others.
-        steps = dict.fromkeys([0, offer.size - 2, *range(offer.size - 1)])
-        cases = (in_offered_form(Case(series.op, series.dtype, 1, root=root), offer) for root in steps)
-        return [case.root for case in cases if not offer.lacks(case)] or [0]
-    return list(range(offer.size)) if series.op in ROOTED_OPS else [0]
+        steps = dict.fromkeys([0, capabilities.size - 2, *range(capabilities.size - 1)])
+        cases = (in_offered_form(Case(series.op, series.dtype, 1, root=root), capabilities) for root in steps)
+        return [case.root for case in cases if not capabilities.why_unsupported(case)] or [0]
+    return list(range(capabilities.size)) if series.op in ROOTED_OPS else [0]

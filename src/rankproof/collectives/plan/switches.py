@@ -9,7 +9,7 @@ from math import prod
 
 import msgspec
 
-from rankproof.cases import DTYPES, OPS
+from rankproof.model.cases import DTYPES, OPS
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 import numpy as np
 
 from rankproof.backends.protocol import Request, View
-from rankproof.cases import DTYPES, Case
-from rankproof.collectives import meaning
-from rankproof.collectives.diagnose.scene import Scene, Stray
+from rankproof.collectives.diagnose.wrong_call import Stray, WrongCall
 from rankproof.collectives.payload.markers import POISON, canary
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import Segment
-from rankproof.collectives.run.layout import place
 from rankproof.collectives.run.memory import ALIGNMENT, Memory
+from rankproof.model import meaning
+from rankproof.model.cases import DTYPES, Case
+from rankproof.model.layout import place
 
 FENCE = ALIGNMENT
 
@@ -76,7 +76,7 @@ class Buffer:
         return View(view.arena, self.home, view.dtype, view.shape, strides)
 
 
-class Slot:
+class CallBuffers:
     """The input and output of one call in flight. `rank` is the place in the group."""
 
     def __init__(self, memory: Memory, start: int, payload: Payload, rank: int, *, in_place: bool) -> None:
@@ -143,10 +143,10 @@ class Slot:
             fenced &= buffer.collect()
         return fenced and self._output_is_right() and self._input_is_kept()
 
-    def scene(self) -> Scene:
+    def wrong_call(self) -> WrongCall:
         """The evidence of a call that `is_right` has turned down. The buffers that are right stay where they are."""
         memory, source, target = self._memory, self._source, self._target
-        return Scene(
+        return WrongCall(
             self._payload,
             self._serial,
             self._rank,

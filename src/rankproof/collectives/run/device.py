@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from rankproof.backends.protocol import View
-from rankproof.cases import Array
 from rankproof.collectives.payload.stream import Segment
 from rankproof.collectives.run.memory import HostMemory, Memory
+from rankproof.model.cases import Array
 
 
 class DeviceMemory:
     """A segment goes to the device as its table, once, and a list of window offsets: a few kernels at any size."""
 
     def __init__(self, device: str) -> None:
-        from rankproof.backends.torch_memory import TensorArena
+        from rankproof.backends.torch.memory import TensorArena
 
         self._tensors = TensorArena(device)
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rankproof.cases import Case
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.ledger import Ledger
-from rankproof.collectives.meaning import buffer_counts
 from rankproof.collectives.options import Options
 from rankproof.collectives.payload.mixing import mix
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.halted import likely_to_halt
 from rankproof.collectives.plan.profiles import why_unsupported
-from rankproof.collectives.run.crew import Crew
+from rankproof.collectives.run.runner import Runner
+from rankproof.model.cases import Case
+from rankproof.model.meaning import buffer_counts
 from rankproof.units import KIB, MIB
 
 # The ranks compare notes this often, which is also how soon they can all stop.
@@ -31,9 +31,9 @@ class _Step:
     again: bool
 
 
-def drive(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
+def drive(runner: Runner, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
     """Goes on from where the ledger stands, so that a job launched anew resumes."""
-    steps = _runnable_steps(crew, options, ledger)
+    steps = _runnable_steps(runner, options, ledger)
     total, done = sum(step.cost for step in steps), sum(step.cost for step in steps[: ledger.position])
     budget = 16.0 * _CALL_COST
     skip = likely_to_halt({halt.trial.case for halt in ledger.halts if halt.trial})
@@ -49,7 +49,7 @@ def drive(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], No
                 places.append(position)
                 trials.append(Trial(step.case, step.calls, seed, ledger.serial))
                 ledger.serial += step.calls * step.case.depth
-        outcome = crew.run(trials)
+        outcome = runner.run(trials)
         for index, trial in enumerate(trials[: outcome.done]):
             again = places[index] >= len(steps) or steps[places[index]].again
             if index not in outcome.refusals:
@@ -74,12 +74,12 @@ def drive(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], No
     ledger.complete = True
 
 
-def _runnable_steps(crew: Crew, options: Options, ledger: Ledger) -> list[_Step]:
-    plan = plan_sweep(options, crew.offer)
+def _runnable_steps(runner: Runner, options: Options, ledger: Ledger) -> list[_Step]:
+    plan = plan_sweep(options, runner.capabilities)
     steps: list[_Step] = []
     for trial in plan:
-        if (reason := why_unsupported(trial.case, crew.offer)) is None:
-            steps.extend(_split(trial, crew.offer.size))
+        if (reason := why_unsupported(trial.case, runner.capabilities)) is None:
+            steps.extend(_split(trial, runner.capabilities.size))
         elif not ledger.planned:
             ledger.add_unsupported(trial.case, reason)
     ledger.planned = len(plan)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from rankproof.backends.protocol import View
-from rankproof.cases import Array
 from rankproof.collectives.payload.stream import Segment
+from rankproof.model.cases import Array
 from rankproof.units import KIB, MIB
 
 ALIGNMENT = 4096

@@ -6,17 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from rankproof.backends.protocol import Backend, Library, Offer, library_exception
-from rankproof.cases import Case
-from rankproof.collectives.diagnose.examiner import Examiner
-from rankproof.collectives.evidence import Failure, Halt, Outcome, Reading, Sighting, Trial
+from rankproof.backends.protocol import Backend, Capabilities, library_exception
+from rankproof.collectives.diagnose.diagnoser import Diagnoser
+from rankproof.collectives.evidence import BatchResult, Explanation, Failure, Halt, Observation, Trial
 from rankproof.collectives.payload.messages import Payload
-from rankproof.collectives.run.buffers import Slot
-from rankproof.collectives.run.crew import HaltError, OutOfStepError
+from rankproof.collectives.run.buffers import CallBuffers
 from rankproof.collectives.run.device import open_memory
-from rankproof.collectives.run.pulse import Phase, Pulse
-from rankproof.internal_errors import first_line
-from rankproof.launch.exchange import Exchange
+from rankproof.collectives.run.heartbeat import Heartbeat, Phase
+from rankproof.collectives.run.runner import HaltError, OutOfStepError
+from rankproof.comm.exchange import Exchange
+from rankproof.errors import first_line
+from rankproof.model.cases import Case
+from rankproof.model.sweep import Library
 from rankproof.units import members, name_ranks
 
 T = TypeVar("T")
@@ -41,21 +42,21 @@ class _Health:
     still_runs: bool
 
 
-class RankCrew:
+class RankRunner:
     def __init__(
         self,
         backend: Backend,
         exchange: Exchange,
-        pulse: Pulse,
-        examiner: Examiner,
+        heartbeat: Heartbeat,
+        diagnoser: Diagnoser,
         *,
         interrupted: Callable[[], bool] = lambda: False,
         keep_pending: Callable[[list[Failure]], None] = lambda failures: None,
     ) -> None:
         """`keep_pending` gets the failures that are not merged yet, so that a hang or crash cannot lose them."""
-        self.offer: Offer = backend
+        self.capabilities: Capabilities = backend
         self.library: Library = backend.libraries[0]
-        self._backend, self._exchange, self._pulse, self._examiner = backend, exchange, pulse, examiner
+        self._backend, self._exchange, self._heartbeat, self._diagnoser = backend, exchange, heartbeat, diagnoser
         self._interrupted, self._keep_pending = interrupted, keep_pending
         self._memory = open_memory(backend.device)
         self._accepted: set[tuple[object, ...]] = set()
@@ -65,13 +66,13 @@ class RankCrew:
         self._connect_seconds = self._slowest_connect = 0.0
         self._step = 1
 
-    def run(self, trials: Sequence[Trial]) -> Outcome:
-        started, explained = time.monotonic(), self._examiner.seconds
-        mine = Outcome(len(trials))
+    def run(self, trials: Sequence[Trial]) -> BatchResult:
+        started, explained = time.monotonic(), self._diagnoser.seconds
+        mine = BatchResult(len(trials))
         step, self._connect_seconds = self._step, 0.0
         for index, trial in enumerate(trials):
             # A new size or dtype may bring another algorithm, which connects in its turn.
-            self._pulse.begin(trial, step, self._backend.size, self._slowest_connect)
+            self._heartbeat.begin(trial, step, self._backend.size, self._slowest_connect)
             try:
                 self._run_trial(trial, step, index, mine)
             except _CallError as raised:
@@ -85,13 +86,13 @@ class RankCrew:
         self._step += sum(trial.calls for trial in trials) + 1
         # Connecting is left out, or it would use up the few seconds of a search for the link at fault.
         mine.seconds = time.monotonic() - started - self._connect_seconds
-        mine.explain_seconds = self._examiner.seconds - explained
+        mine.explain_seconds = self._diagnoser.seconds - explained
         mine.stop = self._interrupted()
-        self._pulse.mark(step if mine.errors else self._step - 1, Phase.EXCHANGING)
-        merged = self._exchange.combine(mine, Outcome.merge)
+        self._heartbeat.mark(step if mine.errors else self._step - 1, Phase.EXCHANGING)
+        merged = self._exchange.combine(mine, BatchResult.merge)
         if merged.errors:
             self._recover_from_error(trials, merged)
-        self._pulse.mark(self._step - 1, Phase.CHECKING)
+        self._heartbeat.mark(self._step - 1, Phase.CHECKING)
         return merged
 
     def release_groups(self) -> None:
@@ -99,8 +100,8 @@ class RankCrew:
         self._groups.clear()
         self._connected = {route for route in self._connected if route.group is None}
 
-    def _run_trial(self, trial: Trial, step: int, index: int, mine: Outcome) -> None:
-        backend, case, mark = self._backend, trial.case, self._pulse.mark
+    def _run_trial(self, trial: Trial, step: int, index: int, mine: BatchResult) -> None:
+        backend, case, mark = self._backend, trial.case, self._heartbeat.mark
         serial = trial.serial
         if case.group is not None:
             self._make_room_for(case.group, step)
@@ -114,7 +115,7 @@ class RankCrew:
         connects = backend.connects_lazily and _route_of(case) not in self._connected
         phase = Phase.CONNECTING if connects else Phase.CALLING
         slots = self._lay_out(Payload(case, trial.seed, backend.size), place)
-        self._examiner.remember(trial)
+        self._diagnoser.remember(trial)
         binding = backend.bind([slot.open() for slot in slots])
         call = self._call(binding.__enter__, case, serial, step, phase)
         for number in range(trial.calls):
@@ -140,12 +141,12 @@ class RankCrew:
         if self._backend.connects_lazily and group not in self._groups:
             memberships = Counter(rank for held in self._groups for rank in held)
             if any(memberships[rank] >= _MOST_SUBGROUPS for rank in group):
-                self._pulse.mark(step, Phase.CONNECTING)
+                self._heartbeat.mark(step, Phase.CONNECTING)
                 self.release_groups()
 
     def _call(self, call: Callable[[], T], case: Case, serial: int, step: int, phase: Phase) -> T:
         """Call into the back end. An exception that the library does not use for failures is our own bug."""
-        self._pulse.mark(step, phase)
+        self._heartbeat.mark(step, phase)
         started = time.monotonic()
         try:
             return call()
@@ -160,22 +161,22 @@ class RankCrew:
                 self._connect_seconds += seconds
                 self._slowest_connect = max(self._slowest_connect, seconds)
 
-    def _lay_out(self, payload: Payload, place: int) -> list[Slot]:
-        slots: list[Slot] = []
+    def _lay_out(self, payload: Payload, place: int) -> list[CallBuffers]:
+        slots: list[CallBuffers] = []
         in_place = self._backend.works_in_place(payload.case)
         for _ in range(payload.case.depth):
-            slots.append(Slot(self._memory, slots[-1].stop if slots else 0, payload, place, in_place=in_place))
+            slots.append(CallBuffers(self._memory, slots[-1].stop if slots else 0, payload, place, in_place=in_place))
         self._memory.reserve(slots[-1].stop)
         return slots
 
-    def _note_wrong(self, trial: Trial, index: int, serial: int, wrong: list[Slot], mine: Outcome) -> None:
+    def _note_wrong(self, trial: Trial, index: int, serial: int, wrong: list[CallBuffers], mine: BatchResult) -> None:
         before = mine.failures.get(index)
         failure = before or self._failure(trial, serial)
-        sightings = failure.sightings
-        if self._examiner.wants(trial, len(sightings)):
-            sightings += (self._examiner.examine(wrong[0].scene()),)
-        mine.failures[index] = replace(failure, wrong_calls=failure.wrong_calls + 1, sightings=sightings)
-        if trial.explain is None and len(sightings) > len(failure.sightings) and len(mine.failures) <= 8:
+        observations = failure.observations
+        if self._diagnoser.wants(trial, len(observations)):
+            observations += (self._diagnoser.diagnose(wrong[0].wrong_call()),)
+        mine.failures[index] = replace(failure, wrong_calls=failure.wrong_calls + 1, observations=observations)
+        if trial.explain is None and len(observations) > len(failure.observations) and len(mine.failures) <= 8:
             self._keep_pending(list(mine.failures.values()))
         for slot in wrong:
             slot.raise_fences()
@@ -186,37 +187,39 @@ class RankCrew:
         fresh = raised.serial == trial.serial and (not case.count or _kind_of(case) not in self._accepted)
         return fresh and self._backend.is_refusal(case, raised.error)
 
-    def _note_error(self, trial: Trial, index: int, raised: _CallError, mine: Outcome) -> None:
-        reading = Reading("error", 1000, f"the call raised {raised}", type(raised.error).__name__)
-        sighting = Sighting(self._backend.rank, trial.seed, raised.serial, readings=(reading,))
-        failure = replace(self._failure(trial, raised.serial), wrong_calls=1, sightings=(sighting,))
+    def _note_error(self, trial: Trial, index: int, raised: _CallError, mine: BatchResult) -> None:
+        reading = Explanation("error", 1000, f"the call raised {raised}", type(raised.error).__name__)
+        observation = Observation(self._backend.rank, trial.seed, raised.serial, explanations=(reading,))
+        failure = replace(self._failure(trial, raised.serial), wrong_calls=1, observations=(observation,))
         mine.failures[index] = mine.failures[index].across_ranks(failure) if index in mine.failures else failure
         mine.errors[index], mine.done = failure.ranks, index + 1
-        self._pulse.mark_error(str(raised))
+        self._heartbeat.mark_error(str(raised))
 
     def _failure(self, trial: Trial, serial: int) -> Failure:
         rank = self._backend.rank
         return Failure(trial.case, trial.seed, serial, trial.calls, 0, ((rank, rank + 1),))
 
     def _recover_from_refusal(self, case: Case, step: int, reason: str) -> None:
-        self._pulse.mark(step, Phase.RECOVERING)
+        self._heartbeat.mark(step, Phase.RECOVERING)
         if not self._backend.still_runs(case):
             raise OutOfStepError(
                 f"the library refused {case.op} of {case.dtype} ({reason}), and now returns from calls without running "
                 "them; leave that case out with --ops, --dtypes or --reduce, and please report this to rankproof"
             )
 
-    def _recover_from_error(self, trials: Sequence[Trial], merged: Outcome) -> None:
+    def _recover_from_error(self, trials: Sequence[Trial], merged: BatchResult) -> None:
         """Raises `HaltError` on every rank unless the call raised on all of its group, and the library still works."""
         index = min(merged.errors)
         trial, ranks, failure = trials[index], merged.errors[index], merged.failures[index]
-        texts = [each.readings[0].text for each in failure.sightings if each.readings[:1] and each.total == 0]
+        texts = [
+            each.explanations[0].text for each in failure.observations if each.explanations[:1] and each.total == 0
+        ]
         text = f"on {name_ranks(members(ranks))}, {texts[0] if texts else 'the call raised'}"
         halt = Halt("error", text, ranks, trial=trial, serial=failure.serial)
         # After an error on some ranks only, the others' messages are still on their way.
         if len(members(ranks)) < trial.case.group_size(self._backend.size):
             raise HaltError(halt)
-        self._pulse.mark(self._step - 1, Phase.RECOVERING)
+        self._heartbeat.mark(self._step - 1, Phase.RECOVERING)
         mine = _Health(trial.case.place_of(self._backend.rank) is None or self._backend.still_runs(trial.case))
         if not self._exchange.combine(mine, lambda a, b: _Health(a.still_runs and b.still_runs)).still_runs:
             raise HaltError(

@@ -4,15 +4,14 @@ import textwrap
 from dataclasses import replace
 
 from rankproof.backends.catalog import CATALOG
-from rankproof.backends.protocol import Library
-from rankproof.collectives.results import SweepFinding, SweepReport
+from rankproof.backends.jax.script import JAX
+from rankproof.backends.mlx.script import MLX
+from rankproof.backends.mpi.script import MPI
+from rankproof.backends.torch.script import TORCH
 from rankproof.collectives.scripts.data import witnessed
-from rankproof.collectives.scripts.for_jax import JAX
-from rankproof.collectives.scripts.for_mlx import MLX
-from rankproof.collectives.scripts.for_mpi import MPI
-from rankproof.collectives.scripts.for_torch import TORCH
 from rankproof.collectives.scripts.program import write_script
 from rankproof.collectives.tokens import decode
+from rankproof.model.sweep import Library, SweepFinding, SweepReport
 from rankproof.version import __version__
 
 DIALECTS = {"mpi": MPI, "torch": TORCH, "mlx": MLX, "jax": JAX}

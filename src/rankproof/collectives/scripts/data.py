@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rankproof.cases import DTYPES, Case
-from rankproof.collectives import meaning
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.values import has_one_sign
-from rankproof.collectives.results import SweepFinding
+from rankproof.model import meaning
+from rankproof.model.cases import DTYPES, Case
+from rankproof.model.sweep import SweepFinding
 
 Planted = dict[int, list[str]]
 """For some elements of a piece, each sender's value."""

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from rankproof.backends.protocol import Library
-from rankproof.cases import Case
-from rankproof.collectives import meaning
+from rankproof.backends.dialect import Call, Dialect
 from rankproof.collectives.evidence import Trial
-from rankproof.collectives.run.layout import place
 from rankproof.collectives.scripts import data
-from rankproof.collectives.scripts.dialect import Call, Dialect
 from rankproof.collectives.tokens import Replay
+from rankproof.model import meaning
+from rankproof.model.cases import Case
+from rankproof.model.layout import place
+from rankproof.model.sweep import Library
 from rankproof.units import MIB
 
 _FENCE = 1024

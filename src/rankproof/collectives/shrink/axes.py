@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from rankproof.cases import LAYOUTS, Case
 from rankproof.collectives.diagnose.causes import varied_axes
+from rankproof.model.cases import LAYOUTS, Case
 
 Fails = Callable[[Iterable[Case]], dict[Case, bool]]
 """Tries each case. It leaves out those that the library cannot make."""

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from math import ceil
 
-from rankproof.cases import DTYPES, OPS, ROOTED_OPS, Case
 from rankproof.collectives.diagnose.causes import (
     Cause,
     Shape,
@@ -15,14 +14,16 @@ from rankproof.collectives.diagnose.causes import (
     resettle,
     varied_axes,
 )
-from rankproof.collectives.evidence import Particulars, Trial
+from rankproof.collectives.evidence import Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.switches import switches
-from rankproof.collectives.run.crew import Crew
+from rankproof.collectives.run.runner import Runner
 from rankproof.collectives.shrink.axes import Condition, simplify
 from rankproof.collectives.shrink.prober import OutOfTimeError, Prober
 from rankproof.collectives.shrink.sizes import Pattern, find_end, find_pattern, find_smallest
+from rankproof.model.cases import DTYPES, OPS, ROOTED_OPS, Case
+from rankproof.model.sweep import Particulars
 from rankproof.units import KIB, exact_size, name_ranks, plural
 
 # The rest is left for finding the rank or link at fault.
@@ -34,10 +35,10 @@ _SURE = 8
 _CALLS_A_PROBE = 3
 
 
-def investigate(crew: Crew, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
+def investigate(runner: Runner, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
     """Sets the ledger's causes."""
     ledger.causes = causes = find_causes(ledger.failures.values())
-    prober = Prober(crew, ledger, options.seed)
+    prober = Prober(runner, ledger, options.seed)
     budget = _SHARE_OF_TIME * options.explain_time - ledger.explain_seconds
     while (waiting := [cause for cause in causes[:_MOST_CAUSES] if cause.shape is None]) and not prober.interrupted:
         cause = waiting[0]
@@ -82,7 +83,7 @@ class _Shrinker:
         self.conditions: list[Condition] | None = None
         self._cause, self._prober, self._ledger = cause, prober, ledger
         self._case = cause.exhibit.failure.case
-        self._ranks = prober.crew.offer.size
+        self._ranks = prober.runner.capabilities.size
         self._lines: list[str] = []
         self._facts: Particulars = {}
         self._calls = _CALLS_A_PROBE
@@ -143,8 +144,8 @@ class _Shrinker:
         return wrong > 0 and prober.affordable(case, 1 / 80) >= self._calls
 
     def _follows_the_data(self) -> bool:
-        sighting = self._cause.exhibit.sighting
-        again = Trial(self._case, 1, sighting.seed, sighting.serial, explain=False)
+        observation = self._cause.exhibit.observation
+        again = Trial(self._case, 1, observation.seed, observation.serial, explain=False)
         # Enough repeats that a fault which strikes at random, however often, is unlikely to strike them all.
         rounds = [[again] * 4, [again] * (8 if self._calls > 2 * _SURE else 100)]
         return all(failure for trials in rounds for _, failure in self._prober.run_trials(trials))
@@ -198,7 +199,7 @@ class _Shrinker:
 
     def _name_switch(self, low: int, high: int) -> str:
         """The library's own switch if one lies between these counts. Another's is only a hint."""
-        case, library = self._case, self._prober.crew.library.name
+        case, library = self._case, self._prober.runner.library.name
         there = [
             each
             for each in switches()
@@ -222,7 +223,7 @@ class _Shrinker:
             if case == cause.exhibit.failure.case:
                 return
             failure = self._prober.run([case], self._calls, explain=True).get(case)
-            witnesses = [Witness(failure, sighting) for sighting in failure.sightings] if failure else []
+            witnesses = [Witness(failure, observation) for observation in failure.observations] if failure else []
             if plain := [each for each in witnesses if each.shows(cause.kind, cause.signature)]:
                 cause.shown = plain[0]
                 return

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from rankproof.cases import Case
 from rankproof.collectives.evidence import Failure, Trial
 from rankproof.collectives.ledger import Ledger
-from rankproof.collectives.meaning import buffer_counts
 from rankproof.collectives.plan.profiles import why_unsupported
-from rankproof.collectives.run.crew import Crew
+from rankproof.collectives.run.runner import Runner
+from rankproof.model.cases import Case
+from rankproof.model.meaning import buffer_counts
 from rankproof.units import KIB, MIB
 
 _CALL_COST = 64 * KIB
@@ -19,8 +19,8 @@ class OutOfTimeError(Exception):
 
 
 class Prober:
-    def __init__(self, crew: Crew, ledger: Ledger, seed: int) -> None:
-        self.crew = crew
+    def __init__(self, runner: Runner, ledger: Ledger, seed: int) -> None:
+        self.runner = runner
         self.seconds_left = 0.0
         self.spent = 0.0
         self.interrupted = False
@@ -35,7 +35,7 @@ class Prober:
         """None for a case that passed. Those that the library cannot make are left out."""
         trials = []
         for case in dict.fromkeys(cases):
-            if why_unsupported(case, self.crew.offer) is None:
+            if why_unsupported(case, self.runner.capabilities) is None:
                 trials.append(Trial(case, calls, self._seed, self._ledger.serial, explain))
                 self._ledger.serial += calls * case.depth
         return {trial.case: failure for trial, failure in self.run_trials(trials)}
@@ -46,7 +46,7 @@ class Prober:
             cost = sum(self._cost(trial.case) * trial.calls for trial in trials)
             if self.interrupted or cost * self._seconds_run / self._bytes_run > self.seconds_left:
                 raise OutOfTimeError
-            outcome = self.crew.run(trials)
+            outcome = self.runner.run(trials)
             ran, trials = trials[: outcome.done], trials[outcome.done :]
             results += [(trial, outcome.failures.get(i)) for i, trial in enumerate(ran) if i not in outcome.refusals]
             self.interrupted = outcome.stop
@@ -59,5 +59,5 @@ class Prober:
 
     def _cost(self, case: Case) -> int:
         return (
-            max(buffer_counts(case, case.group_size(self.crew.offer.size))) * case.itemsize + _CALL_COST
+            max(buffer_counts(case, case.group_size(self.runner.capabilities.size))) * case.itemsize + _CALL_COST
         ) * case.depth

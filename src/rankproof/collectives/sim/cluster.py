@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankproof.backends.forms import why_malformed
-from rankproof.backends.protocol import Library
-from rankproof.cases import Case
+from rankproof.backends.validate import why_malformed
 from rankproof.collectives.sim.fault import Fault, Stage
 from rankproof.collectives.sim.jaccl import Frame, mesh_frames, ring_frames
 from rankproof.collectives.sim.settings import CLUSTER, DIRECT, MAX_RANKS, MESH, RING, Settings
 from rankproof.errors import UsageError
+from rankproof.model.cases import Case
+from rankproof.model.sweep import Library
 from rankproof.units import Spans, plural
 from rankproof.version import __version__
 
@@ -45,7 +45,7 @@ class Cluster:
     def modes(self, op: str) -> tuple[str, ...]:
         return ("blocking",)
 
-    def lacks(self, case: Case) -> str | None:
+    def why_unsupported(self, case: Case) -> str | None:
         if (reason := why_malformed(case, self)) or self.transport == DIRECT:
             return reason
         if case.op not in JACCL_OPS:

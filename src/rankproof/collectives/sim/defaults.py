@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import ceil, inf
 
-from rankproof.cases import DTYPES, OPS, REDUCTIONS, Case
-from rankproof.collectives.meaning import buffer_counts
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.profiles import largest_size, why_unsupported
 from rankproof.collectives.sim.cluster import JACCL_OPS, Cluster
-from rankproof.collectives.sim.crew import EVERY_RANK_UP_TO
 from rankproof.collectives.sim.fault import Fault
+from rankproof.collectives.sim.runner import EVERY_RANK_UP_TO
 from rankproof.collectives.sim.settings import DIRECT, MESH, RING
 from rankproof.errors import UsageError
+from rankproof.model.cases import DTYPES, OPS, REDUCTIONS, Case
+from rankproof.model.meaning import buffer_counts
 from rankproof.units import KIB, MIB, plural, rough_size
 
 _LARGEST = 128 * KIB

@@ -7,12 +7,12 @@ from enum import Enum, auto
 import numpy as np
 
 from rankproof.backends.protocol import Request
-from rankproof.cases import DTYPES, Array, Case
-from rankproof.collectives.meaning import Flow
 from rankproof.collectives.payload.mixing import mix
 from rankproof.collectives.sim.jaccl import Frame
 from rankproof.collectives.sim.peers import Peers
 from rankproof.collectives.sim.settings import Settings
+from rankproof.model.cases import DTYPES, Array, Case
+from rankproof.model.meaning import Flow
 
 
 class Stage(Enum):

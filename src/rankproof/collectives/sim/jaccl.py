@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rankproof.backends.protocol import neighbours
-from rankproof.cases import Case
+from rankproof.model.cases import Case
 from rankproof.units import KIB
 
 FRAMES_IN_FLIGHT = 2

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from rankproof.cases import DTYPES, Array
 from rankproof.collectives.payload.mixing import mix_each
 from rankproof.collectives.sim.fault import Site
 from rankproof.collectives.sim.jaccl import FRAMES_IN_FLIGHT, frame_size
 from rankproof.collectives.sim.peers import combine, read_view, write_view
 from rankproof.errors import RankproofError
+from rankproof.model.cases import DTYPES, Array
 from rankproof.units import MIB
 
 

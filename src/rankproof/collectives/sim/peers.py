@@ -9,10 +9,10 @@ from itertools import chain
 import numpy as np
 
 from rankproof.backends.protocol import View
-from rankproof.cases import DTYPES, Array, Case
-from rankproof.collectives.meaning import Flow, fold
 from rankproof.collectives.payload.messages import Payload, Tables
 from rankproof.collectives.payload.values import Recipe
+from rankproof.model.cases import DTYPES, Array, Case
+from rankproof.model.meaning import Flow, fold
 
 # Elements worked on at once, so that they stay in the cache.
 _BATCH = 16_384

@@ -5,23 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from rankproof.collectives.diagnose.examiner import Examiner
+from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options, check_number
-from rankproof.collectives.results import SweepReport
 from rankproof.collectives.roster import Roster, find_disagreement
-from rankproof.collectives.run.crew import HaltError
-from rankproof.collectives.run.session import run_session
+from rankproof.collectives.run.runner import HaltError
+from rankproof.collectives.session import run_session
 from rankproof.collectives.sim.catalogue import CATALOGUE, NONE, read_fault
 from rankproof.collectives.sim.cluster import Cluster, build_cluster
-from rankproof.collectives.sim.crew import EVERY_RANK_UP_TO, SimCrew
 from rankproof.collectives.sim.defaults import check_fits, fit_plan, spell_choices
 from rankproof.collectives.sim.fault import Fault, Stage
+from rankproof.collectives.sim.runner import EVERY_RANK_UP_TO, SimRunner
 from rankproof.collectives.sim.settings import CLUSTER, HOW, MAX_RANKS, WHEN, WHERE, WHO
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import UsageError
-from rankproof.launch.memory import available_memory
-from rankproof.launch.signals import catch_interrupts
+from rankproof.jobs.memory import available_memory
+from rankproof.jobs.signals import catch_interrupts
+from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
 from rankproof.units import Spans, plural, spans_of
 
@@ -46,22 +46,25 @@ def simulate(options: Options, progress: Progress) -> SweepReport:
         if halt := find_disagreement(roster):
             ledger.add_halt(halt)
         else:
-            examiner = Examiner(cluster.size, options.explain_time)
+            diagnoser = Diagnoser(cluster.size, options.explain_time)
             _run(
-                SimCrew(cluster, faults, examiner, options.timeout, lambda: interrupts() > 0), options, ledger, progress
+                SimRunner(cluster, faults, diagnoser, options.timeout, lambda: interrupts() > 0),
+                options,
+                ledger,
+                progress,
             )
         report = conclude(ledger, options, cluster.size)
     return replace(report, notes=(*report.notes, *_notes(report, options, faults, spell_choices(asked, options))))
 
 
-def _run(crew: SimCrew, options: Options, ledger: Ledger, progress: Progress) -> None:
+def _run(runner: SimRunner, options: Options, ledger: Ledger, progress: Progress) -> None:
     """`deep` goes on after a halt, as it does by launching real ranks anew."""
     for _ in range(_MOST_RESUMPTIONS):
         try:
-            return run_session(crew, options, ledger, lambda: progress.update(ledger.status, ledger.fraction, 1))
+            return run_session(runner, options, ledger, lambda: progress.update(ledger.status, ledger.fraction, 1))
         except HaltError as halted:
             if not ledger.complete:
-                ledger.add_pending(crew.pending)
+                ledger.add_pending(runner.pending)
             ledger.add_halt(halted.halt)
             if options.profile != "deep" or options.replay or ledger.complete or halted.halt.trial is None:
                 break

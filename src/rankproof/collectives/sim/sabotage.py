@@ -8,14 +8,14 @@ from functools import lru_cache
 import numpy as np
 
 from rankproof.backends.protocol import Request
-from rankproof.cases import Array, Case
-from rankproof.collectives import meaning
 from rankproof.collectives.payload.mixing import mix
 from rankproof.collectives.sim.cluster import Cluster
 from rankproof.collectives.sim.fault import Fault, Kept, Site, Stage
 from rankproof.collectives.sim.jaccl import Frame
 from rankproof.collectives.sim.peers import Peers, read_view, write_view
 from rankproof.collectives.sim.settings import DIRECT, RING
+from rankproof.model import meaning
+from rankproof.model.cases import Array, Case
 from rankproof.units import KIB, Spans, merge_spans
 
 _ON_THE_WAY = (Stage.INPUT, Stage.OWN, Stage.WIRE)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rankproof.cases import REDUCTIONS
 from rankproof.collectives.options import check_dtypes, check_ops, check_reductions
 from rankproof.errors import UsageError, choose
+from rankproof.model.cases import REDUCTIONS
 from rankproof.units import parse_size
 
 MAX_RANKS = 4096

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rankproof.cases import DTYPES
 from rankproof.collectives.diagnose.causes import find_causes
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.results import SweepReport
 from rankproof.collectives.scripts.attach import attach_scripts
 from rankproof.collectives.verdict.coverage import count_cases, coverage_grid, coverage_table
 from rankproof.collectives.verdict.findings import Setting, describe_cause, describe_halts
 from rankproof.collectives.verdict.known import mark_known
-from rankproof.findings import Counts, Finding, Verdict
+from rankproof.model.cases import DTYPES
+from rankproof.model.report import Counts, Finding, Verdict
+from rankproof.model.sweep import SweepReport
 from rankproof.units import members, plural, rough_size
 
 _UNDECIDED = ("silence", "interrupt")
@@ -114,7 +114,7 @@ def _notes(ledger: Ledger, options: Options, skipped: int, failed: bool) -> Iter
     if skipped:
         yield f"{plural(skipped, 'planned case')} did not run"
     for (values, reduction), failure in ledger.open_results.items():
-        seen = failure.sightings[0].examples[0]
+        seen = failure.observations[0].examples[0]
         yield (
             f"{_OPEN_RESULTS[values].format(reduction)}, which the library's documents leave open "
             f"({failure.case.op} of {failure.case.dtype}: {seen.actual}, not {seen.expected})"

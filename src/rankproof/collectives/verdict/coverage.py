@@ -1,10 +1,10 @@
 """What a sweep covered, as a table for people and a grid for the HTML report."""
 
-from rankproof.cases import OPS
 from rankproof.collectives.ledger import Ledger, OpAccount
 from rankproof.collectives.plan.switches import switches
-from rankproof.collectives.results import Cell
-from rankproof.findings import Counts, Table
+from rankproof.model.cases import OPS
+from rankproof.model.report import Counts, Table
+from rankproof.model.sweep import Cell
 from rankproof.units import exact_size
 
 

@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from rankproof.backends.protocol import Library
-from rankproof.cases import DTYPES, OPS, ROOTED_OPS, Case
 from rankproof.collectives.diagnose.causes import UNEXPLAINED, Cause, Witness, varied_axes
-from rankproof.collectives.evidence import Halt, Sighting, Trial
+from rankproof.collectives.evidence import Halt, Observation, Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.results import SweepFinding
 from rankproof.collectives.tokens import Replay, encode
 from rankproof.collectives.verdict.pictures import draw_pictures
+from rankproof.model.cases import DTYPES, OPS, ROOTED_OPS, Case
+from rankproof.model.sweep import Library, SweepFinding
 from rankproof.units import KIB, MIB, Spans, exact_size, members, name_ranks, plural
 
 _MOST_REPLAYED_CALLS, _MOST_REPLAYED_BYTES = 50_000, 4096 * MIB
@@ -39,18 +38,18 @@ def name_case(case: Case) -> str:
 
 def describe_cause(cause: Cause, setting: Setting) -> SweepFinding:
     exhibit, reading = cause.exhibit, cause.reading
-    case, sighting = exhibit.failure.case, exhibit.sighting
+    case, observation = exhibit.failure.case, exhibit.observation
     ops = tuple(op for op in OPS if any(each.case.op == op for each in cause.failures))
     dtypes = tuple(name for name in DTYPES if any(each.case.dtype == name for each in cause.failures))
     token = _token(cause.replay(), setting)
-    first, *more = reading.text.split("\n") if reading else [_unexplained(sighting)]
+    first, *more = reading.text.split("\n") if reading else [_unexplained(observation)]
     return SweepFinding(
         kind=cause.kind,
         title=f"{name_case(case)}  {plural(setting.ranks, 'rank')}",
-        summary=f"rank {sighting.rank}, {first}",
+        summary=f"rank {observation.rank}, {first}",
         details=(
             *more,
-            *_evidence(sighting),
+            *_evidence(observation),
             *(cause.shape.lines if cause.shape else ()),
             *(cause.blame.lines if cause.blame else ()),
             _extent(cause, ops, dtypes, setting),
@@ -65,11 +64,11 @@ def describe_cause(cause: Cause, setting: Setting) -> SweepFinding:
         cases=len(cause.failures),
         ops=ops,
         dtypes=dtypes,
-        ranges=sighting.ranges,
-        examples=sighting.examples,
+        ranges=observation.ranges,
+        examples=observation.examples,
         particulars={
-            "rank": sighting.rank,
-            "serial": sighting.serial,
+            "rank": observation.rank,
+            "serial": observation.serial,
             **(reading.particulars if reading else {}),
             **(cause.shape.facts if cause.shape else {}),
         },
@@ -131,22 +130,21 @@ def _token(trials: tuple[Trial, ...], setting: Setting) -> str:
     return encode(Replay(options.backend, setting.ranks, (*before, last), settings))
 
 
-def _unexplained(sighting: Sighting) -> str:
-    if not sighting.total:
+def _unexplained(observation: Observation) -> str:
+    if not observation.total:
         return "the output is wrong, and no time was left to examine it"
-    verb = "is" if sighting.wrong == 1 else "are"
-    return (
-        f"{sighting.wrong:,} of {plural(sighting.total, 'element')} {verb} wrong, and no known fault gives these bytes"
-    )
+    verb = "is" if observation.wrong == 1 else "are"
+    elements = f"{observation.wrong:,} of {plural(observation.total, 'element')}"
+    return f"{elements} {verb} wrong, and no known fault gives these bytes"
 
 
-def _evidence(sighting: Sighting) -> Iterator[str]:
-    if sighting.ranges:
-        shown = sighting.ranges[:4]
-        more = ", ..." if sum(stop - start for start, stop in shown) < sighting.wrong else ""
-        share = f"{sighting.wrong:,} of {plural(sighting.total, 'element')}"
-        yield f"wrong in the {sighting.buffer}: {share} ({_spans(shown)}{more})"
-        yield "; ".join(f"[{each.index}] is {each.actual}, not {each.expected}" for each in sighting.examples)
+def _evidence(observation: Observation) -> Iterator[str]:
+    if observation.ranges:
+        shown = observation.ranges[:4]
+        more = ", ..." if sum(stop - start for start, stop in shown) < observation.wrong else ""
+        share = f"{observation.wrong:,} of {plural(observation.total, 'element')}"
+        yield f"wrong in the {observation.buffer}: {share} ({_spans(shown)}{more})"
+        yield "; ".join(f"[{each.index}] is {each.actual}, not {each.expected}" for each in observation.examples)
 
 
 def _spans(spans: Spans) -> str:
@@ -159,8 +157,8 @@ def _extent(cause: Cause, ops: tuple[str, ...], dtypes: tuple[str, ...], setting
     who = roster.name(ranks) if roster and several_hosts else name_ranks(ranks)
     types = ", ".join(dtypes) if len(dtypes) <= 4 else f"{len(dtypes)} dtypes"
     calls = "every op" if len(ops) == len(OPS) else ", ".join(ops)
-    examined = [each for each in cause.failures if each.sightings]
-    fitting = sum(any(Witness(each, seen).reading(cause.kind) for seen in each.sightings) for each in examined)
+    examined = [each for each in cause.failures if each.observations]
+    fitting = sum(any(Witness(each, seen).reading(cause.kind) for seen in each.observations) for each in examined)
     partly = cause.kind not in (UNEXPLAINED, "error") and 0 < fitting < len(cause.failures)
     basis = f"; {fitting:,} of {len(examined):,} examined fit this kind" if partly else ""
     return f"seen by {who} in {plural(len(cause.failures), 'case')} ({calls}; {types}){basis}"

@@ -9,12 +9,11 @@ from importlib.resources import files
 
 import msgspec
 
-from rankproof.backends.protocol import Library
-from rankproof.cases import Case
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.results import SweepFinding, SweepReport
-from rankproof.findings import Verdict
+from rankproof.model.cases import Case
+from rankproof.model.report import Verdict
+from rankproof.model.sweep import Library, SweepFinding, SweepReport
 from rankproof.units import plural
 
 _HALTS = ("hang", "crash", "error")

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rankproof.cases import Case
 from rankproof.collectives.diagnose.causes import UNEXPLAINED, Witness
-from rankproof.collectives.evidence import Piece, Sighting
-from rankproof.collectives.meaning import flows
-from rankproof.collectives.results import Picture
+from rankproof.collectives.evidence import Observation
+from rankproof.model.cases import Case
+from rankproof.model.meaning import flows
+from rankproof.model.sweep import Picture, Piece
 from rankproof.units import members
 
 _MOST_RANKS = 12
@@ -19,37 +19,39 @@ def draw_pictures(exhibit: Witness, kind: str, world: int) -> tuple[Picture, ...
     failure, case = exhibit.failure, exhibit.failure.case
     if kind == "overrun" and (stray := exhibit.reading(kind)) and stray.pieces:
         # The buffer, then the stray bytes, which lie outside it or between its elements.
-        return (Picture(exhibit.sighting.rank, str(stray.particulars["buffer"]), stray.pieces[0].stop, stray.pieces),)
-    by_nearness = sorted(failure.sightings, key=lambda each: -abs(each.serial - exhibit.sighting.serial))
-    sightings = {each.rank: each for each in (*by_nearness, exhibit.sighting) if each.total}
+        return (
+            Picture(exhibit.observation.rank, str(stray.particulars["buffer"]), stray.pieces[0].stop, stray.pieces),
+        )
+    by_nearness = sorted(failure.observations, key=lambda each: -abs(each.serial - exhibit.observation.serial))
+    observations = {each.rank: each for each in (*by_nearness, exhibit.observation) if each.total}
     failed = set(members(failure.ranks))
-    right = [rank for rank in case.group or range(world) if rank not in failed] if sightings else []
+    right = [rank for rank in case.group or range(world) if rank not in failed] if observations else []
     pictures = (
-        _draw(case, world, rank, _wrong_pieces(Witness(failure, sightings[rank]), kind), sightings[rank])
-        if rank in sightings
+        _draw(case, world, rank, _wrong_pieces(Witness(failure, observations[rank]), kind), observations[rank])
+        if rank in observations
         else _draw(case, world, rank, [], None)
-        for rank in sorted([*sightings, *right][:_MOST_RANKS])
+        for rank in sorted([*observations, *right][:_MOST_RANKS])
     )
     return tuple(picture for picture in pictures if picture.length)
 
 
 def _wrong_pieces(witness: Witness, kind: str) -> list[Piece]:
-    sighting, size = witness.sighting, witness.failure.case.itemsize
-    reading = witness.reading(kind) or next(iter(sighting.readings), None)
+    observation, size = witness.observation, witness.failure.case.itemsize
+    reading = witness.reading(kind) or next(iter(observation.explanations), None)
     if reading is not None and reading.pieces:
         return list(reading.pieces)
-    pieces = [Piece(start * size, stop * size, UNEXPLAINED, "wrong") for start, stop in sighting.ranges]
-    if sum(stop - start for start, stop in sighting.ranges) < sighting.wrong:
-        pieces[-1] = replace(pieces[-1], stop=sighting.total * size, text="wrong in places")
+    pieces = [Piece(start * size, stop * size, UNEXPLAINED, "wrong") for start, stop in observation.ranges]
+    if sum(stop - start for start, stop in observation.ranges) < observation.wrong:
+        pieces[-1] = replace(pieces[-1], stop=observation.total * size, text="wrong in places")
     return pieces
 
 
-def _draw(case: Case, world: int, rank: int, wrong: list[Piece], sighting: Sighting | None) -> Picture:
+def _draw(case: Case, world: int, rank: int, wrong: list[Piece], observation: Observation | None) -> Picture:
     size = case.itemsize
     incoming = flows(case, case.group_size(world), case.place_of(rank) or 0)
-    length = sighting.total * size if sighting else sum(flow.count for flow in incoming) * size
+    length = observation.total * size if observation else sum(flow.count for flow in incoming) * size
     regions = [Piece(0, length, "right", "right")]
-    if len(incoming) <= _MOST_REGIONS and (sighting is None or sighting.buffer == "output"):
+    if len(incoming) <= _MOST_REGIONS and (observation is None or observation.buffer == "output"):
         sources = [None if flow.source is None else case.world_rank(flow.source) for flow in incoming]
         regions = [
             Piece(flow.at * size, (flow.at + flow.count) * size, "right", "right", source, flow.start * size)
@@ -59,7 +61,9 @@ def _draw(case: Case, world: int, rank: int, wrong: list[Piece], sighting: Sight
     for piece in wrong:
         pieces += [*_between(regions, at, piece.start), piece]
         at = piece.stop
-    return Picture(rank, sighting.buffer if sighting else "output", length, (*pieces, *_between(regions, at, length)))
+    return Picture(
+        rank, observation.buffer if observation else "output", length, (*pieces, *_between(regions, at, length))
+    )
 
 
 def _between(regions: list[Piece], start: int, stop: int) -> Iterator[Piece]:

@@ -13,8 +13,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, Protocol, TypeVar
 
 from rankproof.contracts.contract import Args
-from rankproof.errors import RankproofError
-from rankproof.internal_errors import InternalError
+from rankproof.errors import InternalError, RankproofError
 
 IMPORT_SECONDS = 120
 """How long a module may take to load. A call that is importing something gets as long again."""

@@ -16,8 +16,7 @@ import psutil
 from rankproof.contracts.calling.outcome import IMPORT_SECONDS, CallerError, Outcome
 from rankproof.contracts.calling.worker import ENTERING, IMPORTING, READY
 from rankproof.contracts.contract import Args
-from rankproof.errors import UsageError
-from rankproof.internal_errors import InternalError, describe_internal_error
+from rankproof.errors import InternalError, UsageError, describe_internal_error
 from rankproof.units import GIB, rough_size
 
 _MOST_GROWTH = 2 * GIB

@@ -11,7 +11,7 @@ from typing import Any
 
 from rankproof.contracts.calling.outcome import IMPORT_SECONDS, CallerError, Outcome, observe
 from rankproof.contracts.contract import Args
-from rankproof.internal_errors import describe_internal_error
+from rankproof.errors import describe_internal_error
 
 
 class ThreadCaller:

@@ -20,8 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from rankproof.contracts.calling.outcome import IMPORT_SECONDS, describe, locate, observe
-from rankproof.errors import UsageError
-from rankproof.internal_errors import describe_internal_error
+from rankproof.errors import UsageError, describe_internal_error
 
 ENTERING, IMPORTING, READY = "entering", "importing", "ready"
 

@@ -7,8 +7,10 @@ import numpy as np
 from rankproof.gradients.checks.shares import compare
 from rankproof.gradients.checks.steps import Step, at_stage, norm
 from rankproof.gradients.checks.weights import Weighing
-from rankproof.gradients.checks.words import distinct, some
-from rankproof.gradients.results import GradFinding, Outcome, not_applied
+from rankproof.gradients.checks.words import distinct
+from rankproof.gradients.results import Outcome, not_applied
+from rankproof.model.grad import GradFinding
+from rankproof.text import some
 from rankproof.units import plural
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rankproof.gradients.checks.matching import Matched, Mismatch, Wait
 from rankproof.gradients.records import Call, Halt, Trace
-from rankproof.gradients.results import GradFinding, Outcome, not_applied
+from rankproof.gradients.results import Outcome, not_applied
+from rankproof.model.grad import GradFinding
 from rankproof.units import name_ranks, plural
 
 _NEARBY = 16

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from rankproof.findings import Counts, Verdict
 from rankproof.gradients.checks import replay
 from rankproof.gradients.checks.clipping import check_clipping
 from rankproof.gradients.checks.collectives import check_collectives
@@ -17,7 +16,9 @@ from rankproof.gradients.checks.tables import tabulate, worst_steps
 from rankproof.gradients.checks.weights import Weighing, check_weights, weigh
 from rankproof.gradients.options import Options
 from rankproof.gradients.records import ESSENTIAL, Fault, Halt, Trace
-from rankproof.gradients.results import Check, GradFinding, GradReport, Outcome, not_applied
+from rankproof.gradients.results import Outcome, not_applied
+from rankproof.model.grad import Check, GradFinding, GradReport
+from rankproof.model.report import Counts, Verdict
 from rankproof.units import name_ranks, plural
 
 Replayer = Callable[[Sequence[int]], Trace]

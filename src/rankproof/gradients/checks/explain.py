@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from rankproof.gradients.checks.shares import System
 from rankproof.gradients.checks.steps import Run, at_stage
 from rankproof.gradients.checks.tokens import Counted, Reading
-from rankproof.gradients.checks.words import distinct, percent, some
-from rankproof.gradients.results import GradFinding, Parameter
+from rankproof.gradients.checks.words import distinct, percent
+from rankproof.model.grad import GradFinding, Parameter
+from rankproof.text import some
 from rankproof.units import name_ranks, plural
 
 _MEAN_OF_MEANS = (

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from rankproof.findings import Counts
 from rankproof.gradients.checks.tables import tabulate
 from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.options import Options
 from rankproof.gradients.records import Fault, Watcher
-from rankproof.gradients.results import Check, GradReport, Outcome
+from rankproof.gradients.results import Outcome
+from rankproof.model.grad import Check, GradReport
+from rankproof.model.report import Counts
 from rankproof.units import plural
 
 _CHECKS = ("collectives", "names", "replicas", "weights", "clipping", "replay", "samples")

@@ -5,9 +5,11 @@ from itertools import zip_longest
 
 from rankproof.gradients.checks.matching import Matched
 from rankproof.gradients.checks.steps import Run
-from rankproof.gradients.checks.words import distinct, some
+from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.records import Call
-from rankproof.gradients.results import GradFinding, Outcome, not_applied
+from rankproof.gradients.results import Outcome, not_applied
+from rankproof.model.grad import GradFinding
+from rankproof.text import some
 from rankproof.units import plural
 
 _SAME_ORDER = "repair: build the modules in one order on every rank; iterating over a set is the usual cause"

@@ -12,9 +12,11 @@ import numpy as np
 from rankproof.gradients.checks.shares import compare
 from rankproof.gradients.checks.steps import Held, Run, cluster, line_up, norm
 from rankproof.gradients.checks.weights import Weighing, weigh
-from rankproof.gradients.checks.words import distinct, percent, some
+from rankproof.gradients.checks.words import distinct, percent
 from rankproof.gradients.records import FLOAT32_EPS, Trace, Vector
-from rankproof.gradients.results import GradFinding, Outcome, Parameter, not_applied
+from rankproof.gradients.results import Outcome, not_applied
+from rankproof.model.grad import GradFinding, Parameter
+from rankproof.text import some
 from rankproof.units import plural
 
 _GATHER = "use a differentiable gather, such as `torch.distributed.nn.all_gather`"

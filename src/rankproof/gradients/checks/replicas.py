@@ -7,8 +7,10 @@ import numpy as np
 
 from rankproof.gradients.checks.shares import compare, fit, systems
 from rankproof.gradients.checks.steps import Held, Run, Stage, Step, at_stage, gap
-from rankproof.gradients.checks.words import distinct, percent, some
-from rankproof.gradients.results import GradFinding, Outcome, not_applied
+from rankproof.gradients.checks.words import distinct, percent
+from rankproof.gradients.results import Outcome, not_applied
+from rankproof.model.grad import GradFinding
+from rankproof.text import some
 from rankproof.units import name_ranks, plural
 
 _DDP_CAUSES = {

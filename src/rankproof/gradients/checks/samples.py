@@ -7,9 +7,11 @@ import numpy as np
 
 from rankproof.gradients.checks.steps import Run, cluster
 from rankproof.gradients.checks.weights import Weighing
-from rankproof.gradients.checks.words import distinct, some
+from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.records import Epoch
-from rankproof.gradients.results import GradFinding, Outcome, not_applied
+from rankproof.gradients.results import Outcome, not_applied
+from rankproof.model.grad import GradFinding
+from rankproof.text import some
 from rankproof.units import name_ranks, plural
 
 

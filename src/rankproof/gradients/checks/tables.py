@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from rankproof.findings import Table
-from rankproof.gradients.results import Check, Parameter, Weight
+from rankproof.model.grad import Check, Parameter, Weight
+from rankproof.model.report import Table
 
 
 def _error(parameter: Parameter) -> float:

@@ -10,8 +10,9 @@ from rankproof.gradients.checks import explain
 from rankproof.gradients.checks.shares import Fit, System, compare, fit, solve, systems, targets
 from rankproof.gradients.checks.steps import Run, Stage, at_stage, gap, norm
 from rankproof.gradients.checks.tokens import Reading, read
-from rankproof.gradients.checks.words import some
-from rankproof.gradients.results import GradFinding, Outcome, Parameter, Weight, not_applied
+from rankproof.gradients.results import Outcome, not_applied
+from rankproof.model.grad import GradFinding, Parameter, Weight
+from rankproof.text import some
 from rankproof.units import plural
 
 _NOT_A_SUM = "the gradient is not a weighted sum of the backward passes' gradients: the script transforms it"

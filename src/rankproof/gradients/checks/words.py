@@ -1,10 +1,6 @@
 """Phrases that several findings share."""
 
-from collections.abc import Iterable, Sequence
-
-
-def some(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+from collections.abc import Iterable
 
 
 def percent(fraction: float) -> str:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rankproof.backends.torch_store import meet, open_store
-from rankproof.findings import EXIT_STATUS
+from rankproof.backends.torch.store import meet, open_store
 from rankproof.gradients.job.forks import Fork
+from rankproof.model.report import EXIT_STATUS
 
 _CHUNK = 1 << 22
 _PAUSE = 0.05

@@ -17,10 +17,10 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._python_dispatch import _disable_current_modes
 
+from rankproof.errors import first_line
 from rankproof.gradients.watch.blame import Guard, delegate
 from rankproof.gradients.watch.census import Census
 from rankproof.gradients.watch.sketch import checksum, is_dense, is_dtensor, is_whole, local, locate, tensors_in, unseen
-from rankproof.internal_errors import first_line
 
 _MOST_BATCH_BYTES = 1 << 30
 _CPU = torch.device("cpu")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from xml.etree.ElementTree import Element
 
-from rankproof.findings import Table
+from rankproof.model.report import Table
 from rankproof.report.markup import Content, tag
 from rankproof.report.stored import Document
 from rankproof.units import plural

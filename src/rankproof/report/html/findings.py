@@ -5,7 +5,7 @@ from dataclasses import fields
 from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
-from rankproof.findings import Finding
+from rankproof.model.report import Finding
 from rankproof.report.html.fields import draw_other_fields
 from rankproof.report.html.pictures import draw_pictures, draw_ranks
 from rankproof.report.markup import tag

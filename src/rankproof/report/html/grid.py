@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from rankproof.collectives.results import Cell
+from rankproof.model.sweep import Cell
 from rankproof.report.markup import tag
 from rankproof.units import GIB, KIB, MIB, rough_size
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median_high
 from xml.etree.ElementTree import Element
 
-from rankproof.collectives.blame.results import Link
+from rankproof.model.sweep import Link
 from rankproof.report.markup import tag
 from rankproof.units import Spans, plural, rough_size
 

@@ -5,7 +5,7 @@ from dataclasses import fields
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
-from rankproof.findings import Report
+from rankproof.model.report import Report
 from rankproof.report.html.fields import draw_other_fields, draw_table
 from rankproof.report.html.findings import draw_findings
 from rankproof.report.html.gradients import draw_parameters, draw_weights

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from xml.etree.ElementTree import Element
 
-from rankproof.cases import DTYPES, REDUCING_OPS
-from rankproof.collectives.evidence import Piece
-from rankproof.collectives.results import Picture
+from rankproof.model.cases import DTYPES, REDUCING_OPS
+from rankproof.model.sweep import Picture, Piece
 from rankproof.report.markup import tag
 from rankproof.report.stored import SweepEvidence
 from rankproof.units import name_ranks, plural

@@ -1,0 +1,183 @@
+"""mlx.distributed, over its TCP ring, MPI, or JACCL's mesh or ring."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+import mlx.core as mx
+import numpy as np
+
+from rankproof.backends.mlx.capabilities import ALL_REDUCE, MlxCapabilities
+from rankproof.backends.mlx.rendezvous import JACCL_CHECKS, await_mlx_ranks
+from rankproof.backends.mlx.transport import select_transport
+from rankproof.backends.protocol import Mailbox, Request, View, check_result, in_library, neighbours, sends_first
+from rankproof.errors import UsageError, first_line
+from rankproof.model.cases import Case
+from rankproof.model.sweep import Library
+
+# So much of the arena before a view goes into its array, so that the view keeps its offset.
+_PAGE = 4096
+
+
+def _dtype(name: str) -> Any:
+    return getattr(mx, "bool_" if name == "bool" else name)
+
+
+class MlxBackend(MlxCapabilities):
+    device = "host"
+    errors: tuple[type[Exception], ...] = (RuntimeError, OSError)
+    connects_lazily = False
+
+    def __init__(self, name: str, group: Any) -> None:
+        super().__init__(name, group.size())
+        self._groups: dict[tuple[int, ...] | None, Any] = {None: group}
+        self._stream: Any = None
+        self._producer = mx.default_stream(mx.default_device())
+        self.rank: int = group.rank()
+        self.libraries = (Library(name.replace("mlx-", "MLX "), mx.__version__),)
+        self.facts = {"inputs from": self._producer.device.type.name}
+
+    def enter_group(self, group: tuple[int, ...]) -> None:
+        if self._splits and group not in self._groups:
+            member = self.rank in group
+            key = group.index(self.rank) if member else 0
+            with in_library:
+                self._groups[group] = self._groups[None].split(int(member), key)
+
+    def release_groups(self) -> None:
+        """MLX has no call that frees a group."""
+
+    @contextmanager
+    def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
+        case = requests[0].case
+        keywords = {"group": self._groups[case.group if self._splits else None]}
+        if case.mode == "own-stream":
+            keywords["stream"] = self._stream = self._stream or mx.new_stream(mx.cpu)
+        if case.op == "send_recv":
+            place = case.place_of(self.rank) or 0
+            to, origin = neighbours(case, place, case.group_size(self.size))
+            # Without subgroups a pair of ranks can still talk, by their world ranks.
+            peers = (to, origin) if self._splits else (case.world_rank(to), case.world_rank(origin))
+            collective: Callable[[Any], Any] = partial(_send_recv, case, *peers, keywords)
+        else:
+            name = {"all_gather": "all_gather", "reduce_scatter": "sum_scatter"}.get(case.op)
+            function = getattr(mx.distributed, name or ALL_REDUCE[case.reduce or ""])
+            collective = _transformed(case.api, lambda x: function(x, **keywords))
+
+        def call() -> None:
+            # These transports run on the CPU, and Metal has no float64.
+            with mx.stream(mx.cpu):
+                _call(requests, collective, self._producer)
+
+        yield call
+
+    def is_refusal(self, case: Case, error: Exception) -> bool:
+        return "not supported" in str(error) or "not yet implemented" in str(error)
+
+    def still_runs(self, case: Case) -> bool:
+        return True
+
+    def mailbox(self) -> Mailbox | None:
+        return None
+
+    def close(self) -> None:
+        """MLX has no call that leaves a group."""
+
+    def abort(self, status: int) -> NoReturn:
+        os._exit(status)
+
+
+def _call(requests: Sequence[Request], collective: Callable[[Any], Any], producer: Any) -> None:
+    case = requests[0].case
+    sources = [request.source for request in requests if request.source is not None]
+    blocks = [_produce(_block(source), producer) for source in sources]
+    if not case.in_place:
+        # MLX allocates the outputs, and its cache hands back what was freed last. The targets hold poison.
+        mx.eval([_to_mlx(request.target) for request in requests if request.target is not None])
+    inputs = [_view_of(block, source) for block, source in zip(blocks, sources, strict=True)]
+    with in_library:
+        results = [collective(array) for array in inputs]
+    inputs.clear()
+    if case.in_place:
+        blocks.clear()  # MLX reduces into an input that nothing else refers to.
+    _evaluate(case, results)
+    for request, result in zip(requests, results, strict=True):
+        assert request.target is not None
+        _from_mlx(result, request.target)
+    for block, source in zip(blocks, sources, strict=False):
+        _from_mlx(block, _block(source))
+
+
+def _evaluate(case: Case, arrays: list[Any]) -> None:
+    with in_library:
+        if case.mode == "non-blocking":
+            mx.async_eval(arrays)
+        mx.eval(arrays)
+
+
+def _send_recv(case: Case, to: int, origin: int, keywords: dict[str, Any], source: Any) -> Any:
+    sent = mx.distributed.send(source, to, **keywords)
+    received = mx.distributed.recv_like(source, origin, **keywords)
+    for step in (sent, received) if sends_first(keywords["group"].rank(), to) else (received, sent):
+        _evaluate(case, [step])
+    return received
+
+
+def _transformed(api: str, collective: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    if api == "vmap":
+        return lambda x: mx.vmap(collective)(mx.stack([mx.zeros_like(x), x]))[1]
+    if api == "jvp":
+        return lambda x: mx.jvp(collective, [mx.zeros_like(x)], [x])[1][0]
+    compiled: Callable[[Any], Any] = mx.compile(collective) if api == "compile" else collective
+    return compiled
+
+
+def _block(view: View) -> View:
+    """The run of memory that a view lies in."""
+    before = view.at % _PAGE
+    return View(view.arena, view.at - before, view.dtype, ((before + view.span) // view.dtype.size,), (1,))
+
+
+def _view_of(block: Any, view: View) -> Any:
+    offset = view.at % _PAGE // view.dtype.size
+    return block if (offset, view.strides) == (0, (1,)) else mx.as_strided(block, view.shape, view.strides, offset)
+
+
+def _bits(view: View) -> Any:
+    """As unsigned integers: numpy has no bfloat16 that MLX knows, and float64 would be narrowed."""
+    return mx.array(view.numpy().view(f"u{view.dtype.size}"))
+
+
+def _produce(view: View, stream: Any) -> Any:
+    """The view's values, as the result of a kernel on this stream that has not run yet.
+
+    On a Mac that is the GPU's stream, so the collective must wait at the fence between the GPU and the CPU, as it does
+    in a real job. Evaluating the input first would skip the fence.
+    """
+    return mx.view(mx.bitwise_xor(_bits(view), 0, stream=stream), _dtype(view.dtype.name))
+
+
+def _to_mlx(view: View) -> Any:
+    array = mx.view(_bits(view), _dtype(view.dtype.name))
+    mx.eval(array)
+    return array
+
+
+def _from_mlx(array: Any, view: View) -> None:
+    check_result("MLX", array.size, view.count, array.dtype, _dtype(view.dtype.name))
+    bits = np.asarray(mx.view(array, getattr(mx, f"uint{8 * view.dtype.size}")))
+    view.numpy().view(bits.dtype)[...] = bits.reshape(view.shape)
+
+
+def connect(name: str, timeout: float, device: str | None, arrival: float | None = None) -> MlxBackend:
+    transport = select_transport(name, os.environ)
+    if arrival is not None:
+        await_mlx_ranks(name, arrival)
+    try:
+        group = mx.distributed.init(strict=True, backend=transport)
+    except (RuntimeError, ValueError) as error:
+        failure = f"MLX could not start its {transport} back end: {first_line(error)}"
+        raise UsageError("\n  ".join((failure, *JACCL_CHECKS)) if transport == "jaccl" else failure) from error
+    return MlxBackend(name, group)

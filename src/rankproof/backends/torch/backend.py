@@ -1,0 +1,142 @@
+"""torch.distributed."""
+
+import inspect
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from rankproof.backends.protocol import ONE_GPU_PER_RANK, LibraryError, Mailbox, Request, in_library
+from rankproof.backends.torch.calls import functional_collectives, make_calls, prepare_call
+from rankproof.backends.torch.capabilities import TorchCapabilities
+from rankproof.backends.torch.device import adopt_device, choose_device, device_is_full, gpu_facts, libraries_by_device
+from rankproof.backends.torch.store import StoreMailbox, meet, open_store
+from rankproof.errors import UsageError
+from rankproof.model.cases import Case
+from rankproof.model.sweep import Library
+
+_REFUSAL = re.compile(
+    r"invalid scalar type|not support|unsupported|cannot use reduceop|not implemented|(must|to) be contiguous"
+    r"|unconvertible nccl type|no algorithm/protocol available",
+    re.IGNORECASE,
+)
+# Seen only where torch gives no UUID, by which the roster would have told.
+_SHARED_GPU = re.compile(r"duplicate gpu detected|multiple ranks are using the same gpu", re.IGNORECASE)
+_REORDERS = "sort_ranks" in inspect.signature(dist.new_group).parameters
+
+
+class TorchBackend(TorchCapabilities):
+    errors: tuple[type[Exception], ...] = (RuntimeError, OSError)
+
+    def __init__(
+        self, name: str, device: str, *, owns_group: bool, timeout: float, arrival: float, session: str | None = None
+    ) -> None:
+        """`session` is what `meet` returned, if the ranks have met already."""
+        super().__init__(name, dist.get_world_size(), on_gpu=device.startswith("cuda"), reorders_groups=_REORDERS)
+        self.device = device
+        self.rank: int = dist.get_rank()
+        self.connects_lazily = name == "nccl"
+        self.facts = gpu_facts(device) if name == "nccl" else {}
+        carrier = libraries_by_device()["cuda" if self._on_gpu else "cpu"]
+        self.libraries: tuple[Library, ...] = (Library(f"torch {carrier}", str(torch.__version__)),)
+        if name == "nccl":
+            self.libraries += (Library("NCCL", ".".join(map(str, torch.cuda.nccl.version()))),)
+        self._owns_group, self._timeout = owns_group, timedelta(seconds=timeout)
+        self._arrival, self._session = arrival, session
+        self._groups: dict[tuple[int, ...], Any] = {}
+
+    def why_unsupported(self, case: Case) -> str | None:
+        if case.api == "functional" and functional_collectives() is None:
+            return "no functional collectives"
+        return super().why_unsupported(case)
+
+    def enter_group(self, group: tuple[int, ...]) -> None:
+        if group not in self._groups:
+            order = {} if list(group) == sorted(group) else {"sort_ranks": False}
+            with in_library:
+                self._groups[group] = dist.new_group(list(group), timeout=self._timeout, **order)
+
+    def release_groups(self) -> None:
+        for group, handle in self._groups.items():
+            if self.rank in group:
+                with in_library:
+                    dist.destroy_process_group(handle)
+        self._groups.clear()
+
+    def bind(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], None]]:
+        # Not on entering the context, where an error in making the views would be taken for the library's.
+        starts = [prepare_call(request, self._group_of(request.case)) for request in requests]
+
+        def call() -> None:
+            try:
+                make_calls(starts, requests[0].case.mode)
+                if self._on_gpu:
+                    with in_library:
+                        torch.cuda.synchronize(self.device)  # Or a hang would show in our check, and not in the call.
+            except LibraryError as error:
+                if isinstance(error.cause, torch.cuda.OutOfMemoryError):
+                    raise device_is_full(self.device, error.cause) from error
+                if _SHARED_GPU.search(str(error.cause)):
+                    raise UsageError(f"NCCL found two ranks on one GPU. {ONE_GPU_PER_RANK}") from error
+                raise
+
+        return nullcontext(call)
+
+    def is_refusal(self, case: Case, error: Exception) -> bool:
+        return _REFUSAL.search(str(error)) is not None
+
+    def still_runs(self, case: Case) -> bool:
+        """An exception may leave NCCL's group open, and then it queues every later call and never launches one."""
+        if self._name != "nccl":
+            return True
+        total = torch.ones(1, dtype=torch.int32, device=self.device)
+        try:
+            dist.all_reduce(total, group=self._group_of(case))
+            return bool(total.item() == case.group_size(self.size))
+        except RuntimeError as error:
+            # NCCL chooses an algorithm as it launches, so to be told that none suits is proof enough.
+            return self.is_refusal(case, error)
+
+    def mailbox(self) -> Mailbox | None:
+        store = dist.distributed_c10d._get_default_store()
+        self._session = self._session or meet(store, self.rank, self.size, self._arrival)
+        return StoreMailbox(store, self._session, self.rank)
+
+    def close(self) -> None:
+        if self._owns_group:
+            dist.destroy_process_group()
+        else:
+            self.release_groups()
+
+    def abort(self, status: int) -> NoReturn:
+        os._exit(status)
+
+    def _group_of(self, case: Case) -> Any:
+        return None if case.group is None else self._groups[case.group]
+
+
+def connect(name: str, timeout: float, device: str | None, arrival: float | None = None) -> TorchBackend:
+    arrival = arrival or timeout
+    if dist.is_initialized():
+        name, place = adopt_device(device)
+        return TorchBackend(name, place, owns_group=False, timeout=timeout, arrival=arrival)
+    place = choose_device(name, device, set_current=True)
+    try:
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    except (KeyError, ValueError) as error:
+        raise UsageError("torch needs RANK and WORLD_SIZE: set them, or start the job with torchrun") from error
+    session = None
+    if path := os.environ.get("RANKPROOF_TORCH_STORE"):
+        store = dist.FileStore(path, size)
+    else:
+        store = open_store(rank, size, arrival)
+        session = meet(store, rank, size, arrival)
+        store = dist.PrefixStore(f"{session}/group", store)
+    store.set_timeout(timedelta(seconds=timeout))
+    dist.init_process_group(name, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
+    return TorchBackend(name, place, owns_group=True, timeout=timeout, arrival=arrival, session=session)

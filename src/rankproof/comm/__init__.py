@@ -1,0 +1,1 @@
+"""Small messages between ranks, over transports that may themselves be broken."""

@@ -1,0 +1,104 @@
+"""Recognises the launcher that started this process, from the variables that each one sets."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rankproof.backends.mlx.transport import launched_transport
+from rankproof.errors import UsageError
+from rankproof.units import plural
+
+# Slurm numbers its batch, extern and interactive steps from here; none of them is a rank of a job.
+_SLURM_SPECIAL_STEP = 0xFFFFFFF0
+_LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+_LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str
+    backend: str
+    """What `auto` means under it."""
+    rank: int
+    size: int | None
+    local_size: int = 1
+    variables: tuple[str, ...] = ()
+    """Those by which it was recognised, as NAME=value."""
+
+    @property
+    def how_to_leave(self) -> str:
+        """For a user who meant -n to launch ranks here, in an environment that looks like a job's."""
+        if not self.variables:
+            return f"{self.name} has started already"
+        unset = "them" if len(self.variables) > 1 else "it"
+        return f"{' and '.join(self.variables)} made this process join a job; unset {unset} to launch ranks here"
+
+    def contradiction(self, asked: int | None, size: int | None) -> str | None:
+        """What to say if -n asks for another number of ranks than the job's `size`."""
+        if asked is None or size is None or asked == size:
+            return None
+        return f"-n is {asked}, but {self.name} started {plural(size, 'rank')}: leave -n out ({self.how_to_leave})"
+
+
+def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:
+    """The innermost launcher: torchrun and mpiexec are often started by srun, never the other way round."""
+
+    def launcher(name: str, backend: str, rank: Sequence[str], size: Sequence[str], local: int = 1) -> Launcher:
+        """`rank` and `size` are the variables that may hold them."""
+        used = filter(None, (_first_set(environ, names) for names in (rank, size)))
+        variables = tuple(f"{variable}={environ[variable]}" for variable in used)
+        found = Launcher(name, backend, _number(environ, rank) or 0, _number(environ, size), local, variables)
+        if found.size is not None and found.rank >= found.size:
+            raise UsageError(f"{' and '.join(variables)} contradict each other: ranks count from 0 to below the size")
+        return found
+
+    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+        return Launcher("jax.distributed", "jax", jax.process_index(), jax.process_count())
+    local = local_size(environ) or 1
+    if "RANK" in environ and "WORLD_SIZE" in environ:
+        return launcher("torchrun", "gloo", ["RANK"], ["WORLD_SIZE"], local)
+    if "MLX_RANK" in environ:
+        return launcher("mlx.launch", launched_transport(environ), ["MLX_RANK"], [])
+    if "OMPI_COMM_WORLD_RANK" in environ:
+        backend = "mlx-mpi" if "MLX_MPI_LIBNAME" in environ else "mpi"
+        return launcher("mpiexec", backend, ["OMPI_COMM_WORLD_RANK"], ["OMPI_COMM_WORLD_SIZE"], local)
+    step = environ.get("SLURM_STEP_ID", "")
+    in_srun = step.isdecimal() and int(step) < _SLURM_SPECIAL_STEP
+    if "PMI_RANK" in environ or "PMIX_RANK" in environ:
+        name = "srun" if in_srun and "MPI_LOCALNRANKS" not in environ else "mpiexec"
+        sizes = ["PMI_SIZE", "SLURM_STEP_NUM_TASKS"] if in_srun else ["PMI_SIZE"]
+        return launcher(name, "mpi", ["PMI_RANK", "PMIX_RANK"], sizes, local)
+    if in_srun and "SLURM_PROCID" in environ:
+        backend = "gloo" if "MASTER_ADDR" in environ else "mpi"
+        return launcher("srun", backend, ["SLURM_PROCID"], ["SLURM_STEP_NUM_TASKS"])
+    return None
+
+
+def local_rank() -> int | None:
+    """This rank's place among those of its host, if the launcher says."""
+    return _number(os.environ, _LOCAL_RANK)
+
+
+def local_size(environ: Mapping[str, str] = os.environ) -> int | None:
+    """How many ranks this host has, if the launcher says."""
+    return _number(environ, _LOCAL_SIZE)
+
+
+def _first_set(environ: Mapping[str, str], names: Sequence[str]) -> str | None:
+    return next((name for name in names if name in environ), None)
+
+
+def _number(environ: Mapping[str, str], names: Sequence[str]) -> int | None:
+    if (name := _first_set(environ, names)) is None:
+        return None
+    if not environ[name].strip().isdecimal():
+        raise UsageError(f"{name} is {environ[name]!r}, but a launcher sets it to a whole number")
+    return int(environ[name])
+
+
+def share_rank_with_torch(launcher: Launcher) -> None:
+    """torch reads only RANK and WORLD_SIZE, which mpiexec and srun do not set."""
+    if launcher.size is not None:
+        os.environ.setdefault("RANK", str(launcher.rank))
+        os.environ.setdefault("WORLD_SIZE", str(launcher.size))

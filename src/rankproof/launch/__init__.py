@@ -1,1 +1,0 @@
-"""Starting ranks on this machine, recognising a launcher's job, and passing results between ranks."""

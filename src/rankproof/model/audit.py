@@ -1,0 +1,35 @@
+"""What `audit`, `merge` and `seal` report."""
+
+from dataclasses import dataclass, replace
+
+from rankproof.model.report import Finding, Report
+from rankproof.text import some
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardFinding(Finding):
+    """`file` is relative to the checkpoint's folder, and `range` is a box of `tensor`, such as `[8:16, 0:48]`."""
+
+    file: str = ""
+    tensor: str = ""
+    range: str = ""
+
+    def costing(self, names: list[str], box: str = "") -> "ShardFinding":
+        """A finding about a whole file, told which tensors lie in it. `box` is the part of the first."""
+        lost = f"it should hold {some([names[0] + box, *names[1:]])}"
+        return replace(self, tensor=names[0], range=box, details=(lost, *self.details))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditReport(Report):
+    """`counts` counts tensors, and as failed also each finding that touches none."""
+
+    path: str
+    format: str
+    tensors: int
+    shards: int
+    files: int
+    bytes: int
+    sealed: bool
+    written: str | None = None
+    """The file that `merge` or `seal` made."""
