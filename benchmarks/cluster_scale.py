@@ -8,10 +8,11 @@ import msgspec
 
 import rankproof
 from rankproof.backends.catalog import is_installed, open_backend
+from rankproof.backends.launch import launch_ranks
 from rankproof.comm import exchange
 from rankproof.jobs.launchers import find_launcher
 from rankproof.jobs.lifeline import hold_lifeline
-from rankproof.jobs.local import LocalJob
+from rankproof.jobs.supervisor import Message, Printed, Supervisor
 
 FEW = {"sizes": "64", "dtypes": "int32", "ops": "all_reduce,all_gather"}
 MANY = FEW | {"sizes": "64,128,256,512,1024", "dtypes": "int32,float32,uint8,int64"}
@@ -37,12 +38,16 @@ def preflight_as_rank(backend, _):
 
 
 def launch(work, backend, ranks, plan=None):
-    with LocalJob(backend, ranks, [sys.executable, __file__, work, backend, json.dumps(plan)]) as job:
+    events = []
+    with Supervisor() as job:
+        launch_ranks(job, backend, ranks, [sys.executable, __file__, work, backend, json.dumps(plan)])
         while not job.finished:
-            job.watch(0.1)
-        if not (job.folder / "figures").exists():
-            sys.exit("\n".join(job.new_output()))
-        return json.loads((job.folder / "figures").read_text())
+            events += job.poll()
+        events += job.poll()
+    figures = [event.value for event in events if isinstance(event, Message) and event.rank == 0]
+    if not figures:
+        sys.exit("\n".join(event.text for event in events if isinstance(event, Printed)))
+    return figures[0]
 
 
 def main():
@@ -62,7 +67,4 @@ if __name__ == "__main__":
     if find_launcher() is None or len(sys.argv) == 1:
         main()
     else:
-        folder, rank = hold_lifeline()
-        figures = globals()[sys.argv[1]](*sys.argv[2:])
-        if rank == 0:
-            (folder / "figures").write_text(json.dumps(figures))
+        hold_lifeline().send(globals()[sys.argv[1]](*sys.argv[2:]))

@@ -16,7 +16,8 @@ from rankproof.collectives.roster import Roster, introduce
 from rankproof.collectives.sim.catalogue import read_fault
 from rankproof.collectives.sim.cluster import Cluster
 from rankproof.collectives.sim.runner import SimRunner
-from rankproof.comm.exchange import TreeExchange, wrap
+from rankproof.comm.exchange import TreeExchange
+from rankproof.comm.framing import wrap
 from rankproof.model.cases import Case
 from rankproof.report.saving import save_report
 from rankproof.units import members, rough_size

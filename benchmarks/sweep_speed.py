@@ -15,17 +15,16 @@ from statistics import median
 
 import numpy as np
 
-from rankproof.backends.catalog import is_installed, open_backend
+from rankproof.backends.catalog import is_installed, open_backend, traits_of
+from rankproof.backends.gathering import open_exchange
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.diagnose.wrong_call import WrongCall
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import read_joined
-from rankproof.collectives.run.heartbeat import PULSE_BYTES, Heartbeat
 from rankproof.collectives.run.memory import HostMemory
-from rankproof.collectives.run.rank import RankRunner
-from rankproof.comm.exchange import open_exchange
-from rankproof.jobs.commands import rank_commands
+from rankproof.collectives.run.rank import Monitor, RankRunner
+from rankproof.jobs.heartbeat import Heartbeat
 from rankproof.model.cases import Case
 from rankproof.units import MIB
 
@@ -53,7 +52,7 @@ def in_turn(rounds, *works):
 def on_two_ranks(backend, *arguments):
     """Runs this file as the ranks of a job, and returns what rank 0 prints."""
     with tempfile.TemporaryDirectory() as folder:
-        commands = rank_commands(backend, 2, [sys.executable, __file__, *arguments], Path(folder), {})
+        commands = traits_of(backend).local_commands(2, [sys.executable, __file__, *arguments], Path(folder))
         ranks = [subprocess.Popen(each.argv, env=each.environ, stdout=subprocess.PIPE) for each in commands]
         printed = [rank.communicate()[0] for rank in ranks]
         return json.loads(printed[0])
@@ -63,9 +62,7 @@ def as_rank_calls():
     from mpi4py import MPI
 
     backend = open_backend("mpi", 60)
-    runner = RankRunner(
-        backend, open_exchange(backend, backend.mailbox()), Heartbeat(bytearray(PULSE_BYTES)), Diagnoser(2, 30)
-    )
+    runner = RankRunner(backend, open_exchange(backend, backend.mailbox()), Monitor(Heartbeat(Trial)), Diagnoser(2, 30))
     serials, results = iter(range(0, 10**9, 10**5)), []
     for case, calls in ((LARGE, 10), (SMALL, 10_000)):
         source, target = np.ones(case.count, np.float32), np.ones(case.count, np.float32)

@@ -13,7 +13,7 @@ import rankproof
 from rankproof import UsageError, distributed
 from rankproof.aggregate import CoverError, WorkerError
 from rankproof.backends.catalog import open_backend
-from rankproof.jobs.lifeline import hold_lifeline
+from rankproof.jobs.lifeline import hold_lifeline, own_rank
 
 NOISE = np.random.default_rng(0).normal(size=(3, 2000))
 ROWS = [
@@ -66,7 +66,7 @@ def check(group, rank):
 
 
 def main(name):
-    folder, rank = hold_lifeline()
+    lifeline, rank = hold_lifeline(), own_rank()
     backend = open_backend(name, 300)
     check(backend, rank)
     pair = None
@@ -95,7 +95,7 @@ def main(name):
         assert distributed.replica_mean(rank**2, pair) == 2
     distributed.replica_mean(None, world)
     backend.close()
-    (folder / f"passed-{rank}").touch()
+    lifeline.send("passed")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,9 +10,10 @@ from support.command import needs
 from rankproof import UsageError, distributed
 from rankproof.backends.catalog import is_installed
 from rankproof.backends.gathering import Gatherer
+from rankproof.backends.launch import launch_ranks
 from rankproof.distributed import sharing
 from rankproof.distributed.encoding import decode, encode
-from rankproof.jobs.local import LocalJob
+from rankproof.jobs.supervisor import Message, Supervisor
 
 
 @pytest.mark.parametrize(
@@ -21,11 +21,13 @@ from rankproof.jobs.local import LocalJob
 )
 def test_three_ranks_with_one_empty_all_get_the_single_process_answer(backend):
     needs(is_installed(backend), backend)
-    with LocalJob(backend, 3, [sys.executable, str(Path(__file__).with_name("rank_program.py")), backend]) as job:
-        deadline = time.monotonic() + 300
-        while not job.finished and time.monotonic() < deadline:
-            job.watch(0.1)
-        assert len(list(job.folder.glob("passed-*"))) == 3, "\n".join(job.new_output())
+    events = []
+    with Supervisor() as job:
+        launch_ranks(job, backend, 3, [sys.executable, str(Path(__file__).with_name("rank_program.py")), backend])
+        while not job.finished and job.clock.now < 300:
+            events += job.poll()
+        events += job.poll()
+    assert {Message(rank, "passed") for rank in range(3)} <= set(events), events
 
 
 @pytest.mark.parametrize("damaged_call", [0, 2], ids=["header", "message"])

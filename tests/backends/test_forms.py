@@ -12,10 +12,9 @@ from support.scripts import open_mpi, run_script
 
 from rankproof.backends.catalog import CATALOG
 from rankproof.collectives.evidence import Trial
-from rankproof.collectives.scripts.attach import DIALECTS
 from rankproof.collectives.scripts.program import write_script
 from rankproof.collectives.tokens import Replay, encode
-from rankproof.jobs.commands import free_ports
+from rankproof.jobs.environment import free_ports
 from rankproof.model.cases import Case
 from rankproof.model.sweep import Library
 
@@ -43,7 +42,7 @@ def test_a_healthy_library_passes_in_every_form(backend):
 @pytest.mark.parametrize("backend", SAMPLES)
 def test_a_script_of_every_form_exits_with_0_on_a_healthy_library(backend, tmp_path):
     library, replay = sample(backend)
-    script = write_script("", replay, library, DIALECTS[CATALOG[backend].module], {})
+    script = write_script("", replay, library, CATALOG[backend].dialect, {})
     ran = run_script(script, tmp_path, env=os.environ | LOOPBACK)
     assert (ran.returncode, ran.stdout.count(": right")) == (0, replay.ranks), ran.stdout + ran.stderr
 

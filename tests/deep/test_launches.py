@@ -7,8 +7,7 @@ from support.shim import plant
 
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.options import Options
-from rankproof.collectives.plan.forcing import check_forced
-from rankproof.collectives.plan.launches import list_launches
+from rankproof.collectives.plan.algorithms import check_forced, list_algorithms
 from rankproof.collectives.tokens import Replay, encode
 from rankproof.model.cases import Case
 
@@ -44,9 +43,9 @@ def test_a_replay_runs_under_its_tokens_algorithm():
 
 
 def test_nccl_is_forced_only_where_the_algorithm_applies():
-    launches = list_launches(Options(backend="nccl", ops=("broadcast", "gather")))
+    launches = list_algorithms(Options(backend="nccl", ops=("broadcast", "gather")))
     assert [each.name for each in launches] == ["Ring Simple", "Ring LL"]
-    check_forced(launches[0].choice)
+    check_forced(Options(backend="nccl", forced=launches[0].choice))
 
 
 @pytest.mark.parametrize(

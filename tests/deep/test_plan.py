@@ -7,11 +7,11 @@ from itertools import combinations
 
 import pytest
 
-from rankproof.backends.validate import why_malformed
+from rankproof.backends.protocol import why_malformed
 from rankproof.collectives.options import Options
+from rankproof.collectives.plan.algorithms import check_forced
 from rankproof.collectives.plan.axes import explore, join
 from rankproof.collectives.plan.choice import plan_sweep
-from rankproof.collectives.plan.forcing import check_forced
 from rankproof.collectives.plan.halted import likely_to_halt
 from rankproof.errors import UsageError
 from rankproof.model.cases import LAYOUTS, Case
@@ -101,7 +101,7 @@ def test_a_forced_algorithm_gets_only_the_calls_that_reach_it():
 )
 def test_a_token_can_set_no_variable_but_an_algorithms(variable):
     with pytest.raises(UsageError, match="forces no algorithm"):
-        check_forced((variable,))
+        check_forced(Options(backend="mpi", forced=(variable,)))
 
 
 def test_a_form_that_hung_is_left_out_and_nothing_else():

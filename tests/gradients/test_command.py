@@ -6,7 +6,7 @@ import sys
 import pytest
 from support.command import ROOT, Running, rankproof
 
-from rankproof.jobs.commands import free_ports
+from rankproof.jobs.environment import free_ports
 
 EXAMPLES = ROOT / "examples" / "training"
 

@@ -8,7 +8,7 @@ from support.command import ROOT, rankproof
 from support.grad_batch import check_all, kinds, passed
 
 from rankproof.gradients.records import End, Fault, Trace, frame, whole_frames
-from rankproof.jobs.commands import free_ports
+from rankproof.jobs.environment import free_ports
 
 SCRIPTS, EXAMPLES = Path(__file__).parent / "scripts", ROOT / "examples" / "training"
 CHECKS = {"collectives", "names", "replicas", "weights", "clipping", "replay", "samples"}

@@ -8,19 +8,18 @@ from support.command import rankproof
 from support.launchers import under
 from support.nccl import on_nccl
 
-from rankproof.backends.catalog import capabilities_of
+from rankproof.backends.catalog import CATALOG
 from rankproof.backends.torch.calls import sends_before_receiving
 from rankproof.backends.torch.capabilities import TorchCapabilities
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.evidence import Trial
-from rankproof.collectives.job.halts import Timeouts, explain_stall, patience
+from rankproof.collectives.job.halts import explain_stall
 from rankproof.collectives.options import Options
+from rankproof.collectives.plan.algorithms import list_algorithms
 from rankproof.collectives.plan.choice import plan_sweep
-from rankproof.collectives.plan.forcing import reached_by
-from rankproof.collectives.plan.launches import list_launches
 from rankproof.collectives.run import rank
-from rankproof.collectives.run.heartbeat import PULSE_BYTES, Heartbeat, Phase, RankState
 from rankproof.collectives.run.replay import _fit
+from rankproof.jobs.heartbeat import Heartbeat, Phase, RankState, Timeouts
 from rankproof.model.cases import Case
 from rankproof.model.sweep import Library
 
@@ -51,7 +50,7 @@ def test_a_gpu_that_fills_up_is_no_finding_and_loses_none():
 
 def test_a_probe_after_a_refusal_may_take_as_long_as_a_first_call_and_then_decides_nothing():
     probing = RankState(Phase.RECOVERING, 5, Trial(Case("gather", "int8", 1), 1), 0, None)
-    assert patience(Timeouts(call=30, join=120, connect=300), [probing]) == 330
+    assert Timeouts(call=30, join=120, connect=300).patience([probing]) == 330
     assert explain_stall([0], {0: probing}, 330).kind == "silence"
 
 
@@ -68,7 +67,10 @@ def test_a_ring_of_blocking_sends_connects_in_three_rounds_at_most(size):
 
 def test_only_the_ring_is_taken_to_carry_uneven_pieces():
     uneven = Case("all_gather", "int32", 8, uneven=True)
-    assert [reached_by([("NCCL_ALGO", name)])(uneven) for name in ("Ring", "NVLS")] == [True, False]
+    assert [CATALOG["nccl"].algorithms.reached_by([("NCCL_ALGO", name)])(uneven) for name in ("Ring", "NVLS")] == [
+        True,
+        False,
+    ]
 
 
 def test_a_first_call_may_outlast_the_timeout_even_after_an_empty_one():
@@ -119,7 +121,7 @@ def test_connecting_spends_none_of_a_searchs_time_even_when_a_pair_is_made_again
     backend = SlowToConnect()
     monkeypatch.setattr(rank, "time", SimpleNamespace(monotonic=lambda: backend.now))
     alone = SimpleNamespace(combine=lambda value, merge: value)
-    runner = rank.RankRunner(backend, alone, Heartbeat(bytearray(PULSE_BYTES)), Diagnoser(2, 0))
+    runner = rank.RankRunner(backend, alone, rank.Monitor(Heartbeat(Trial)), Diagnoser(2, 0))
     trials = [Trial(Case("broadcast", "int32", 1, group=(0, 1)), 3)]
     seconds = [runner.run(trials).seconds, runner.run(trials).seconds]
     runner.release_groups()
@@ -127,9 +129,11 @@ def test_connecting_spends_none_of_a_searchs_time_even_when_a_pair_is_made_again
 
 
 def test_later_calls_may_take_as_long_as_the_slowest_first_call(monkeypatch):
-    backend, heartbeat = SlowToConnect(), Heartbeat(bytearray(PULSE_BYTES))
+    backend, heartbeat = SlowToConnect(), Heartbeat(Trial)
     monkeypatch.setattr(rank, "time", SimpleNamespace(monotonic=lambda: backend.now))
-    runner = rank.RankRunner(backend, SimpleNamespace(combine=lambda value, merge: value), heartbeat, Diagnoser(2, 0))
+    runner = rank.RankRunner(
+        backend, SimpleNamespace(combine=lambda value, merge: value), rank.Monitor(heartbeat), Diagnoser(2, 0)
+    )
     runner.run([Trial(Case("broadcast", "int32", count), 1) for count in (1, 2)])
     assert heartbeat.read().allowance >= 100
 
@@ -149,7 +153,7 @@ def test_two_ranks_on_one_gpu_are_refused(uuids):
 @pytest.mark.parametrize("profile", ["quick", "standard", "deep"])
 def test_a_plan_sends_unbatched_only_to_the_neighbours_and_in_batches_to_all_the_others(profile):
     options = Options(backend="nccl", profile=profile, ops=("send_recv",), dtypes=("int32",))
-    capabilities = capabilities_of("nccl", 32, None)
+    capabilities = CATALOG["nccl"].capabilities(32, None)
     cases = [
         trial.case for trial in plan_sweep(options, capabilities) if capabilities.why_unsupported(trial.case) is None
     ]
@@ -160,13 +164,13 @@ def test_a_plan_sends_unbatched_only_to_the_neighbours_and_in_batches_to_all_the
 
 def test_a_stored_token_of_a_distant_send_replays_as_a_batch():
     trial = Trial(Case("send_recv", "int32", 35, root=2), 2)
-    assert _fit(trial, capabilities_of("nccl", 8, None)).case.api == "batch"
-    assert _fit(trial, capabilities_of("gloo", 8, None)) == trial
+    assert _fit(trial, CATALOG["nccl"].capabilities(8, None)).case.api == "batch"
+    assert _fit(trial, CATALOG["gloo"].capabilities(8, None)) == trial
 
 
 def test_ll128_is_forced_only_on_request_and_nothing_that_needs_several_hosts_is(monkeypatch):
     def names():
-        return [launch.name for launch in list_launches(Options(backend="nccl"))]
+        return [launch.name for launch in list_algorithms(Options(backend="nccl"))]
 
     assert names() == ["Ring Simple", "Ring LL", "Tree Simple", "Tree LL", "NVLS Simple"]
     monkeypatch.setenv("NCCL_PROTO", "ll128")

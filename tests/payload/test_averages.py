@@ -5,8 +5,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from rankproof.backends.dialect import carrier
 from rankproof.collectives.payload.values import Recipe, why_inexact
-from rankproof.collectives.scripts.data import carrier, write_piece
+from rankproof.collectives.scripts.data import write_piece
 from rankproof.model.cases import DTYPES, Case
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")

@@ -49,8 +49,8 @@ def test_a_bug_on_a_rank_that_we_launched_is_not_blamed_on_the_library(backend, 
     [
         ("backends.mpi.calls:Binding.call", [1]),
         ("collectives.evidence:BatchResult.merge", [0]),
-        ("collectives.job.joined:_objection", [1]),
-        ("collectives.job.watchdog:Watchdog._is_in_trouble", [0, 1]),
+        ("collectives.job.joined:_usage_error", [1]),
+        ("jobs.watchdog:Watchdog._is_in_trouble", [0, 1]),
     ],
 )
 def test_a_bug_on_a_rank_of_a_launchers_job_is_no_crash_hang_or_error(where, ranks):

@@ -1,1 +1,1 @@
-"""One file a framework, behind the protocol in `protocol.py`. Importing this package imports no framework."""
+"""The libraries under test. Each is a folder that declares its traits and makes its calls."""

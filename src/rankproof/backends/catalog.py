@@ -1,88 +1,105 @@
-"""The back ends by name: what each needs, and how to open it."""
+"""The back ends by name: rankproof's own, and those that other packages add by an entry point."""
 
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Mapping
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
-from rankproof.backends.jax.capabilities import JaxCapabilities
-from rankproof.backends.mlx.capabilities import MlxCapabilities
-from rankproof.backends.mpi.capabilities import MpiCapabilities
-from rankproof.backends.protocol import Backend, Capabilities
-from rankproof.backends.torch.capabilities import TorchCapabilities
-from rankproof.errors import UsageError
+from rankproof.backends.jax.traits import JaxTraits
+from rankproof.backends.mlx.traits import MLX_TRAITS
+from rankproof.backends.mpi.traits import MpiTraits
+from rankproof.backends.protocol import Backend
+from rankproof.backends.torch.traits import GlooTraits, NcclTraits
+from rankproof.backends.traits import Traits
+from rankproof.errors import UsageError, choose, first_line
+from rankproof.jobs.launchers import Launcher
 
+ENTRY_POINTS = "rankproof.backends"
+"""The group in which a package names its subclass of `Traits`."""
 
-@dataclass(frozen=True)
-class Entry:
-    module: str
-    package: str
-    install: str
-    counts_arrivals: bool = False
-    """Whether `connect` can tell which ranks have come, and so limits its own wait for the rest."""
-
-
-_MLX = Entry("mlx", "mlx", 'pip install "mlx[cpu]" (on a Mac: pip install mlx)', counts_arrivals=True)
-CATALOG = {
-    "mpi": Entry("mpi", "mpi4py", "pip install mpi4py mpich (leave out mpich to test the MPI that you have)"),
-    "gloo": Entry("torch", "torch", "pip install torch", counts_arrivals=True),
-    "nccl": Entry("torch", "torch", "pip install torch (a CUDA build)", counts_arrivals=True),
-    "jax": Entry("jax", "jax", "pip install jax"),
-    "mlx-ring": _MLX,
-    "mlx-mpi": replace(_MLX, counts_arrivals=False),
-    "mlx-jaccl": _MLX,
-    "mlx-jaccl-ring": _MLX,
+CATALOG: dict[str, Traits] = {
+    traits.name: traits for traits in (MpiTraits(), GlooTraits(), NcclTraits(), JaxTraits(), *MLX_TRAITS)
 }
+# Those that `auto` may launch on one machine, best first.
 _FOR_ONE_MACHINE = ("mpi", "gloo", "mlx-ring")
 
 
+def choose_backend(given: str, *others: str) -> str:
+    """The name of the back end that `given` spells, or else one of `others`."""
+    try:
+        return choose("back end", given, [*others, *CATALOG])
+    except UsageError:
+        return choose("back end", given, [*others, *CATALOG, *_plugins()])
+
+
+def traits_of(name: str) -> Traits:
+    return CATALOG.get(name) or _load_plugin(name)
+
+
 def is_installed(name: str) -> bool:
-    return find_spec(CATALOG[name].package) is not None
+    return find_spec(traits_of(name).package) is not None
 
 
 def require(name: str) -> None:
     if not is_installed(name):
-        entry = CATALOG[name]
-        raise UsageError(f"the {name} back end needs {entry.package}, which is not installed: {entry.install}")
+        traits = traits_of(name)
+        raise UsageError(f"the {name} back end needs {traits.package}, which is not installed: {traits.install}")
 
 
-def installed_backends() -> list[str]:
-    """Those that `auto` may launch on one machine, best first."""
-    names = [name for name in _FOR_ONE_MACHINE if is_installed(name)]
-    if not names:
+def local_backend(name: str) -> str:
+    """The back end to launch on this machine: the one named, or for "auto" the best that is installed."""
+    if name != "auto":
+        require(name)
+        return name
+    installed = [name for name in _FOR_ONE_MACHINE if is_installed(name)]
+    if not installed:
         lines = "".join(f"\n  {name}: {CATALOG[name].install}" for name in _FOR_ONE_MACHINE)
         raise UsageError(f"no back end is installed. Install one of these:{lines}")
-    return names
+    return next((name for name in installed if CATALOG[name].why_not_local() is None), installed[0])
 
 
-def capabilities_of(name: str, size: int, device: str | None) -> Capabilities:
-    """What current releases of the back end can do on this many ranks. It needs neither the library nor hardware."""
-    if CATALOG[name].module == "torch":
-        return TorchCapabilities(name, size, on_gpu=name == "nccl" or device == "cuda")
-    if CATALOG[name].module == "mlx":
-        return MlxCapabilities(name, size)
-    return MpiCapabilities(size) if name == "mpi" else JaxCapabilities(size)
-
-
-def case_seconds(name: str) -> float:
-    """About how long one small case takes at 2 ranks."""
-    return {"mpi": 0.001, "jax": 0.04}.get(name, 0.002)
+def backend_under(launcher: Launcher, environ: Mapping[str, str] = os.environ) -> str:
+    """What "auto" means in a launcher's job. MPI comes last, since other back ends start under its launchers too."""
+    return next(name for name, traits in reversed(CATALOG.items()) if traits.is_default_under(launcher, environ))
 
 
 def load_backend(name: str) -> ModuleType:
     """Import the library, which does not yet wait for any other rank."""
     require(name)
+    traits = traits_of(name)
     try:
-        return import_module(f"rankproof.backends.{CATALOG[name].module}.backend")
+        return import_module(traits.module)
     except (ImportError, OSError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0]
-        raise UsageError(f"the {name} back end does not load ({reason}). Try: {CATALOG[name].install}") from error
+        raise UsageError(f"the {name} back end does not load ({first_line(error)}). Try: {traits.install}") from error
 
 
 def open_backend(name: str, timeout: float, device: str | None = None, *, arrival: float | None = None) -> Backend:
-    """Join the job that the environment describes. `timeout` bounds the library's own waits, where it has any.
+    """Join the job that the environment describes, by the back end's `connect(name, timeout, device, arrival)`.
 
-    A back end that can count the ranks as they come raises `JoinError` if some have not after `arrival` seconds.
+    `timeout` bounds the library's own waits, where it has any. A back end that can count the ranks as they come raises
+    `JoinError` if some have not after `arrival` seconds.
     """
     backend: Backend = load_backend(name).connect(name, timeout, device, arrival)
     return backend
+
+
+@cache
+def _plugins() -> dict[str, str]:
+    """The entry points' targets by name. Listing them reads every installed package, so our own names skip it."""
+    from importlib.metadata import entry_points
+
+    return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
+
+
+@cache
+def _load_plugin(name: str) -> Traits:
+    from pkgutil import resolve_name
+
+    target = _plugins()[choose("back end", name, [*CATALOG, *_plugins()])]
+    try:
+        traits: Traits = resolve_name(target)()
+    except Exception as error:
+        raise UsageError(f"the {name} back end does not load from {target}: {first_line(error)}") from error
+    return traits

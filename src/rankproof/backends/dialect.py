@@ -1,15 +1,24 @@
-"""What a framework contributes to a script."""
+"""What a back end contributes to a finding's stand-alone script."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rankproof.collectives.tokens import Replay
 from rankproof.model.cases import Case
 from rankproof.model.sweep import Library
 
 
 @dataclass(frozen=True)
-class Call:
+class ScriptJob:
+    """The job that a script starts."""
+
+    backend: str
+    ranks: int
+    device: str | None
+    library: Library
+
+
+@dataclass(frozen=True)
+class CallLines:
     """Lines that make one call.
 
     They may use `rank` and `SIZE` (within the group), the numpy arrays `source` and `target`, and `input_view` and
@@ -31,15 +40,15 @@ class Call:
 
 @dataclass(frozen=True)
 class Dialect:
-    opening: Callable[[Replay, Library], str]
+    opening: Callable[[ScriptJob], str]
     """Starts the ranks unless a launcher has, joins them, and sets `world_rank`."""
-    call: Callable[[Case, int, Replay], Call]
+    call: Callable[[Case, int, ScriptJob], CallLines]
     """For a case and its group's size."""
     closing: str = ""
 
 
 def start_each(variable: str, ranks: int, prepare: list[str], environ: str) -> str:
-    """Lines that start one copy of the script a rank, unless a launcher has set `variable`."""
+    """Lines that start one copy of the script per rank, unless a launcher has set `variable`."""
     lines = [
         *prepare,
         f"ranks = [subprocess.Popen([sys.executable, __file__], env={environ}) for rank in range({ranks})]",
@@ -52,6 +61,7 @@ def start_each(variable: str, ranks: int, prepare: list[str], environ: str) -> s
 
 
 def start_by_mpiexec(ranks: int, *, open_mpi: bool, prepare: tuple[str, ...] = ()) -> str:
+    """Lines that run the script under mpiexec, unless it runs under a launcher already."""
     if open_mpi:
         find = 'shutil.which("mpiexec", path=path)'
         flags = '"--oversubscribe", "--bind-to", "none", "--allow-run-as-root", '
@@ -71,10 +81,17 @@ def start_by_mpiexec(ranks: int, *, open_mpi: bool, prepare: tuple[str, ...] = (
 
 
 def neighbours(case: Case) -> str:
+    """The line that sets send_recv's `to` and `origin`."""
     return f"to, origin = (rank + {case.root + 1}) % SIZE, (rank - {case.root + 1}) % SIZE"
 
 
 def views(*, shares: bool) -> str:
+    """The line that sets `x` to the input, and `y` to the output unless they share a buffer."""
     return (
         "x = input_view(source, sent)" if shares else "x, y = input_view(source, sent), output_view(target, received)"
     )
+
+
+def carrier(case: Case) -> str:
+    """The numpy dtype that holds the values: numpy itself has no bfloat16 or float8."""
+    return "float32" if case.dtype.startswith(("bfloat", "float8")) else case.dtype

@@ -1,14 +1,21 @@
-"""An all_gather of bytes over a group that the caller already has. A framework is imported only if the group is its."""
+"""Sends our own bytes to every rank by the library's collectives, where there is no side channel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from rankproof.backends.adopt import module_for
 from rankproof.backends.protocol import Backend, Request, View
+from rankproof.comm.exchange import Exchange, InBandExchange, TreeExchange
+from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import UsageError
 from rankproof.model.cases import DTYPES, Array, Case
+
+# Three ways to gather, of which one fault is unlikely to break all.
+_ROUTES = (("all_gather", "uint8", None), ("all_reduce", "int32", "sum"), ("all_reduce", "uint8", "max"))
 
 
 @dataclass(frozen=True)
@@ -20,15 +27,12 @@ class Gatherer:
 
 
 def open_gatherer(group: Any) -> Gatherer:
-    if hasattr(group, "bind") and hasattr(group, "works_in_place"):
-        return _over_backend(group)
-    homes = {kind.__module__.partition(".")[0] for kind in type(group).__mro__}
-    if "mpi4py" in homes and hasattr(group, "Allgather"):
-        return _over_mpi(group)
-    if "torch" in homes and hasattr(group, "allgather"):
-        return _over_torch(group)
-    if "mlx" in homes and hasattr(group, "rank"):
-        return _over_mlx(group)
+    """An all_gather over a framework's group, or over a back end."""
+    if isinstance(group, Backend):
+        return Gatherer(group.rank, group.size, partial(_gather, group, *_ROUTES[0]))
+    module = module_for(group)
+    if module is not None and (found := module.all_gather_over(group)) is not None:
+        return Gatherer(*found)
     hint = " (torch.distributed.group.WORLD is None until init_process_group)" if group is None else ""
     raise UsageError(
         "group must be an mpi4py communicator, a torch.distributed group that this rank belongs to, an MLX group or "
@@ -36,56 +40,29 @@ def open_gatherer(group: Any) -> Gatherer:
     )
 
 
-def _over_mpi(comm: Any) -> Gatherer:
-    if not comm or comm.Is_inter():
-        raise UsageError(
-            "group must be a communicator that this rank belongs to, not COMM_NULL or an intercommunicator"
-        )
+def open_exchange(backend: Backend, mailbox: Mailbox | None) -> Exchange:
+    """Over the side channel if there is one, and otherwise over the collectives themselves."""
+    if mailbox is not None:
+        return TreeExchange(mailbox, backend.rank, backend.size)
 
-    def all_gather(sent: Array) -> Array:
-        received = np.zeros(comm.size * sent.size, np.uint8)
-        comm.Allgather(sent, received)
-        return received
+    def by_every_route(message: bytes) -> Iterator[list[bytes]]:
+        for op, dtype_name, reduction in _ROUTES:
+            joined = _gather(backend, op, dtype_name, reduction, np.frombuffer(message, np.uint8))
+            yield [row.tobytes() for row in joined.reshape(backend.size, len(message))]
 
-    return Gatherer(comm.rank, comm.size, all_gather)
-
-
-def _over_torch(group: Any) -> Gatherer:
-    import torch
-    import torch.distributed as dist
-
-    from rankproof.backends.torch.device import libraries_by_device, programs_gpu
-
-    device = "cpu" if "cpu" in libraries_by_device(group) else programs_gpu()
-
-    def all_gather(sent: Array) -> Array:
-        received = torch.zeros((group.size(), sent.size), dtype=torch.uint8, device=device)
-        dist.all_gather(list(received), torch.from_numpy(sent).to(device), group=group)
-        return np.asarray(received.cpu()).ravel()
-
-    return Gatherer(group.rank(), group.size(), all_gather)
+    return InBandExchange(backend.rank, backend.size, by_every_route)
 
 
-def _over_mlx(group: Any) -> Gatherer:
-    import mlx.core as mx
-
-    def all_gather(sent: Array) -> Array:
-        return np.array(mx.distributed.all_gather(mx.array(sent), group=group, stream=mx.cpu))
-
-    return Gatherer(group.rank(), group.size(), all_gather)
-
-
-def _over_backend(backend: Backend) -> Gatherer:
-    def all_gather(sent: Array) -> Array:
-        arenas: list[Any] = [sent, np.zeros(backend.size * sent.size, np.uint8)]
-        if backend.device != "host":
-            import torch
-
-            arenas = [torch.from_numpy(arena).to(backend.device) for arena in arenas]
-        source, target = (View(arena, 0, DTYPES["uint8"], (len(arena),), (1,)) for arena in arenas)
-        request = Request(Case("all_gather", "uint8", sent.size), source, target, (), [sent.size] * backend.size)
-        with backend.bind([request]) as call:
-            call()
-        return np.asarray(arenas[1] if backend.device == "host" else arenas[1].cpu())
-
-    return Gatherer(backend.rank, backend.size, all_gather)
+def _gather(backend: Backend, op: str, dtype_name: str, reduction: str | None, mine: Array) -> Array:
+    """Every rank's bytes, joined. A reduction gathers if each rank gives zeros outside its own row."""
+    rows = np.zeros((backend.size, mine.size), np.uint8)
+    rows[backend.rank] = mine
+    dtype, sent = DTYPES[dtype_name], (rows if reduction else mine).flatten()
+    case = Case(op, dtype_name, sent.size // dtype.size, reduction)
+    source = backend.to_device(sent)
+    target = source if backend.works_in_place(case) else backend.to_device(np.zeros(rows.size, np.uint8))
+    views = [View(arena, 0, dtype, (len(arena) // dtype.size,), (1,)) for arena in (source, target)]
+    pieces = () if reduction else [mine.size] * backend.size
+    with backend.bind([Request(case, views[0], views[1], (), pieces)]) as call:
+        call()
+    return backend.to_host(target)

@@ -1,16 +1,20 @@
-"""What a back end must offer."""
+"""What a back end does once it is connected: the calls that it is asked for, and how it makes them."""
 
+import os
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import prod
 from traceback import walk_tb
-from typing import Any, NoReturn, Protocol
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 
+from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import RankproofError, first_line
-from rankproof.model.cases import Array, Case, DType
+from rankproof.model.cases import DTYPES, FLAT_LAYOUTS, PIECED_OPS, ROOTED_OPS, Array, Case, DType
 from rankproof.model.sweep import Library
 
 ONE_GPU_PER_RANK = (
@@ -99,60 +103,52 @@ class Request:
     """For ops that join one piece a rank into their output, the elements of each piece."""
 
 
-class Mailbox(Protocol):
-    """Small messages between ranks by a way other than the calls under test. Any thread may use it."""
-
-    def put(self, to: int, topic: str, message: bytes) -> None:
-        """Leave a message without waiting for its reader."""
-
-    def take(self, topic: str) -> bytes | None:
-        """A message left for this rank, or None if there is none yet."""
-
-
 class Capabilities(Protocol):
-    """What a planner may ask of a back end."""
+    """Which calls a back end can make. A subclass that overrides nothing has every plain, blocking call."""
 
-    @property
-    def size(self) -> int: ...
+    if TYPE_CHECKING:
+
+        @property
+        def size(self) -> int: ...
 
     def apis(self, op: str) -> tuple[str, ...]:
         """The values of `Case.api` for this op, "plain" first."""
+        return ("plain",)
 
     def modes(self, op: str) -> tuple[str, ...]:
         """The values of `Case.mode` for this op, "blocking" first."""
+        return ("blocking",)
 
     def why_unsupported(self, case: Case) -> str | None:
         """Why the library cannot make this call, or None if it should be tried. The same on every rank."""
+        return why_malformed(case, self)
 
 
-class Backend(Capabilities, Protocol):
-    """One rank's membership of a process group."""
+class Backend(Capabilities):
+    """One rank's membership of a process group. A subclass sets `rank`, `size` and `libraries`, and has `bind`."""
 
-    @property
-    def rank(self) -> int: ...
+    rank: int
+    size: int
+    libraries: tuple[Library, ...]
+    """The one that carries the data comes first."""
+    device = "host"
+    """Where the buffers must lie: "host" for numpy's, else a torch device."""
+    facts: Mapping[str, str] = MappingProxyType({})
+    """What else the roster should hold about this rank. Two ranks of a host may not have the same "gpu"."""
+    errors: tuple[type[Exception], ...] = (RuntimeError, OSError)
+    """The exceptions by which the library reports a failure. Any other means that we called it wrongly."""
+    connects_lazily = False
+    """Whether the first call of an op on a group sets up connections, which may take minutes."""
+    abort_ends_all = False
+    """Whether `abort` ends the other ranks too."""
 
-    @property
-    def device(self) -> str:
-        """Where the buffers must lie: "host" for numpy's, else a torch device."""
-
-    @property
-    def libraries(self) -> tuple[Library, ...]:
-        """The one that carries the data comes first."""
-
-    @property
-    def facts(self) -> Mapping[str, str]:
-        """What else the roster should hold about this rank. Two ranks of a host may not have the same "gpu"."""
-
-    @property
-    def errors(self) -> tuple[type[Exception], ...]:
-        """The exceptions by which the library reports a failure. Any other means that we called it wrongly."""
-
-    @property
-    def connects_lazily(self) -> bool:
-        """Whether the first call of an op on a group sets up connections, which may take minutes."""
+    @abstractmethod
+    def bind(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], None]]:
+        """A function that makes the library's call for each request and returns when the results are in place."""
 
     def works_in_place(self, case: Case) -> bool:
         """Whether this call's input and output are one buffer."""
+        return case.in_place
 
     def enter_group(self, group: tuple[int, ...]) -> None:
         """Make a subgroup ready. Every rank calls this, members or not, in the same order."""
@@ -160,22 +156,31 @@ class Backend(Capabilities, Protocol):
     def release_groups(self) -> None:
         """Free the subgroups, where the library can. Every rank calls this at the same point."""
 
-    def bind(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], None]]:
-        """A function that makes the library's call for each request and returns when the results are in place."""
-
     def is_refusal(self, case: Case, error: Exception) -> bool:
-        """Whether this error is the library declining a kind of call."""
+        """Whether this exception of the library's declines a kind of call."""
+        return isinstance(error, NotImplementedError)
 
     def still_runs(self, case: Case) -> bool:
         """Whether later calls will run, now that this one has raised. Every rank of its group asks at once."""
+        return True
+
+    def to_device(self, data: Array) -> Any:
+        """These bytes as an arena of `device`."""
+        return data
+
+    def to_host(self, arena: Any) -> Array:
+        return np.asarray(arena)
 
     def mailbox(self) -> Mailbox | None:
-        """A side channel between the ranks, if the library has one."""
+        """A side channel between the ranks, if there is one. Every rank calls this at the same point."""
+        return None
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Leave the group, if it is ours, and free what we added to it."""
 
     def abort(self, status: int) -> NoReturn:
         """End this process now, from any thread, although a call may be stuck."""
+        os._exit(status)
 
 
 def check_result(library: str, count: int, right_count: int, dtype: object, right_dtype: object) -> None:
@@ -192,3 +197,28 @@ def neighbours(case: Case, place: int, size: int) -> tuple[int, int]:
 def sends_first(place: int, to: int) -> bool:
     """Blocking sends round a ring deadlock unless the rank at which the ring wraps receives first."""
     return place < to
+
+
+def why_malformed(case: Case, capabilities: Capabilities, *, has_output: bool = True) -> str | None:
+    """Why this combination of a case's fields means nothing, whatever the library. None if it means something.
+
+    `has_output` says whether the caller gives this call an output buffer, apart from its input.
+    """
+    if case.api not in capabilities.apis(case.op):
+        return f"{case.op} has no {case.api} form"
+    if case.mode not in capabilities.modes(case.op):
+        return f"{case.op} has no {case.mode} mode"
+    if case.group is not None and max(case.group) >= capabilities.size:
+        return f"there is no rank {max(case.group)}"
+    size = case.group_size(capabilities.size)
+    if case.root >= (size if case.op in ROOTED_OPS else max(1, size - 1) if case.op == "send_recv" else 1):
+        return "the root is outside the group"
+    if case.values not in DTYPES[case.dtype].value_sets(case.reduce):
+        return f"{case.values} values mean nothing here"
+    if case.uneven and not (case.op in PIECED_OPS and case.layouts <= FLAT_LAYOUTS):
+        return "only pieces of one dimension can be uneven"
+    if case.in_place and case.op == "broadcast":
+        return "a broadcast has one buffer anyway"
+    if not has_output and case.output_layout != "contiguous":
+        return "this call takes no output buffer"
+    return None

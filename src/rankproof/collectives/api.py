@@ -2,23 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from numbers import Integral
 from os import PathLike, fspath
 
-from rankproof.backends.catalog import installed_backends, require
+from rankproof.backends.catalog import backend_under, local_backend
 from rankproof.collectives import options as checks
+from rankproof.collectives.job.algorithms import sweep_algorithms
 from rankproof.collectives.job.joined import join
-from rankproof.collectives.job.member import check_device
-from rankproof.collectives.job.supervisor import supervise
+from rankproof.collectives.job.local import sweep_locally
 from rankproof.collectives.options import MAX_REPEAT, PROFILES, Names, Options, Size
+from rankproof.collectives.plan.algorithms import check_forced
 from rankproof.collectives.plan.footprint import check_fits
-from rankproof.collectives.plan.launches import check_algorithms
 from rankproof.collectives.tokens import decode
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import UsageError, choose
-from rankproof.jobs.commands import find_mpiexec
-from rankproof.jobs.launchers import Launcher, find_launcher
-from rankproof.jobs.local import MAX_LOCAL_RANKS
+from rankproof.jobs.launchers import Launcher, find_launcher, job_to_join
 from rankproof.jobs.memory import available_memory
+from rankproof.jobs.supervisor import MAX_LOCAL_RANKS
 from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
 from rankproof.units import parse_duration, parse_size, plural
@@ -57,8 +57,8 @@ def sweep(
     """
     options = Options(
         backend=checks.check_backend(backend),
-        ranks=ranks,
-        profile=choose("profile", profile, PROFILES),
+        ranks=_check_ranks(ranks),
+        profile=choose("profile", checks.check_text("profile", profile), PROFILES),
         ops=checks.check_ops(ops),
         dtypes=checks.check_dtypes(dtypes),
         reductions=checks.check_reductions(reduce),
@@ -71,12 +71,13 @@ def sweep(
         seed=checks.check_number("--seed", seed, 0, 2**64 - 1),
         explain_time=Options.explain_time if explain_time is None else parse_duration(explain_time),
         device=checks.check_device(device),
-        faults=(fault,) if isinstance(fault, str) else tuple(fault),
+        faults=checks.check_texts("fault", fault),
         algorithms=algorithms,
-        allow_known=allow_known,
-        hostfile=None if hostfile is None else fspath(hostfile),
+        allow_known=checks.check_flag("allow_known", allow_known),
+        hostfile=None if hostfile is None else _check_path(hostfile),
     )
-    return (_plan if dry_run else execute)(checks.check_together(options), progress or Progress())
+    run = _plan if checks.check_flag("dry_run", dry_run) else _execute
+    return run(checks.check_together(options), _check_progress(progress))
 
 
 def replay(
@@ -91,7 +92,7 @@ def replay(
     progress: Progress | None = None,
 ) -> SweepReport:
     """Repeat a finding's calls, on its own back end and number of ranks unless others are given."""
-    recorded = decode(token)
+    recorded = decode(checks.check_text("token", token))
     name = recorded.backend if backend is None else checks.check_backend(backend)
     # What belongs to the finding's back end means nothing on another.
     settings = dict(recorded.settings) if name == recorded.backend else {}
@@ -100,53 +101,46 @@ def replay(
     launcher = None if name == "sim" else find_launcher()
     options = Options(
         backend=checks.check_backend(name),
-        ranks=recorded.ranks if ranks is None and launcher is None else ranks,
+        ranks=recorded.ranks if ranks is None and launcher is None else _check_ranks(ranks),
         timeout=checks.check_timeout(timeout),
         start_timeout=checks.check_start_timeout(start_timeout),
         seed=recorded.trials[-1].seed,
         explain_time=_REPLAY_EXPLAIN_TIME,
         device=checks.check_device(device or recorded_device),
-        faults=tuple(each for each in (faults if fault is None else fault) if each != "none"),
+        faults=tuple(
+            spec for spec in checks.check_texts("fault", faults if fault is None else fault) if spec != "none"
+        ),
         forced=tuple(settings.items()),
         replay=recorded.trials,
     )
-    return execute(checks.check_together(options), progress or Progress())
+    check_forced(options)
+    return _execute(checks.check_together(options), _check_progress(progress))
 
 
-def execute(options: Options, progress: Progress) -> SweepReport:
-    """Gives the report to `progress` once, in the one process that should show it."""
-    if (launcher := _job_to_join(options)) is not None:
-        if options.algorithms or options.forced:
-            from rankproof.collectives.job.algorithms import prepare_joined
-
-            prepare_joined(options)
-        options = replace(options, backend=launcher.backend) if options.backend == "auto" else options
-        if launcher.rank == 0:
-            progress.say(f"joining the job that {launcher.name} started, with the {options.backend} back end")
-        return join(launcher, options, progress)
-    report = _run_alone(options, progress)
-    progress.finish(report)
-    return report
-
-
-def _job_to_join(options: Options) -> Launcher | None:
-    launcher = None if options.backend == "sim" or options.hostfile else find_launcher()
-    # A shell from `srun --pty` is a job of one task, in which -n still means "launch them here".
-    return None if launcher is not None and launcher.size == 1 and (options.ranks or 1) > 1 else launcher
+def _execute(options: Options, progress: Progress) -> SweepReport:
+    """Run the sweep, and give the report to `progress` once, in the one process that should show it."""
+    if (launcher := _job_to_join(options)) is None:
+        progress.finish(report := _run_alone(options, progress))
+        return report
+    if options.algorithms:
+        raise UsageError(
+            "--algorithms launches the ranks once for each algorithm, so it cannot join a job: run it without a "
+            "launcher, or set one algorithm's variable yourself and leave the flag out"
+        )
+    options = _with_backend(options, launcher)
+    if launcher.rank == 0:
+        progress.say(f"joining the job that {launcher.name} started, with the {options.backend} back end")
+    return join(launcher, options, progress)
 
 
 def _plan(options: Options, progress: Progress) -> SweepReport:
-    """Under a launcher, the plan for its job, unless -n or --backend name another."""
+    """Make the report of `--dry-run`. Under a launcher it is for that job, unless -n or --backend name another."""
     from rankproof.collectives.dry_run import plan_only
 
-    if (launcher := _job_to_join(options)) is not None:
-        options = replace(options, ranks=launcher.size if options.ranks is None else options.ranks)
-    if options.backend == "auto" and not options.hostfile:
-        options = replace(options, backend=launcher.backend if launcher else _local_backend("auto"))
-    check_device(options)
-    if options.algorithms:
-        check_algorithms(options)
-    report = plan_only(options)
+    launcher = _job_to_join(options)
+    if launcher is not None and options.ranks is None:
+        options = replace(options, ranks=launcher.size)
+    report = plan_only(options if options.hostfile else _with_backend(options, launcher))
     if launcher is None or launcher.rank == 0:
         progress.finish(report)
     else:
@@ -155,35 +149,51 @@ def _plan(options: Options, progress: Progress) -> SweepReport:
 
 
 def _run_alone(options: Options, progress: Progress) -> SweepReport:
+    # Deferred, since few sweeps need either, and every rank of a launcher's job would pay for them.
     if options.hostfile:
         from rankproof.collectives.job.hostfile import sweep_hosts
 
         return sweep_hosts(options, progress)
-    if options.backend == "sim":
+    if options.simulated:
         from rankproof.collectives.sim.run import simulate
 
         return simulate(options, progress)
     ranks = checks.check_number("-n", 2 if options.ranks is None else options.ranks, 1, MAX_LOCAL_RANKS)
-    options = replace(options, ranks=ranks, backend=_local_backend(options.backend))
+    options = checks.check_together(replace(options, ranks=ranks, backend=local_backend(options.backend)))
     if ranks == 1:
         return lone_rank(options)
     check_fits(options, ranks, ranks, available_memory())
     progress.say(f"launching {plural(ranks, 'rank')} on this machine with the {options.backend} back end")
     if options.algorithms or options.forced:
-        from rankproof.collectives.job.algorithms import sweep_algorithms
-
         return sweep_algorithms(options, progress)
-    return conclude(supervise(options, progress), options, ranks)
+    return conclude(sweep_locally(options, progress), options, ranks)
 
 
-def _local_backend(name: str) -> str:
-    if name != "auto":
-        require(name)
-        return name
-    first, *others = installed_backends()
-    if first == "mpi" and others:
-        try:
-            find_mpiexec(first)
-        except UsageError:
-            return others[0]  # mpi4py is there, but no MPI beneath it.
-    return first
+def _job_to_join(options: Options) -> Launcher | None:
+    return None if options.simulated or options.hostfile else job_to_join(options.ranks)
+
+
+def _with_backend(options: Options, launcher: Launcher | None) -> Options:
+    """The options with "auto" replaced by what it means in this job, or on this machine."""
+    if options.backend != "auto":
+        return options
+    return checks.check_together(
+        replace(options, backend=backend_under(launcher) if launcher else local_backend("auto"))
+    )
+
+
+def _check_ranks(ranks: int | None) -> int | None:
+    """Its range depends on how the ranks start, and is checked there."""
+    if ranks is not None and (isinstance(ranks, bool) or not isinstance(ranks, Integral)):
+        raise UsageError(f"-n must be a whole number, not {ranks!r}")
+    return None if ranks is None else int(ranks)
+
+
+def _check_path(path: str | PathLike[str]) -> str:
+    return checks.check_text("host file's path", fspath(path) if isinstance(path, PathLike) else path)
+
+
+def _check_progress(progress: Progress | None) -> Progress:
+    if progress is not None and not all(hasattr(progress, name) for name in ("say", "update", "finish")):
+        raise UsageError(f"progress must be a rankproof.progress.Progress, not {progress!r}")
+    return progress or Progress()

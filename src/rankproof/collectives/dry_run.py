@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rankproof.backends.catalog import capabilities_of
+from rankproof.backends.catalog import traits_of
 from rankproof.backends.mlx.hostfile import choose_transports, read_hostfile
 from rankproof.backends.protocol import Capabilities
 from rankproof.collectives.evidence import Trial
@@ -30,7 +30,7 @@ _BESIDES_ON_A_GPU = 200 * MIB
 
 
 def plan_only(options: Options) -> PlanReport:
-    """Without a host file, `options.backend` must have been chosen."""
+    """The plan, as a report. Without a host file, `options.backend` must have been chosen."""
     sweeps = list(_sweeps(options))
     options, ranks = sweeps[0][0], sweeps[0][1].size
     trials: list[Trial] = []
@@ -59,7 +59,7 @@ def plan_only(options: Options) -> PlanReport:
         ranks=ranks,
         profile=options.profile,
         seed=options.seed,
-        simulated=backend == "sim",
+        simulated=options.simulated,
         skipped=len(trials),
         plan=plan,
         left_out=left_out,
@@ -69,12 +69,12 @@ def plan_only(options: Options) -> PlanReport:
 
 
 def _sweeps(options: Options) -> Iterator[tuple[Options, Capabilities]]:
-    """One, unless a host file's cabling allows several transports."""
+    """The sweeps to plan: one, unless a host file's cabling allows several transports."""
     if options.hostfile:
         file = read_hostfile(Path(options.hostfile), options.ranks)
         for name in choose_transports(file, options.backend):
-            yield replace(options, backend=name), capabilities_of(name, len(file.hosts), None)
-    elif options.backend == "sim":
+            yield replace(options, backend=name), traits_of(name).capabilities(len(file.hosts), None)
+    elif options.simulated:
         faults = [read_fault(spec) for spec in options.faults]
         cluster = build_cluster(
             faults, None if options.ranks is None else check_number("-n", options.ranks, 1, MAX_RANKS)
@@ -82,7 +82,7 @@ def _sweeps(options: Options) -> Iterator[tuple[Options, Capabilities]]:
         yield fit_plan(options, cluster, faults), cluster
     else:
         ranks = check_number("the number of ranks (-n)", 2 if options.ranks is None else options.ranks, 1, _MOST_RANKS)
-        yield options, capabilities_of(options.backend, ranks, options.device)
+        yield options, options.traits.capabilities(ranks, options.device)
 
 
 def _rows(trials: Sequence[Trial], ranks: int) -> tuple[Planned, ...]:
@@ -124,7 +124,7 @@ def _totals(rows: Sequence[Planned], field: str) -> tuple[str, ...]:
 
 
 def _is_on_gpu(options: Options) -> bool:
-    return options.backend == "nccl" or options.device == "cuda"
+    return options.traits.is_on_gpu(options.device)
 
 
 def _besides_buffers(options: Options) -> int:
@@ -134,7 +134,7 @@ def _besides_buffers(options: Options) -> int:
 def _notes(options: Options, ranks: int) -> Iterator[str]:
     if ranks == 1:
         yield "one rank exchanges nothing, so there is nothing to plan: give at least 2 (-n 2)"
-    if options.backend != "sim":
+    if not options.simulated:
         more = rough_size(_besides_buffers(options)) + (" of its GPU's memory" if _is_on_gpu(options) else "")
         yield f"besides its buffers and what the library takes, a rank needs about {more}"
         yield "this is the plan for a current release of the library; an older one may lack more"

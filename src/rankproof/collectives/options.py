@@ -2,10 +2,13 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 
-from rankproof.backends.catalog import CATALOG
+from rankproof.backends.catalog import CATALOG, choose_backend, traits_of
+from rankproof.backends.traits import Traits
 from rankproof.collectives.evidence import Trial
 from rankproof.errors import UsageError, choose
+from rankproof.jobs.heartbeat import Timeouts
 from rankproof.model.cases import DTYPES, OPS, REDUCTIONS
 from rankproof.units import parse_duration, parse_size
 
@@ -54,19 +57,50 @@ class Options:
     replay: tuple[Trial, ...] = ()
     """Calls to make in place of a plan."""
 
+    @property
+    def simulated(self) -> bool:
+        return self.backend == "sim"
+
+    @property
+    def traits(self) -> Traits:
+        """The back end's. The simulator has the defaults, and so has "auto" until it is chosen."""
+        return Traits() if self.simulated or self.backend == "auto" else traits_of(self.backend)
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return Timeouts.of(self.timeout, self.start_timeout)
+
+
+def check_text(what: str, given: object) -> str:
+    if not isinstance(given, str):
+        raise UsageError(f"the {what} must be a string, not {given!r}")
+    return given
+
+
+def check_texts(what: str, given: object) -> tuple[str, ...]:
+    """One string, or any number of them."""
+    items = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    return tuple(check_text(what, item) for item in items)
+
+
+def check_flag(name: str, given: object) -> bool:
+    if given not in (True, False):
+        raise UsageError(f"{name} must be True or False, not {given!r}")
+    return bool(given)
+
 
 def check_backend(name: str) -> str:
-    return choose("back end", name, ["auto", *CATALOG, "sim"])
+    return choose_backend(check_text("back end", name), "auto", "sim")
 
 
 def check_device(device: str | None) -> str | None:
-    return None if device is None else choose("device", device, ("cpu", "cuda"))
+    return None if device is None else choose("device", check_text("device", device), ("cpu", "cuda"))
 
 
 def check_number(flag: str, number: int, lowest: int, highest: int) -> int:
-    if not isinstance(number, int) or not lowest <= number <= highest:
+    if isinstance(number, bool) or not isinstance(number, Integral) or not lowest <= number <= highest:
         raise UsageError(f"{flag} must be a whole number from {lowest:,} to {highest:,}, not {number!r}")
-    return number
+    return int(number)
 
 
 def check_timeout(timeout: str | float | None) -> float:
@@ -92,22 +126,24 @@ def check_reductions(given: Names) -> tuple[str, ...] | None:
 def check_sizes(given: Size | Iterable[Size] | None) -> tuple[int, ...] | None:
     if given is None:
         return None
-    words = _split("size", [given] if isinstance(given, str | int) else given, "4,32KiB,32MiB")
+    words = _split(
+        "size",
+        given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given],
+        "4,32KiB,32MiB",
+    )
     return tuple(sorted({parse_size(word) for word in words}))
 
 
 def check_together(options: Options) -> Options:
-    """Refuse options that contradict each other. `--sizes` promises exactly those sizes."""
-    if options.faults and options.backend != "sim":
+    """Refuse options that contradict each other, or the back end. Call it again once "auto" has been chosen."""
+    if options.faults and not options.simulated:
         raise UsageError("--fault plants a fault in the simulator: add --backend sim")
-    if options.device == "cpu" and options.backend == "nccl":
-        raise UsageError("nccl carries only CUDA tensors: leave out --device cpu, or use --backend gloo")
-    if options.algorithms and (options.backend == "sim" or options.hostfile):
-        raise UsageError("--algorithms needs the mpi or nccl back end")
-    if options.device and options.backend not in ("auto", "gloo", "nccl"):
-        raise UsageError(f"--device is for gloo and nccl, not {options.backend}")
-    if options.device and options.hostfile:
-        raise UsageError("--hostfile runs MLX's transports, which take no --device")
+    if options.algorithms is not None:
+        choose("value of --algorithms", check_text("value of --algorithms", options.algorithms), ("all",))
+    if options.hostfile and (options.device or options.algorithms):
+        raise UsageError("--hostfile runs MLX's transports, which take no --device or --algorithms")
+    if options.backend != "auto":
+        _check_against_traits(options)
     narrowest = min((DTYPES[name] for name in options.dtypes or DTYPES), key=lambda dtype: dtype.size)
     for size in options.sizes or ():
         if size % narrowest.size:
@@ -119,12 +155,24 @@ def check_together(options: Options) -> Options:
     return options
 
 
+def _check_against_traits(options: Options) -> None:
+    name, traits = options.backend, options.traits
+    if options.device and options.device not in traits.devices:
+        able = " and ".join(other for other in CATALOG if options.device in CATALOG[other].devices)
+        raise UsageError(
+            f"--device {options.device} is for {able}, not {name}: choose such a --backend, or leave it out"
+        )
+    if options.algorithms and traits.algorithms is None:
+        able = " or ".join(other for other in CATALOG if CATALOG[other].algorithms)
+        raise UsageError(f"--algorithms needs the {able} back end: {name} has no switch to force one")
+
+
 def _check_names(
     what: str, given: Names, choices: Collection[str], aliases: Mapping[str, str]
 ) -> tuple[str, ...] | None:
     if given is None:
         return None
-    words = _split(what, [given] if isinstance(given, str) else given, ", ".join(choices))
+    words = _split(what, check_texts(what, given), ", ".join(choices))
     chosen = {aliases.get(word.lower()) or choose(what, word, choices) for word in words}
     return tuple(name for name in choices if name in chosen)
 

@@ -6,28 +6,30 @@ from dataclasses import replace
 from typing import Any
 
 from rankproof.backends.adopt import adopt_group
+from rankproof.backends.gathering import open_exchange
 from rankproof.backends.protocol import Backend
-from rankproof.collectives.evidence import Halt
-from rankproof.collectives.job.halts import Timeouts, explain_start_failure
-from rankproof.collectives.job.joined import Post, sweep_at
-from rankproof.collectives.job.member import check_device
-from rankproof.collectives.job.reporter import Reporter
-from rankproof.collectives.job.watchdog import Watchdog
+from rankproof.collectives.job.halts import explain_start_failure
+from rankproof.collectives.job.watched import WatchedRank
 from rankproof.collectives.ledger import Ledger
-from rankproof.collectives.options import Options, check_number, check_start_timeout, check_timeout
-from rankproof.collectives.run.heartbeat import PULSE_BYTES, Heartbeat
+from rankproof.collectives.options import (
+    Options,
+    check_device,
+    check_number,
+    check_start_timeout,
+    check_timeout,
+    check_together,
+)
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
-from rankproof.comm.exchange import open_exchange
-from rankproof.errors import RankproofError, UsageError, choose
+from rankproof.errors import RankproofError, UsageError
 from rankproof.jobs.joining import JoinError
 from rankproof.model.report import Report
 from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
-from rankproof.units import KIB, MIB, spans_of
+from rankproof.units import KIB, MIB
 
 __all__ = ["PreflightError", "preflight"]
 
-# NCCL opens, and keeps, a connection to every peer for these, which a job that does not use them should not pay for.
+# These reach every peer. Where those connections stay open, a job that does not use them should not pay for them.
 _POINT_TO_POINT = ("all_to_all", "send_recv")
 _OPS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
 # One element past the commonest switches, so that each algorithm runs with a tail.
@@ -80,47 +82,42 @@ def preflight(
         start_timeout=check_start_timeout(start_timeout),
         seed=check_number("seed", seed, 0, 2**64 - 1),
         explain_time=_EXPLAIN_SECONDS,
-        device=None if device is None else choose("device", device, ("cpu", "cuda")),
+        device=check_device(device),
     )
     arrival = options.start_timeout or (_SECONDS_TO_ARRIVE if timeout is None else options.timeout)
-    timeouts = replace(Timeouts.of(options), join=arrival)
     rank, size = 0, 1
     try:
-        with adopt_group(group, timeouts.library, options.device, arrival) as (name, backend):
+        with adopt_group(group, options.timeouts.library, options.device, arrival) as (name, backend):
             rank, size = backend.rank, backend.size
-            options = _fit(options, name, backend.size)
-            check_device(options)
+            options = check_together(_fit(replace(options, backend=name), backend.size))
             if backend.size == 1:
                 return lone_rank(options)
-            report = _sweep(backend, options, timeouts)
-    except JoinError as error:
-        halt = Halt("silence", str(error), missing=spans_of(error.missing), details=error.details)
-        report = conclude(Ledger(halts=[halt]), options, error.size)
+            report = _sweep(backend, options, arrival)
     except UsageError:
         raise
     except Exception as error:
-        report = conclude(Ledger(halts=[explain_start_failure(rank, error)]), options, size)
+        halt = explain_start_failure(rank, error, options.traits)
+        report = conclude(Ledger(halts=[halt]), options, error.size if isinstance(error, JoinError) else size)
     if report.verdict != "pass":
         raise PreflightError(report)
     return report
 
 
-def _sweep(backend: Backend, options: Options, timeouts: Timeouts) -> SweepReport:
-    heartbeat, mailbox = Heartbeat(bytearray(PULSE_BYTES)), backend.mailbox()
-    reporter = Reporter(Ledger(), options, _ToStandardError(), backend.rank, backend.size)
-    with Watchdog(heartbeat, backend.rank, backend.size, timeouts, reporter, owns_process=False) as watchdog:
-        watchdog.abort_with(backend)
-        watchdog.connect(mailbox)
-        return sweep_at(
-            Post(heartbeat, reporter, watchdog), backend, open_exchange(backend, mailbox), options, Progress()
-        )
+def _sweep(backend: Backend, options: Options, arrival: float) -> SweepReport:
+    mailbox = backend.mailbox()
+    rank = WatchedRank(options, _ToStandardError(), backend.rank, backend.size, owns_process=False)
+    rank.timeouts = replace(options.timeouts, join=arrival)
+    with rank.thread:
+        rank.attach(backend)
+        rank.thread.connect(mailbox)
+        return rank.sweep(backend, open_exchange(backend, mailbox))
 
 
-def _fit(options: Options, name: str, ranks: int) -> Options:
+def _fit(options: Options, ranks: int) -> Options:
+    """The options with the ops and sizes that cost this job little."""
     return replace(
         options,
-        backend=name,
-        ops=_OPS if name == "nccl" else (*_OPS, *_POINT_TO_POINT),
+        ops=_OPS if options.traits.keeps_peer_connections else (*_OPS, *_POINT_TO_POINT),
         sizes=tuple(size for size in _SIZES if size == _SIZES[0] or size * ranks <= _LARGEST_BUFFER),
     )
 

@@ -3,10 +3,10 @@
 import os
 import platform
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from rankproof.backends.protocol import ONE_GPU_PER_RANK
+from rankproof.backends.protocol import ONE_GPU_PER_RANK, Backend
 from rankproof.collectives.evidence import Halt
 from rankproof.collectives.options import Options
 from rankproof.jobs.joining import host_name
@@ -56,9 +56,9 @@ class Roster:
         sides = [f"{value} on {self.name(ranks)}" for value, ranks in list(self.holders(fact).items())[:4]]
         return f"{fact.partition(':')[2]} is {', but '.join(sides)}"
 
-    def objection(self) -> str | None:
+    def usage_error(self) -> str | None:
         """Why some rank cannot run the sweep, if any cannot."""
-        for reason, ranks in sorted(self.facts.get("objection", {}).items()):
+        for reason, ranks in sorted(self.facts.get("usage error", {}).items()):
             return reason if len(members(ranks)) == self.size else f"on {self.name(members(ranks))}: {reason}"
         if shared := self._ranks_on_one_gpu():
             return f"{self.name(shared)} are on the same GPU. {ONE_GPU_PER_RANK}"
@@ -79,31 +79,25 @@ class Roster:
         return f"{name_ranks(ranks)} ({', '.join(hosts[:3])}{', ...' if len(hosts) > 3 else ''})"
 
 
-def introduce(
-    ranks: Spans,
-    size: int,
-    device: str,
-    libraries: Sequence[Library],
-    options: Options,
-    objection: str | None = None,
-    more_facts: Mapping[str, str] | None = None,
-) -> Roster:
-    """These ranks' own entry. Facts under "plan:" must agree; those under "software:" and "variable:" should."""
-    facts = {"host": host_name(), "device": device, **(more_facts or {}), "plan:rankproof's version": __version__}
-    facts |= {f"software:{library.name}": library.version for library in libraries}
+def introduce(backend: Backend, options: Options, usage_error: str | None) -> Roster:
+    """This rank's own entry. Facts under "plan:" must agree; those under "software:" and "variable:" should."""
+    facts = {"host": host_name(), "device": backend.device, **backend.facts, "plan:rankproof's version": __version__}
+    facts |= {f"software:{library.name}": library.version for library in backend.libraries}
     facts["software:Python"] = platform.python_version()
-    facts |= {"objection": objection} if objection else {}
+    if usage_error:
+        facts["usage error"] = usage_error
     for option in fields(options):
         if option.name not in _PER_RANK_OPTIONS:
             facts[f"plan:--{option.name.replace('_', '-')}"] = _spell(getattr(options, option.name))
     for name, value in os.environ.items():
         if _STEERING.fullmatch(name) and not _PRIVATE.search(name):
             facts[f"variable:{name}"] = _LOGIN.sub("//", value)[:200].encode(errors="replace").decode()
-    return Roster(size, tuple(libraries), {name: {value: ranks} for name, value in facts.items()})
+    ranks = spans_of([backend.rank])
+    return Roster(backend.size, backend.libraries, {name: {value: ranks} for name, value in facts.items()})
 
 
 def find_disagreement(roster: Roster) -> Halt | None:
-    """Ranks with different plans would make different calls, and hang."""
+    """A halt if the ranks have different plans, with which they would make different calls and hang."""
     if not (differences := roster.differing("plan:")):
         return None
     first, *others = (roster.describe(fact) for fact in differences)

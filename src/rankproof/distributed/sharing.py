@@ -9,7 +9,7 @@ import numpy as np
 
 from rankproof.aggregate.values import brief
 from rankproof.backends.gathering import Gatherer, open_gatherer
-from rankproof.comm.exchange import ExchangeError
+from rankproof.comm.framing import ExchangeError
 from rankproof.distributed.encoding import decode, encode
 from rankproof.errors import UsageError
 from rankproof.units import name_ranks

@@ -8,8 +8,6 @@ from rankproof.errors import RankproofError
 from rankproof.jobs.launchers import local_size
 from rankproof.units import name_ranks, plural, spell_seconds
 
-# A launcher kills the rest when one rank exits, so those with nothing to say leave this long for the one that reports.
-SECONDS_TO_REPORT = 3.0
 _HOSTS_SHOWN = 8
 
 

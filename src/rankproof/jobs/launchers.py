@@ -5,7 +5,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rankproof.backends.mlx.transport import launched_transport
 from rankproof.errors import UsageError
 from rankproof.units import plural
 
@@ -18,8 +17,6 @@ _LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANK
 @dataclass(frozen=True)
 class Launcher:
     name: str
-    backend: str
-    """What `auto` means under it."""
     rank: int
     size: int | None
     local_size: int = 1
@@ -27,8 +24,13 @@ class Launcher:
     """Those by which it was recognised, as NAME=value."""
 
     @property
+    def has_pmi(self) -> bool:
+        """Whether it serves MPI's process management interface."""
+        return any(variable.startswith("PMI") for variable in self.variables)
+
+    @property
     def how_to_leave(self) -> str:
-        """For a user who meant -n to launch ranks here, in an environment that looks like a job's."""
+        """Advice for a user who meant -n to launch ranks here, in an environment that looks like a job's."""
         if not self.variables:
             return f"{self.name} has started already"
         unset = "them" if len(self.variables) > 1 else "it"
@@ -38,41 +40,48 @@ class Launcher:
         """What to say if -n asks for another number of ranks than the job's `size`."""
         if asked is None or size is None or asked == size:
             return None
-        return f"-n is {asked}, but {self.name} started {plural(size, 'rank')}: leave -n out ({self.how_to_leave})"
+        return f"-n is {asked}, but this job has {plural(size, 'rank')}: leave -n out ({self.how_to_leave})"
 
 
 def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:
     """The innermost launcher: torchrun and mpiexec are often started by srun, never the other way round."""
 
-    def launcher(name: str, backend: str, rank: Sequence[str], size: Sequence[str], local: int = 1) -> Launcher:
+    def launcher(name: str, rank: Sequence[str], size: Sequence[str], local: int = 1) -> Launcher:
         """`rank` and `size` are the variables that may hold them."""
         used = filter(None, (_first_set(environ, names) for names in (rank, size)))
         variables = tuple(f"{variable}={environ[variable]}" for variable in used)
-        found = Launcher(name, backend, _number(environ, rank) or 0, _number(environ, size), local, variables)
+        found = Launcher(name, _number(environ, rank) or 0, _number(environ, size), local, variables)
         if found.size is not None and found.rank >= found.size:
             raise UsageError(f"{' and '.join(variables)} contradict each other: ranks count from 0 to below the size")
         return found
 
     if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
-        return Launcher("jax.distributed", "jax", jax.process_index(), jax.process_count())
+        return Launcher("jax.distributed", jax.process_index(), jax.process_count())
     local = local_size(environ) or 1
     if "RANK" in environ and "WORLD_SIZE" in environ:
-        return launcher("torchrun", "gloo", ["RANK"], ["WORLD_SIZE"], local)
+        return launcher("torchrun", ["RANK"], ["WORLD_SIZE"], local)
     if "MLX_RANK" in environ:
-        return launcher("mlx.launch", launched_transport(environ), ["MLX_RANK"], [])
+        return launcher("mlx.launch", ["MLX_RANK"], [])
     if "OMPI_COMM_WORLD_RANK" in environ:
-        backend = "mlx-mpi" if "MLX_MPI_LIBNAME" in environ else "mpi"
-        return launcher("mpiexec", backend, ["OMPI_COMM_WORLD_RANK"], ["OMPI_COMM_WORLD_SIZE"], local)
+        return launcher("mpiexec", ["OMPI_COMM_WORLD_RANK"], ["OMPI_COMM_WORLD_SIZE"], local)
     step = environ.get("SLURM_STEP_ID", "")
     in_srun = step.isdecimal() and int(step) < _SLURM_SPECIAL_STEP
     if "PMI_RANK" in environ or "PMIX_RANK" in environ:
         name = "srun" if in_srun and "MPI_LOCALNRANKS" not in environ else "mpiexec"
         sizes = ["PMI_SIZE", "SLURM_STEP_NUM_TASKS"] if in_srun else ["PMI_SIZE"]
-        return launcher(name, "mpi", ["PMI_RANK", "PMIX_RANK"], sizes, local)
+        return launcher(name, ["PMI_RANK", "PMIX_RANK"], sizes, local)
     if in_srun and "SLURM_PROCID" in environ:
-        backend = "gloo" if "MASTER_ADDR" in environ else "mpi"
-        return launcher("srun", backend, ["SLURM_PROCID"], ["SLURM_STEP_NUM_TASKS"])
+        return launcher("srun", ["SLURM_PROCID"], ["SLURM_STEP_NUM_TASKS"])
     return None
+
+
+def job_to_join(asked_ranks: int | None) -> Launcher | None:
+    """The launcher whose job a command should join. None if it should start its own ranks."""
+    launcher = find_launcher()
+    # A shell from `srun --pty` is a job of one task, in which -n still means "launch them here".
+    if launcher is not None and launcher.size == 1 and (asked_ranks or 1) > 1:
+        return None
+    return launcher
 
 
 def local_rank() -> int | None:
@@ -95,10 +104,3 @@ def _number(environ: Mapping[str, str], names: Sequence[str]) -> int | None:
     if not environ[name].strip().isdecimal():
         raise UsageError(f"{name} is {environ[name]!r}, but a launcher sets it to a whole number")
     return int(environ[name])
-
-
-def share_rank_with_torch(launcher: Launcher) -> None:
-    """torch reads only RANK and WORLD_SIZE, which mpiexec and srun do not set."""
-    if launcher.size is not None:
-        os.environ.setdefault("RANK", str(launcher.rank))
-        os.environ.setdefault("WORLD_SIZE", str(launcher.size))

@@ -1,4 +1,4 @@
-"""The other ranks of our own job that run on this host, found among its processes."""
+"""What a rank must do for its launcher's sake, so that the job ends and its last words get through."""
 
 import fcntl
 import io
@@ -72,7 +72,10 @@ def _launcher_of(process: psutil.Process) -> psutil.Process | None:
 
 
 def abandon_job() -> None:
-    """Call before exiting with a usage error, or the other ranks wait in MPI_Init for this one."""
+    """Tell MPICH's launcher that this rank will not join, or the other ranks wait in MPI_Init for it.
+
+    The launcher takes an early exit for that of a program without MPI.
+    """
     descriptor = os.environ.get("PMI_FD", "")
     if descriptor.isdecimal() and "mpi4py.MPI" not in sys.modules:
         drain_output()
@@ -84,7 +87,7 @@ def abandon_job() -> None:
 
 
 def is_under_gforker() -> bool:
-    """That launcher never answers MPI_Abort, and stops forwarding a stream at its first byte outside ASCII."""
+    """Whether MPICH's mpiexec.gforker started us. It never answers MPI_Abort, and forwards only ASCII."""
     with suppress(psutil.Error):
         return any("gforker" in parent.name() for parent in psutil.Process().parents()[:3])
     return False
@@ -102,7 +105,10 @@ _ONWARD_SECONDS = 0.05
 
 
 def drain_output() -> None:
-    """Return once the launcher has read all that this process printed, or has had fair time to."""
+    """Return once the launcher has read all that this process printed, or has had fair time to.
+
+    It may stop forwarding output as soon as any rank exits.
+    """
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()

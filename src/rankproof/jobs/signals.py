@@ -3,10 +3,15 @@
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from types import FrameType
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SECONDS_TO_STOP = 3.0
+"""How long interrupted ranks have to stop in order, before they are ended."""
+_SECONDS_BETWEEN_SIGNALS = 0.3
 
 
 @contextmanager
@@ -19,7 +24,7 @@ def catch_interrupts(*, and_quit: bool = False) -> Iterator[Callable[[], int]]:
         yield lambda: 0
         return
     reader, writer = socket.socketpair()
-    signals = (*_SIGNALS, signal.SIGQUIT) if and_quit else _SIGNALS
+    signals = (*INTERRUPTS, signal.SIGQUIT) if and_quit else INTERRUPTS
     seen = bytearray()
 
     def count() -> int:
@@ -31,12 +36,51 @@ def catch_interrupts(*, and_quit: bool = False) -> Iterator[Callable[[], int]]:
         reader.setblocking(False)
         writer.setblocking(False)
         # SIGHUP stays ignored under nohup.
-        caught = [each for each in signals if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
-        handlers = {each: signal.signal(each, lambda *_: None) for each in caught}
+        caught = [number for number in signals if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+        handlers = {number: signal.signal(number, lambda *_: None) for number in caught}
         wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         try:
             yield count
         finally:
             signal.set_wakeup_fd(wakeup)
-            for each, handler in handlers.items():
-                signal.signal(each, signal.SIG_DFL if handler is None else handler)
+            for number, handler in handlers.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def default_signals() -> AbstractContextManager[None]:
+    """Let an interrupt end the process at once, round a call that may block with the GIL held."""
+    return _handled_by(signal.SIG_DFL)
+
+
+def raise_on_interrupt() -> AbstractContextManager[None]:
+    """Let an interrupt raise `KeyboardInterrupt`, round a wait that has no loop of ours to ask."""
+    return _handled_by(signal.default_int_handler)
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> Iterator[None]:
+    """Replace the handlers of the interrupts that are being caught."""
+    is_main = threading.current_thread() is threading.main_thread()
+    caught = [number for number in INTERRUPTS if is_main and callable(signal.getsignal(number))]
+    before = {number: signal.signal(number, handler) for number in caught}
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
+
+
+def was_interrupted(exit_status: int | None) -> bool:
+    """Whether a process with this status was ended by a request to stop, which is no fault of its own."""
+    return exit_status is not None and -exit_status in INTERRUPTS
+
+
+def interrupt_follows(interrupts: Callable[[], int]) -> bool:
+    """Whether a signal has come, or comes in a moment. Ask before blaming a process for dying.
+
+    A scheduler that cancels a job signals its processes one after another, and may reach us last.
+    """
+    deadline = time.monotonic() + _SECONDS_BETWEEN_SIGNALS
+    while not interrupts() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return interrupts() > 0

@@ -1,1 +1,1 @@
-"""jax"""
+"""JAX's collectives, with one process per rank."""

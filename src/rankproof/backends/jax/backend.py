@@ -1,11 +1,10 @@
 """JAX's collectives under `shard_map`, on one device of each process."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jaxlib
@@ -14,16 +13,16 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rankproof.backends.jax.capabilities import ALL_REDUCE, JaxCapabilities
-from rankproof.backends.jax.job import StoreMailbox, join_job
-from rankproof.backends.protocol import Mailbox, Request, check_result, in_library, neighbours
+from rankproof.backends.jax.job import CoordinatorMailbox, join_job
+from rankproof.backends.protocol import Backend, Request, check_result, in_library, neighbours
+from rankproof.comm.mailbox import Mailbox
 from rankproof.model.cases import DTYPES, Array, Case
 from rankproof.model.sweep import Library
 
 _AXIS = "ranks"
 
 
-class JaxBackend(JaxCapabilities):
-    device = "host"
+class JaxBackend(JaxCapabilities, Backend):
     # XLA reports some failures of its transport as a ValueError.
     errors: tuple[type[Exception], ...] = (RuntimeError, OSError, ValueError)
 
@@ -31,7 +30,6 @@ class JaxBackend(JaxCapabilities):
         super().__init__(jax.process_count())
         self._owns_job = owns_job
         self.rank: int = jax.process_index()
-        self.facts: dict[str, str] = {}
         self._devices = [jax.local_devices(process)[0] for process in range(self.size)]
         # On accelerators, a program's first run makes the communicator for its devices.
         self.connects_lazily = self._devices[0].platform != "cpu"
@@ -39,12 +37,6 @@ class JaxBackend(JaxCapabilities):
             Library(f"jax {self._devices[0].platform}", jax.__version__),
             Library("jaxlib", jaxlib.__version__),
         )
-
-    def enter_group(self, group: tuple[int, ...]) -> None:
-        """A mesh needs no call: processes outside it take no part."""
-
-    def release_groups(self) -> None:
-        """XLA keeps its communicators to itself."""
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
@@ -58,7 +50,7 @@ class JaxBackend(JaxCapabilities):
         case = requests[0].case
         inputs = [self._shard(_stored(request), sharding) for request in requests]
         with in_library:
-            results = program(*inputs) if case.mode == "lazy-batch" else [program(each)[0] for each in inputs]
+            results = program(*inputs) if case.mode == "lazy-batch" else [program(array)[0] for array in inputs]
         for request, given, result in reversed(list(zip(requests, inputs, results, strict=True))):
             assert request.target is not None
             with in_library:
@@ -78,18 +70,12 @@ class JaxBackend(JaxCapabilities):
             words in str(error).lower() for words in ("unsupported", "unimplemented", "not supported")
         )
 
-    def still_runs(self, case: Case) -> bool:
-        return True
-
     def mailbox(self) -> Mailbox | None:
-        return StoreMailbox(self.rank) if self.size > 1 else None
+        return CoordinatorMailbox(self.rank) if self.size > 1 else None
 
     def close(self) -> None:
         if self._owns_job:
             jax.distributed.shutdown()
-
-    def abort(self, status: int) -> NoReturn:
-        os._exit(status)
 
 
 def _stored(request: Request) -> Array:
@@ -104,7 +90,7 @@ def _program(case: Case, devices: tuple[Any, ...]) -> tuple[Any, Any]:
 
     def each_rank(*blocks: Any) -> list[Any]:
         inputs = (block[0].T if case.input_layout == "transposed" else block[0] for block in blocks)
-        return [_collective(case, each, len(devices))[None] for each in inputs]
+        return [_collective(case, array, len(devices))[None] for array in inputs]
 
     mapped = jax.shard_map(each_rank, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     donated = range(case.depth if case.mode == "lazy-batch" else 1) if case.in_place else ()

@@ -1,6 +1,6 @@
 """Which collectives JAX has. Imports no JAX, so that a plan needs none."""
 
-from rankproof.backends.validate import why_malformed
+from rankproof.backends.protocol import why_malformed
 from rankproof.model.cases import Case
 
 ALL_REDUCE = {"sum": "psum", "max": "pmax", "min": "pmin", "avg": "pmean"}
@@ -38,6 +38,3 @@ class JaxCapabilities:
         if case.in_place and (case.op in ("all_gather", "reduce_scatter") or case.input_layout == "transposed"):
             return "only an input of the result's shape can be donated"
         return why_malformed(case, self, has_output=False)
-
-    def works_in_place(self, case: Case) -> bool:
-        return case.in_place

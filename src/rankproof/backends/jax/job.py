@@ -6,28 +6,29 @@ from typing import Any
 
 import jax
 
+from rankproof.backends.traits import JOB_FOLDER
 from rankproof.errors import UsageError
-from rankproof.jobs.launchers import local_rank
+from rankproof.jobs.launchers import find_launcher, local_rank
 
 _LOOPBACK = ("127.0.0.1", "localhost")
 _VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def join_job(timeout: float) -> bool:
-    """Whether this call started the job's client, as opposed to the user's script."""
+    """Start JAX's client. Returns False if the user's script has started it already."""
     if jax.distributed.is_initialized():
         return False
     environ = os.environ
     settings: dict[str, Any] = {"initialization_timeout": int(timeout), "heartbeat_timeout_seconds": int(timeout)}
-    if "RANK" in environ and "WORLD_SIZE" in environ:
-        settings |= {"process_id": int(environ["RANK"]), "num_processes": int(environ["WORLD_SIZE"])}
+    if (launcher := find_launcher()) is not None and launcher.size is not None:
+        settings |= {"process_id": launcher.rank, "num_processes": launcher.size}
     if "JAX_LOCAL_DEVICE_IDS" not in environ and (gpu := _own_gpu()) is not None:
         settings["local_device_ids"] = [gpu]
     address = _coordinator()
     if address is not None and address.rpartition(":")[0] in _LOOPBACK:
         settings |= {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
         _keep_gloo_on_loopback()
-    if "RANKPROOF_PORT" in environ:
+    if JOB_FOLDER in environ:
         # Ranks that share one machine would each claim all of its accelerators.
         jax.config.update("jax_platforms", environ.get("JAX_PLATFORMS") or "cpu")
     try:
@@ -46,10 +47,10 @@ def _own_gpu() -> int | None:
 
 
 def _coordinator() -> str | None:
-    """None leaves it to JAX, which knows Slurm, Open MPI and the clouds."""
+    """The coordinator's address. None leaves it to JAX, which knows Slurm, Open MPI and the clouds."""
     environ = os.environ
-    if "RANKPROOF_PORT" in environ:
-        return f"127.0.0.1:{environ['RANKPROOF_PORT']}"
+    if JOB_FOLDER in environ:
+        return f"{environ['MASTER_ADDR']}:{environ['MASTER_PORT']}"
     if "JAX_COORDINATOR_ADDRESS" in environ:
         return environ["JAX_COORDINATOR_ADDRESS"]
     if "MASTER_ADDR" in environ and environ.get("MASTER_PORT", "").isdecimal():
@@ -59,7 +60,7 @@ def _coordinator() -> str | None:
 
 
 def _keep_gloo_on_loopback() -> None:
-    """JAX has no setting for this, and would listen on whatever address the host's name has."""
+    """Bind gloo to loopback. JAX has no setting for this, and would listen on whatever address the host's name has."""
     bridge, native = import_module("jax._src.xla_bridge"), import_module("jaxlib._jax")
 
     def make_client() -> Any:
@@ -73,7 +74,7 @@ def _client() -> Any:
     return import_module("jax._src.distributed").global_state.client
 
 
-class StoreMailbox:
+class CoordinatorMailbox:
     """The coordinator's key-value store, which shares no connection with the collectives."""
 
     def __init__(self, rank: int) -> None:

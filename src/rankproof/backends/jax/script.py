@@ -1,32 +1,29 @@
 """A script's lines for JAX."""
 
-from rankproof.backends.dialect import Call, Dialect, start_each
-from rankproof.collectives.scripts.data import carrier
-from rankproof.collectives.tokens import Replay
+from rankproof.backends.dialect import CallLines, Dialect, ScriptJob, carrier, start_each
 from rankproof.model.cases import Case
-from rankproof.model.sweep import Library
 
 _ALL_REDUCE = {"sum": "psum", "max": "pmax", "min": "pmin", "avg": "pmean"}
 
 
-def _opening(replay: Replay, library: Library) -> str:
+def _opening(job: ScriptJob) -> str:
     prepare = [
         'with socket.create_server(("127.0.0.1", 0)) as server:',
         '    address = f"127.0.0.1:{server.getsockname()[1]}"',
         "os.environ.update(JAX_COORDINATOR_ADDRESS=address, JAX_COORDINATOR_BIND_ADDRESS=address)",
     ]
     lines = [
-        start_each("RANK", replay.ranks, prepare, 'os.environ | {"RANK": str(rank)}'),
+        start_each("RANK", job.ranks, prepare, 'os.environ | {"RANK": str(rank)}'),
         "import jax",
         'world_rank = int(os.environ["RANK"])',
         'jax.config.update("jax_enable_x64", True)',
-        *['jax.config.update("jax_platforms", "cpu")'] * library.name.endswith("cpu"),
-        f'jax.distributed.initialize(None, {replay.ranks}, world_rank, cluster_detection_method="deactivate")',
+        *(['jax.config.update("jax_platforms", "cpu")'] if job.library.name.endswith("cpu") else []),
+        f'jax.distributed.initialize(None, {job.ranks}, world_rank, cluster_detection_method="deactivate")',
     ]
     return "\n".join(lines)
 
 
-def _call(case: Case, size: int, replay: Replay) -> Call:
+def _call(case: Case, size: int, job: ScriptJob) -> CallLines:
     turned, together = case.input_layout == "transposed", case.mode == "lazy-batch"
     donate = f", donate_argnums={tuple(range(case.depth if together else 1))}" * case.in_place
     setup = [
@@ -37,7 +34,7 @@ def _call(case: Case, size: int, replay: Replay) -> Call:
         "mapped = jax.shard_map(each_rank, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)",
         f"program = jax.jit(mapped{donate})",
     ]
-    narrow = f".astype(jax.numpy.{case.dtype})" * (carrier(case) != case.dtype)
+    narrow = "" if carrier(case) == case.dtype else f".astype(jax.numpy.{case.dtype})"
     start = [
         f"x = jax.device_put(input_view(source, sent){'.T' * turned}[None]{narrow}, devices[rank])",
         "x = jax.make_array_from_single_device_arrays((SIZE, *x.shape[1:]), jax.NamedSharding(mesh, spec), [x])",
@@ -46,7 +43,7 @@ def _call(case: Case, size: int, replay: Replay) -> Call:
     finish = ["result = np.asarray(pending.addressable_data(0)).astype(DTYPE)"]
     if not case.in_place:
         finish.append(f"input_view(source, sent){'.T' * turned}[...] = np.asarray(x.addressable_data(0))[0]")
-    return Call(start, finish, "\n".join(setup), "started = program(*started)" * together, returns=True)
+    return CallLines(start, finish, "\n".join(setup), "started = program(*started)" * together, returns=True)
 
 
 def _collective(case: Case) -> str:
@@ -61,4 +58,4 @@ def _collective(case: Case) -> str:
     }[case.op]
 
 
-JAX = Dialect(_opening, _call, "jax.distributed.shutdown()\n")
+DIALECT = Dialect(_opening, _call, "jax.distributed.shutdown()\n")

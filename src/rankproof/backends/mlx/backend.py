@@ -1,20 +1,23 @@
-"""mlx.distributed, over its TCP ring, MPI, or JACCL's mesh or ring."""
+"""One rank of an MLX job: its calls, whose arrays are copied from and to our buffers."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from rankproof.backends.mlx.capabilities import ALL_REDUCE, MlxCapabilities
-from rankproof.backends.mlx.rendezvous import JACCL_CHECKS, await_mlx_ranks
-from rankproof.backends.mlx.transport import select_transport
-from rankproof.backends.protocol import Mailbox, Request, View, check_result, in_library, neighbours, sends_first
+from rankproof.backends.mlx.rendezvous import await_mlx_ranks
+from rankproof.backends.mlx.transport import JACCL_CHECKS, launched_transport, mlx_address, select_transport
+from rankproof.backends.protocol import Backend, Request, View, check_result, in_library, neighbours, sends_first
+from rankproof.comm.hub import Address, HubMailbox, open_hub
+from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import UsageError, first_line
-from rankproof.model.cases import Case
+from rankproof.jobs.signals import default_signals
+from rankproof.model.cases import Array, Case
 from rankproof.model.sweep import Library
 
 # So much of the arena before a view goes into its array, so that the view keeps its offset.
@@ -25,13 +28,12 @@ def _dtype(name: str) -> Any:
     return getattr(mx, "bool_" if name == "bool" else name)
 
 
-class MlxBackend(MlxCapabilities):
-    device = "host"
-    errors: tuple[type[Exception], ...] = (RuntimeError, OSError)
-    connects_lazily = False
-
-    def __init__(self, name: str, group: Any) -> None:
+class MlxBackend(MlxCapabilities, Backend):
+    def __init__(self, name: str, group: Any, hub_address: Address | None = None) -> None:
+        """MLX has no side channel, so ours listens at `hub_address`, which MLX used to start and has since let go."""
         super().__init__(name, group.size())
+        self._hub_address = hub_address
+        self._hub: HubMailbox | None = None
         self._groups: dict[tuple[int, ...] | None, Any] = {None: group}
         self._stream: Any = None
         self._producer = mx.default_stream(mx.default_device())
@@ -45,9 +47,6 @@ class MlxBackend(MlxCapabilities):
             key = group.index(self.rank) if member else 0
             with in_library:
                 self._groups[group] = self._groups[None].split(int(member), key)
-
-    def release_groups(self) -> None:
-        """MLX has no call that frees a group."""
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
@@ -76,17 +75,14 @@ class MlxBackend(MlxCapabilities):
     def is_refusal(self, case: Case, error: Exception) -> bool:
         return "not supported" in str(error) or "not yet implemented" in str(error)
 
-    def still_runs(self, case: Case) -> bool:
-        return True
-
     def mailbox(self) -> Mailbox | None:
-        return None
+        if self._hub is None and self._hub_address is not None and self.size > 1:
+            self._hub = open_hub(self._hub_address, self.rank, self.size)
+        return self._hub
 
     def close(self) -> None:
-        """MLX has no call that leaves a group."""
-
-    def abort(self, status: int) -> NoReturn:
-        os._exit(status)
+        if self._hub is not None:
+            self._hub.close()
 
 
 def _call(requests: Sequence[Request], collective: Callable[[Any], Any], producer: Any) -> None:
@@ -146,7 +142,7 @@ def _view_of(block: Any, view: View) -> Any:
 
 
 def _bits(view: View) -> Any:
-    """As unsigned integers: numpy has no bfloat16 that MLX knows, and float64 would be narrowed."""
+    """The view as unsigned integers: numpy has no bfloat16 that MLX knows, and float64 would be narrowed."""
     return mx.array(view.numpy().view(f"u{view.dtype.size}"))
 
 
@@ -176,8 +172,26 @@ def connect(name: str, timeout: float, device: str | None, arrival: float | None
     if arrival is not None:
         await_mlx_ranks(name, arrival)
     try:
-        group = mx.distributed.init(strict=True, backend=transport)
+        with default_signals():  # MLX holds the GIL here, so no watchdog could act on one.
+            group = mx.distributed.init(strict=True, backend=transport)
     except (RuntimeError, ValueError) as error:
         failure = f"MLX could not start its {transport} back end: {first_line(error)}"
         raise UsageError("\n  ".join((failure, *JACCL_CHECKS)) if transport == "jaccl" else failure) from error
-    return MlxBackend(name, group)
+    return MlxBackend(name, group, mlx_address(name))
+
+
+def adopt(group: Any, timeout: float, device: str | None, arrival: float) -> tuple[str, MlxBackend]:
+    """A back end on the program's group."""
+    name = launched_transport(os.environ) if "MLX_RANK" in os.environ else "mlx-mpi"
+    return name, MlxBackend(name, mx.distributed.init() if group is None else group)
+
+
+def all_gather_over(group: Any) -> tuple[int, int, Callable[[Array], Array]] | None:
+    """This rank, the size and an all_gather of bytes. None if this is no group."""
+    if not isinstance(group, mx.distributed.Group):
+        return None
+
+    def all_gather(sent: Array) -> Array:
+        return np.array(mx.distributed.all_gather(mx.array(sent), group=group, stream=mx.cpu))
+
+    return group.rank(), group.size(), all_gather

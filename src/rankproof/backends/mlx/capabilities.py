@@ -1,6 +1,6 @@
 """Which calls mlx.distributed can make over each transport. Imports no MLX, so that a plan needs none."""
 
-from rankproof.backends.validate import why_malformed
+from rankproof.backends.protocol import why_malformed
 from rankproof.model.cases import DTYPES, Case
 
 ALL_REDUCE = {"sum": "all_sum", "max": "all_max", "min": "all_min"}
@@ -22,9 +22,6 @@ class MlxCapabilities:
         modes = ("blocking", "non-blocking", "own-stream")
         # Sends and receives in one batch could be evaluated in an order that deadlocks.
         return modes if op == "send_recv" else (*modes, "lazy-batch")
-
-    def works_in_place(self, case: Case) -> bool:
-        return case.in_place
 
     def why_unsupported(self, case: Case) -> str | None:
         if case.group is not None and not self._splits and (case.op != "send_recv" or len(case.group) != 2):

@@ -60,7 +60,7 @@ def choose_transports(file: HostFile, asked: str) -> list[str]:
     """The back ends to run in turn: with `auto`, each of JACCL's that the cabling allows, or else the TCP ring."""
     cabling = [host.rdma for host in file.hosts]
     wired = all(len(row) == len(cabling) and not row[rank] for rank, row in enumerate(cabling))
-    lacks = {
+    obstacles = {
         "mlx-jaccl": None if wired and is_mesh(cabling) else "its rdma lists are no full mesh",
         "mlx-jaccl-ring": None if wired and is_ring(cabling) else "its rdma lists are no ring",
         "mlx-ring": None if all(host.ips for host in file.hosts) else "some host has no ips",
@@ -71,13 +71,13 @@ def choose_transports(file: HostFile, asked: str) -> list[str]:
         names = ["mlx-jaccl", "mlx-jaccl-ring"] if has_rdma else [f"mlx-{file.backend or 'ring'}"]
     else:
         names = [asked]
-    if names[0] not in lacks:
-        raise UsageError(f"--hostfile goes through mlx.launch, which cannot run {names[0]}: use {', '.join(lacks)}")
-    if all(lacks[name] for name in names):
-        raise UsageError(f"the host file does not allow {' or '.join(f'{name} ({lacks[name]})' for name in names)}")
+    if names[0] not in obstacles:
+        raise UsageError(f"--hostfile goes through mlx.launch, which cannot run {names[0]}: use {', '.join(obstacles)}")
+    if all(obstacles[name] for name in names):
+        raise UsageError(f"the host file does not allow {' or '.join(f'{name} ({obstacles[name]})' for name in names)}")
     if "jaccl" in names[0] and not file.hosts[0].ips:
         raise UsageError("the host file's first host needs ips: an address that every other host can reach")
-    return [name for name in names if not lacks[name]]
+    return [name for name in names if not obstacles[name]]
 
 
 def mlx_launch_command(file: HostFile, backend: str, folder: Path, argv: Sequence[str]) -> list[str]:

@@ -14,17 +14,11 @@ from contextlib import ExitStack, suppress
 
 import msgspec
 
-from rankproof.backends.mlx.transport import read_cabling
-from rankproof.comm.exchange import ExchangeError, wrap
-from rankproof.comm.hub import Address, listen_on, mlx_address, read_wrapped, ring_addresses
+from rankproof.backends.mlx.transport import mlx_address, read_cabling, ring_addresses
+from rankproof.comm.framing import ExchangeError, receive_wrapped, wrap
+from rankproof.comm.hub import Address, listen_on
 from rankproof.errors import UsageError
 from rankproof.jobs.joining import JoinError, host_name
-
-JACCL_CHECKS = (
-    "check that `ibv_devices` there lists the host file's devices; if none, run `rdma_ctl enable` in recovery mode",
-    "check the Thunderbolt cables, and that each RDMA port's interface is up and has an IPv4 address",
-    "check that every host reaches the first host's address, and has macOS 26.2 or later",
-)
 
 _GREETING = b"rankproof roll call 1"
 _HEADER = struct.Struct(f"<{len(_GREETING)}sII")
@@ -32,15 +26,15 @@ _TICK = 0.02
 _SECONDS_TO_ANSWER = 2.0
 
 
-class _Roll(msgspec.Struct):
+class _Membership(msgspec.Struct):
     hosts: dict[int, str]
     """Of the ranks that have started."""
     ready: set[int]
     """The ranks that have heard from all who dial them, and have let go of their address."""
     given_up: bool = False
 
-    def merge(self, other: "_Roll") -> "_Roll":
-        return _Roll(self.hosts | other.hosts, self.ready | other.ready, self.given_up or other.given_up)
+    def merge(self, other: "_Membership") -> "_Membership":
+        return _Membership(self.hosts | other.hosts, self.ready | other.ready, self.given_up or other.given_up)
 
 
 def await_mlx_ranks(backend: str, seconds: float) -> None:
@@ -51,19 +45,22 @@ def await_mlx_ranks(backend: str, seconds: float) -> None:
     if first is None or not spelled.isdecimal() or size < 2 or (rank := int(spelled)) >= size:
         return
     if ring:
-        roll_call = _RollCall(rank, size, own=ring[rank], callers=1, peer=ring[(rank + 1) % size])
+        rendezvous = _Rendezvous(rank, size, own=ring[rank], callers=1, peer=ring[(rank + 1) % size])
     elif rank == 0:
-        roll_call = _RollCall(rank, size, own=first, callers=size - 1, peer=None)
+        rendezvous = _Rendezvous(rank, size, own=first, callers=size - 1, peer=None)
     else:
-        roll_call = _RollCall(rank, size, own=None, callers=0, peer=first)
-    roll = roll_call.run(seconds)
-    if len(roll.ready) < size:
-        raise _explain(roll, size, seconds, ring or [first])
+        rendezvous = _Rendezvous(rank, size, own=None, callers=0, peer=first)
+    membership = rendezvous.run(seconds)
+    if len(membership.ready) < size:
+        raise _explain(membership, size, seconds, ring or [first])
 
 
-def _explain(roll: _Roll, size: int, seconds: float, addresses: list[Address]) -> JoinError:
-    """A rank is missing if the one that it should have dialled, or been dialled by, has come and not heard from it."""
-    present, absent = roll.hosts, set(range(size)) - roll.hosts.keys()
+def _explain(membership: _Membership, size: int, seconds: float, addresses: list[Address]) -> JoinError:
+    """Name the missing ranks.
+
+    A rank is missing if the one that it should have dialled, or been dialled by, has come and not heard from it.
+    """
+    present, absent = membership.hosts, set(range(size)) - membership.hosts.keys()
     if len(addresses) > 1:
         missing = {rank for rank in absent if (rank - 1) % size in present or (rank + 1) % size in present}
     else:
@@ -71,37 +68,37 @@ def _explain(roll: _Roll, size: int, seconds: float, addresses: list[Address]) -
     clues = [
         f"rank {rank} should be at {host}:{port}: check that it started, and that the others can reach that address"
         for rank, (host, port) in enumerate(addresses)
-        if rank in missing or (rank in present and rank not in roll.ready and not missing)
+        if rank in missing or (rank in present and rank not in membership.ready and not missing)
     ]
     return JoinError(present, missing, size, seconds, *clues)
 
 
-class _RollCall:
+class _Rendezvous:
     def __init__(self, rank: int, size: int, own: Address | None, callers: int, peer: Address | None) -> None:
         """This rank listens at `own` for so many `callers`, and dials `peer`."""
         self._rank, self._size, self._own, self._callers, self._peer = rank, size, own, callers, peer
-        self._roll = _Roll({rank: host_name()}, set())
-        self._told: dict[socket.socket, _Roll | None] = {}
-        """The open lines, and what each was last told."""
-        self._unproven: set[socket.socket] = set()
+        self._membership = _Membership({rank: host_name()}, set())
+        self._sent: dict[socket.socket, _Membership | None] = {}
+        """The open connections, and what was last sent on each."""
+        self._unidentified: set[socket.socket] = set()
         """Callers that have not yet shown themselves to be ranks of this job."""
         self._sockets = ExitStack()
 
-    def run(self, seconds: float) -> _Roll:
+    def run(self, seconds: float) -> _Membership:
         deadline = time.monotonic() + seconds
         with self._sockets:
             listener = self._listen()
-            while len(self._roll.ready) < self._size and not self._roll.given_up:
-                self._dial()
-                self._hear(listener)
+            while len(self._membership.ready) < self._size and not self._membership.given_up:
+                self._connect()
+                self._receive(listener)
                 if listener is not None and not self._callers:
                     listener.close()
                     listener = None
                 ready = {self._rank} if listener is None else set()
-                self._roll = self._roll.merge(_Roll({}, ready, time.monotonic() > deadline))
-                self._tell()
-            self._hang_up()
-        return self._roll
+                self._membership = self._membership.merge(_Membership({}, ready, time.monotonic() > deadline))
+                self._broadcast()
+            self._close()
+        return self._membership
 
     def _listen(self) -> socket.socket | None:
         if self._own is None:
@@ -115,51 +112,51 @@ class _RollCall:
                 "check that the host file gives this host an address of its own, and that no other job uses the port"
             ) from error
 
-    def _dial(self) -> None:
+    def _connect(self) -> None:
         if self._peer is not None:
             with suppress(OSError):
                 self._open(socket.create_connection(self._peer, _SECONDS_TO_ANSWER))
                 self._peer = None
 
-    def _open(self, line: socket.socket) -> socket.socket:
-        self._sockets.enter_context(line).settimeout(_SECONDS_TO_ANSWER)
-        self._told[line] = None
-        return line
+    def _open(self, connection: socket.socket) -> socket.socket:
+        self._sockets.enter_context(connection).settimeout(_SECONDS_TO_ANSWER)
+        self._sent[connection] = None
+        return connection
 
-    def _hear(self, listener: socket.socket | None) -> None:
-        for line in select.select([*self._told, *filter(None, [listener])], [], [], _TICK)[0]:
-            if line is listener:
-                self._unproven.add(self._open(line.accept()[0]))
-            elif (heard := self._read(line)) is None:
-                del self._told[line]
+    def _receive(self, listener: socket.socket | None) -> None:
+        for connection in select.select([*self._sent, *filter(None, [listener])], [], [], _TICK)[0]:
+            if connection is listener:
+                self._unidentified.add(self._open(connection.accept()[0]))
+            elif (received := self._read(connection)) is None:
+                del self._sent[connection]
             else:
-                self._roll = self._roll.merge(heard)
-                if line in self._unproven:
-                    self._unproven.remove(line)
+                self._membership = self._membership.merge(received)
+                if connection in self._unidentified:
+                    self._unidentified.remove(connection)
                     self._callers -= 1
 
-    def _read(self, line: socket.socket) -> _Roll | None:
-        """None if the line has closed, or is not from this job."""
+    def _read(self, connection: socket.socket) -> _Membership | None:
+        """The next message. None if the connection has closed, or is not from this job."""
         with suppress(OSError, ExchangeError):
-            greeting, size, length = _HEADER.unpack(read_wrapped(line, _HEADER.size))
+            greeting, size, length = _HEADER.unpack(receive_wrapped(connection, _HEADER.size))
             if (greeting, size) == (_GREETING, self._size):
-                return msgspec.json.decode(read_wrapped(line, length), type=_Roll)
+                return msgspec.json.decode(receive_wrapped(connection, length), type=_Membership)
         return None
 
-    def _tell(self) -> None:
-        body = msgspec.json.encode(self._roll)
-        for line, told in self._told.items():
-            if told != self._roll and line not in self._unproven:
-                self._told[line] = self._roll
+    def _broadcast(self) -> None:
+        body = msgspec.json.encode(self._membership)
+        for connection, sent in self._sent.items():
+            if sent != self._membership and connection not in self._unidentified:
+                self._sent[connection] = self._membership
                 with suppress(OSError):
-                    line.sendall(wrap(_HEADER.pack(_GREETING, self._size, len(body))) + wrap(body))
+                    connection.sendall(wrap(_HEADER.pack(_GREETING, self._size, len(body))) + wrap(body))
 
-    def _hang_up(self) -> None:
+    def _close(self) -> None:
         """Half-close and drain, so that closing sends no RST, which could lose our last message."""
-        for line in self._told:
+        for connection in self._sent:
             with suppress(OSError):
-                line.shutdown(socket.SHUT_WR)
-        for line in self._told:
+                connection.shutdown(socket.SHUT_WR)
+        for connection in self._sent:
             with suppress(OSError):
-                while line.recv(1 << 16):
+                while connection.recv(1 << 16):
                     pass

@@ -1,28 +1,25 @@
 """A script's lines for mlx.distributed."""
 
-from rankproof.backends.dialect import Call, Dialect, neighbours, start_by_mpiexec, start_each
-from rankproof.collectives.scripts.data import carrier
-from rankproof.collectives.tokens import Replay
+from rankproof.backends.dialect import CallLines, Dialect, ScriptJob, carrier, neighbours, start_by_mpiexec, start_each
 from rankproof.model.cases import Case
-from rankproof.model.sweep import Library
 
 
-def _opening(replay: Replay, library: Library) -> str:
-    transport = replay.backend.removeprefix("mlx-")
+def _opening(job: ScriptJob) -> str:
+    transport = job.backend.removeprefix("mlx-")
     if transport == "mpi":
         name = 'os.path.join(os.path.dirname(mpiexec), "..", "lib", "libmpi.so.40")'
         prepare = (f"if os.path.exists(library := {name}):", '    os.environ.setdefault("MLX_MPI_LIBNAME", library)')
-        start = start_by_mpiexec(replay.ranks, open_mpi=True, prepare=prepare)
+        start = start_by_mpiexec(job.ranks, open_mpi=True, prepare=prepare)
     elif transport == "ring":
         lines = [
-            f'servers = [socket.create_server(("127.0.0.1", 0)) for _ in range({replay.ranks})]',
+            f'servers = [socket.create_server(("127.0.0.1", 0)) for _ in range({job.ranks})]',
             'hosts = tempfile.NamedTemporaryFile("w", buffering=1)',
             'print(json.dumps([[f"127.0.0.1:{each.getsockname()[1]}"] for each in servers]), file=hosts)',
             "for each in servers:",
             "    each.close()",
         ]
         environ = 'os.environ | {"MLX_RANK": str(rank), "MLX_HOSTFILE": hosts.name}'
-        start = start_each("MLX_RANK", replay.ranks, lines, environ)
+        start = start_each("MLX_RANK", job.ranks, lines, environ)
     else:
         start = (
             f"# Start it with `mlx.launch --backend {transport} --hostfile FILE -- env /path/to/python THIS_FILE`,\n"
@@ -37,13 +34,14 @@ def _opening(replay: Replay, library: Library) -> str:
     )
 
 
-def _call(case: Case, size: int, replay: Replay) -> Call:
-    splits = case.group is not None and replay.backend == "mlx-mpi"
+def _call(case: Case, size: int, job: ScriptJob) -> CallLines:
+    splits = case.group is not None and job.backend == "mlx-mpi"
     setup = f"group = {'world.split(int(rank is not None), rank or 0)' if splits else 'world'}"
     keywords = "group=group"
     if case.mode == "own-stream":
         setup, keywords = f"{setup}\nstream = mx.new_stream(mx.cpu)", f"{keywords}, stream=stream"
-    dtype, back = _dtype(case.dtype), f".astype({_dtype(carrier(case))})" * (carrier(case) != case.dtype)
+    dtype = _dtype(case.dtype)
+    back = "" if carrier(case) == case.dtype else f".astype({_dtype(carrier(case))})"
     evaluate = "mx.async_eval({0}), mx.eval({0})" if case.mode == "non-blocking" else "mx.eval({0})"
     start = [
         f"bits = mx.view(mx.array(source, {dtype}), mx.uint{8 * case.itemsize})",
@@ -68,14 +66,18 @@ def _call(case: Case, size: int, replay: Replay) -> Call:
             "jvp": "mx.jvp(collective, [mx.zeros_like(x)], [x])[1][0]",
         }
         start += [f"x = {x}", f"pending = {transformed.get(case.api, 'collective(x)')}"]
-        start += ["del x, source  # Nothing else refers to the input, so MLX reuses it."] * case.in_place
-        start += [evaluate.format("pending")] * (case.depth == 1)
-    finish = [f"result = np.array(pending{back})", *[f"source = np.array(source{back})"] * (not case.in_place)]
-    return Call(start, finish, setup, "mx.eval(started)", returns=True)
+        if case.in_place:
+            start.append("del x, source  # Nothing else refers to the input, so MLX reuses it.")
+        if case.depth == 1:
+            start.append(evaluate.format("pending"))
+    finish = [f"result = np.array(pending{back})"]
+    if not case.in_place:
+        finish.append(f"source = np.array(source{back})")
+    return CallLines(start, finish, setup, "mx.eval(started)", returns=True)
 
 
 def _dtype(name: str) -> str:
     return "mx.bool_" if name == "bool" else f"mx.{name}"
 
 
-MLX = Dialect(_opening, _call)
+DIALECT = Dialect(_opening, _call)

@@ -1,10 +1,20 @@
-"""Which transport MLX will use, worked out as MLX does, because it falls back from one to another without a word."""
+"""Which transport and addresses MLX will use, worked out as MLX does, since it falls back without a word."""
 
 import json
+import os
 from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
 from pathlib import Path
 
+from rankproof.comm.hub import Address
 from rankproof.errors import UsageError
+
+JACCL_CHECKS = (
+    "check that `ibv_devices` there lists the host file's devices; if none, run `rdma_ctl enable` in recovery mode",
+    "check the Thunderbolt cables, and that each RDMA port's interface is up and has an IPv4 address",
+    "check that every host reaches the first host's address, and has macOS 26.2 or later",
+)
+
 
 # MLX reads either spelling, the first before the second.
 _RING = ("JACCL_RING", "MLX_JACCL_RING")
@@ -71,3 +81,25 @@ def read_cabling(environ: Mapping[str, str]) -> Cabling:
     if not all(isinstance(link, str | list | None) for row in cabling for link in row):
         raise UsageError(f"each entry in {path} must be null, a name or a list of names")
     return cabling
+
+
+def mlx_address(backend: str, environ: Mapping[str, str] = os.environ) -> Address | None:
+    """Where rank 0 listens while MLX starts, if that is known."""
+    if backend == "mlx-ring":
+        return next(iter(ring_addresses(environ)), None)
+    if backend.startswith("mlx-jaccl"):
+        with suppress(ValueError, KeyError):
+            return _split(environ.get("JACCL_COORDINATOR") or environ["MLX_JACCL_COORDINATOR"])
+    return None
+
+
+def ring_addresses(environ: Mapping[str, str] = os.environ) -> list[Address]:
+    """The first address of each rank of MLX's TCP ring. Empty if its host file cannot be read."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        return [_split(addresses[0]) for addresses in json.loads(Path(environ["MLX_HOSTFILE"]).read_bytes())]
+    return []
+
+
+def _split(address: str) -> Address:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)

@@ -1,1 +1,1 @@
-"""mpi"""
+"""MPI through mpi4py, over whichever MPI library is installed."""

@@ -1,74 +1,84 @@
-"""Asks the MPI library which algorithms it has, through MPI's tool interface, which mpi4py does not wrap.
+"""The algorithms of MPICH and Open MPI, the variables that force them, and which cases each one steers."""
 
-Run as a program, so that the process that launches the ranks never loads MPI itself.
-"""
-
-import ctypes
 import json
 import re
-from collections.abc import Iterator
-from ctypes import byref, c_int, c_void_p, create_string_buffer
-from typing import Any
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
 
-_LONGEST_TEXT = 8192
-_LEAVES_THE_CHOICE = ("auto", "sched_auto", "ignore")
+from rankproof.backends.traits import Algorithm, Variables
+from rankproof.errors import UsageError
+from rankproof.model.cases import Case
+from rankproof.model.sweep import Library
 
-
-def main() -> None:
-    """Prints the vendor, and for each variable the value and the name of each algorithm."""
-    import mpi4py
-
-    mpi4py.rc.initialize = False
-    from mpi4py import MPI
-
-    vendor = MPI.get_vendor()[0]
-    library = ctypes.CDLL(MPI.__file__)
-    library.MPI_T_init_thread(MPI.THREAD_SINGLE, byref(c_int()))
-    variables = {}
-    for name, description, choices in _control_variables(library):
-        if name.startswith("MPIR_CVAR_") and name.endswith("_INTRA_ALGORITHM"):
-            # MPICH lists them only in the description, one a line.
-            variables[name] = {word: word for word in re.findall(r"^(\w+)\s+- ", description, re.MULTILINE)}
-        elif name.startswith("coll_") and name.endswith("_algorithm") and choices:
-            variables[f"OMPI_MCA_{name}"] = dict(_enumeration(library, choices))
-    library.MPI_T_finalize()
-    forcing = {
-        name: {value: label for value, label in values.items() if label not in _LEAVES_THE_CHOICE}
-        for name, values in variables.items()
-    }
-    print(json.dumps([vendor, forcing]))
-
-
-def _control_variables(library: Any) -> Iterator[tuple[str, str, c_void_p]]:
-    count = c_int()
-    library.MPI_T_cvar_get_num(byref(count))
-    for index in range(count.value):
-        name, description, choices = _Text(), _Text(), c_void_p()
-        verbosity, datatype, binding, scope = (byref(c_void_p()) for _ in range(4))
-        arguments = (*name.arguments, verbosity, datatype, byref(choices), *description.arguments, binding, scope)
-        if library.MPI_T_cvar_get_info(index, *arguments) == 0:
-            yield str(name), str(description), choices
+# MPI's name for each op and form.
+COLLECTIVES = {
+    "allreduce": ("all_reduce", "plain"),
+    "allgather": ("all_gather", "plain"),
+    "allgatherv": ("all_gather", "v"),
+    "reduce_scatter_block": ("reduce_scatter", "plain"),
+    "reduce_scatter": ("reduce_scatter", "v"),
+    "bcast": ("broadcast", "plain"),
+    "reduce": ("reduce", "plain"),
+    "gather": ("gather", "plain"),
+    "gatherv": ("gather", "v"),
+    "scatter": ("scatter", "plain"),
+    "scatterv": ("scatter", "v"),
+    "alltoall": ("all_to_all", "plain"),
+    "alltoallv": ("all_to_all", "v"),
+    "alltoallw": ("all_to_all", "w"),
+}
+_NAMES = "|".join(COLLECTIVES)
+_SELECTOR = re.compile(
+    rf"(?:MPIR_CVAR_|OMPI_MCA_coll_tuned_|OMPI_MCA_coll_libnbc_)(i?)({_NAMES})(?:_INTRA)?_ALGORITHM", re.IGNORECASE
+)
+MPICH_SWITCHES: Variables = (("MPIR_CVAR_DEVICE_COLLECTIVES", "none"),)
+OPEN_MPI_SWITCHES: Variables = (("OMPI_MCA_coll_tuned_use_dynamic_rules", "1"), ("OMPI_MCA_coll", "^han"))
 
 
-def _enumeration(library: Any, choices: c_void_p) -> Iterator[tuple[str, str]]:
-    count, value, title = c_int(), c_int(), _Text()
-    library.MPI_T_enum_get_info(choices, byref(count), *title.arguments)
-    for index in range(count.value):
-        label = _Text()
-        if library.MPI_T_enum_get_item(choices, index, byref(value), *label.arguments) == 0:
-            yield str(value.value), str(label)
+class MpiAlgorithms:
+    def offered(self) -> list[Algorithm]:
+        vendor, variables = _ask_library()
+        algorithms = []
+        for name, labels in variables.items():
+            if match := _SELECTOR.fullmatch(name):
+                switches = OPEN_MPI_SWITCHES if name.startswith("OMPI") else MPICH_SWITCHES
+                collective, ops = (match[1] + match[2]).lower(), (COLLECTIVES[match[2].lower()][0],)
+                algorithms += [
+                    Algorithm(f"{collective} {label}", ((name, value),), switches, ops)
+                    for value, label in labels.items()
+                ]
+        if not algorithms:
+            raise UsageError(
+                f"{vendor} lists no algorithms that --algorithms can force; it knows MPICH's and Open MPI's"
+            )
+        return algorithms
+
+    def left_out(self) -> list[str]:
+        return []
+
+    def is_forcing(self, name: str, value: str) -> bool:
+        chooses = _SELECTOR.fullmatch(name) and re.fullmatch(r"[\w-]{1,64}", value)
+        return bool(chooses) or (name, value) in MPICH_SWITCHES + OPEN_MPI_SWITCHES
+
+    def reached_by(self, variables: Variables) -> Callable[[Case], bool]:
+        match = next(filter(None, map(_SELECTOR.fullmatch, dict(variables))), None)
+        if match is None:
+            return lambda case: True
+        blocks, (op, api) = not match[1], COLLECTIVES[match[2].lower()]
+        apis = (api, "c-type") if api == "plain" else (api,)
+        return lambda case: case.op == op and case.api in apis and (case.mode == "blocking") == blocks
+
+    def may_fall_back(self, libraries: Sequence[Library]) -> bool:
+        return True
 
 
-class _Text:
-    """A string that MPI fills in."""
-
-    def __init__(self) -> None:
-        self._buffer = create_string_buffer(_LONGEST_TEXT)
-        self.arguments = (self._buffer, byref(c_int(_LONGEST_TEXT)))
-
-    def __str__(self) -> str:
-        return self._buffer.value.decode(errors="replace")
-
-
-if __name__ == "__main__":
-    main()
+def _ask_library() -> tuple[str, dict[str, dict[str, str]]]:
+    """The vendor, and for each variable the name of the algorithm that each of its values forces."""
+    command = [sys.executable, "-P", "-m", "rankproof.backends.mpi.tool_interface"]
+    asked = subprocess.run(command, capture_output=True, text=True, check=False)
+    if asked.returncode:
+        reason = (asked.stderr.strip().splitlines() or [f"exit status {asked.returncode}"])[-1]
+        raise UsageError(f"--algorithms could not ask the MPI library for its algorithms: {reason}")
+    vendor, variables = json.loads(asked.stdout.splitlines()[-1])
+    return vendor, variables

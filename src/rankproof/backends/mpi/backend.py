@@ -1,21 +1,26 @@
-"""MPI through mpi4py, over whichever MPI library is installed."""
+"""One rank of an MPI job: its communicators and its side channel."""
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import mpi4py
+import numpy as np
 
 from rankproof.backends.mpi.calls import Binding
 from rankproof.backends.mpi.capabilities import MpiCapabilities
 from rankproof.backends.mpi.library import MPI, start_mpi
 from rankproof.backends.mpi.names import DATATYPES
 from rankproof.backends.mpi.shared_memory import unlink_own_segments
-from rankproof.backends.protocol import Mailbox, Request, in_library
-from rankproof.comm.exchange import unwrap, wrap
-from rankproof.model.cases import Case
+from rankproof.backends.protocol import Backend, Request, in_library
+from rankproof.comm.framing import unwrap, wrap
+from rankproof.comm.mailbox import Mailbox
+from rankproof.errors import UsageError
+from rankproof.jobs.joining import JoinError, host_name
+from rankproof.model.cases import Array, Case
 from rankproof.model.sweep import Library
 
 _LONGEST_TOPIC = 48
@@ -23,11 +28,11 @@ _LONGEST_TOPIC = 48
 _RANKS_THAT_CONNECT_AT_ONCE = 64
 
 
-class MpiBackend(MpiCapabilities):
-    device = "host"
-    errors: tuple[type[Exception], ...] = (RuntimeError, OSError)
+class MpiBackend(MpiCapabilities, Backend):
+    abort_ends_all = True
 
     def __init__(self, world: Any) -> None:
+        """`close` frees `world`, unless it is COMM_WORLD."""
         datatypes = {name for name in DATATYPES if getattr(MPI, name, MPI.DATATYPE_NULL) != MPI.DATATYPE_NULL}
         super().__init__(world.Get_size(), datatypes=datatypes, is_mpi_4=_has_mpi_4_calls())
         self._groups: dict[tuple[int, ...] | None, Any] = {None: world}
@@ -35,7 +40,6 @@ class MpiBackend(MpiCapabilities):
         self._mailbox: _MpiMailbox | None = None
         self.rank: int = world.Get_rank()
         self.connects_lazily = self.size > _RANKS_THAT_CONNECT_AT_ONCE
-        self.facts: dict[str, str] = {}
         vendor, version = MPI.get_vendor()
         self.libraries = (Library(vendor, ".".join(map(str, version))), Library("mpi4py", mpi4py.__version__))
 
@@ -66,9 +70,6 @@ class MpiBackend(MpiCapabilities):
         declined = (MPI.ERR_OP, MPI.ERR_TYPE, MPI.ERR_UNSUPPORTED_OPERATION)
         return case.dtype == "float16" and isinstance(error, MPI.Exception) and error.Get_error_class() in declined
 
-    def still_runs(self, case: Case) -> bool:
-        return True
-
     def mailbox(self) -> Mailbox | None:
         if self._mailbox is None and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             self._mailbox = _MpiMailbox(self._world.Dup())
@@ -78,6 +79,8 @@ class MpiBackend(MpiCapabilities):
         if self._mailbox is not None:
             self._mailbox.close()
         self.release_groups()
+        if self._world != MPI.COMM_WORLD:
+            self._world.Free()
 
     def abort(self, status: int) -> NoReturn:
         self._world.Abort(status)
@@ -85,13 +88,13 @@ class MpiBackend(MpiCapabilities):
 
 
 def _has_mpi_4_calls() -> bool:
-    """Open MPI 5 has them, and still reports MPI 3.1."""
+    """Whether the library has persistent collectives and Isendrecv. Open MPI 5 has, and still reports MPI 3.1."""
     vendor, version = MPI.get_vendor()
     return bool(MPI.Get_version() >= (4, 0) or (vendor == "Open MPI" and version >= (5,)))
 
 
 def _label(topic: str) -> bytes:
-    """With a checksum, as the message has: a damaged topic would leave its reader waiting."""
+    """A topic with a checksum, as the message has: a damaged topic would leave its reader waiting."""
     return wrap(topic.encode().ljust(_LONGEST_TOPIC))
 
 
@@ -114,8 +117,8 @@ class _MpiMailbox:
             self._sending = [request for request in self._sending if not request.Test()]
             status = MPI.Status()
             while (match := self._comm.Improbe(status=status)) is not None:
-                letter = bytearray(status.Get_count(MPI.BYTE))
-                self._receiving.append((match.Irecv([letter, MPI.BYTE]), letter))
+                received = bytearray(status.Get_count(MPI.BYTE))
+                self._receiving.append((match.Irecv([received, MPI.BYTE]), received))
             while self._receiving and self._receiving[0][0].Test():
                 whole, cut = bytes(self._receiving.pop(0)[1]), len(_label(""))
                 self._arrived[unwrap(whole[:cut]).rstrip()] = whole[cut:]
@@ -134,3 +137,33 @@ def connect(name: str, timeout: float, device: str | None, arrival: float | None
         MPI.COMM_WORLD.Barrier()
         unlink_own_segments()
     return backend
+
+
+def adopt(group: Any, timeout: float, device: str | None, arrival: float) -> tuple[str, MpiBackend]:
+    """A back end on a duplicate of the program's communicator, where our messages cannot match its receives."""
+    comm = MPI.COMM_WORLD if group is None else group
+    duplicate, request = comm.Idup()
+    deadline = time.monotonic() + arrival
+    while not request.Test():
+        if time.monotonic() > deadline:
+            missing = [1 - comm.rank] if comm.size == 2 else []
+            raise JoinError({comm.rank: host_name()}, missing, comm.size, arrival)
+        time.sleep(0.001)
+    return "mpi", MpiBackend(duplicate)
+
+
+def all_gather_over(comm: Any) -> tuple[int, int, Callable[[Array], Array]] | None:
+    """This rank, the size and an all_gather of bytes. None if this is no communicator."""
+    if not isinstance(comm, MPI.Comm):
+        return None
+    if not comm or comm.Is_inter():
+        raise UsageError(
+            "group must be a communicator that this rank belongs to, not COMM_NULL or an intercommunicator"
+        )
+
+    def all_gather(sent: Array) -> Array:
+        received = np.zeros(comm.size * sent.size, np.uint8)
+        comm.Allgather(sent, received)
+        return received
+
+    return comm.rank, comm.size, all_gather

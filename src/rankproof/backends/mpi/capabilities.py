@@ -6,7 +6,7 @@ Decided here and not by trying: older libraries abort on a pair of datatype and 
 from collections.abc import Collection
 
 from rankproof.backends.mpi.names import DATATYPES, RUN_LAYOUTS, type_name
-from rankproof.backends.validate import why_malformed
+from rankproof.backends.protocol import why_malformed
 from rankproof.model.cases import Case
 
 _APIS = {
@@ -32,9 +32,6 @@ class MpiCapabilities:
 
     def modes(self, op: str) -> tuple[str, ...]:
         return ("blocking", "non-blocking", "in-flight", "polled", "waited-twice", "persistent")
-
-    def works_in_place(self, case: Case) -> bool:
-        return case.in_place
 
     def why_unsupported(self, case: Case) -> str | None:
         if type_name(case) not in self._datatypes:

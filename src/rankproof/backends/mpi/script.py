@@ -1,11 +1,9 @@
 """A script's lines for mpi4py."""
 
-from rankproof.backends.dialect import Call, Dialect, neighbours, start_by_mpiexec, views
+from rankproof.backends.dialect import CallLines, Dialect, ScriptJob, neighbours, start_by_mpiexec, views
 from rankproof.backends.mpi.names import RUN_LAYOUTS, function_name, in_mode, type_name
-from rankproof.collectives.tokens import Replay
 from rankproof.model import meaning
 from rankproof.model.cases import ROOTED_OPS, Case
-from rankproof.model.sweep import Library
 
 _MESSAGE = '''
 def message(view, pieces=1):
@@ -27,24 +25,28 @@ def pieces(view, counts):
 _ROWS = {"v": "(rows, None), unit", "w": "(rows, [sum(rows[:each]) * step for each in range(SIZE)]), [unit] * SIZE"}
 
 
-def _opening(replay: Replay, library: Library) -> str:
-    start = start_by_mpiexec(replay.ranks, open_mpi=library.name == "Open MPI")
+def _opening(job: ScriptJob) -> str:
+    start = start_by_mpiexec(job.ranks, open_mpi=job.library.name == "Open MPI")
     return f"{start}\nfrom mpi4py import MPI\nworld_rank = MPI.COMM_WORLD.rank"
 
 
-def _call(case: Case, size: int, replay: Replay) -> Call:
+def _call(case: Case, size: int, job: ScriptJob) -> CallLines:
     split = ".Split(MPI.UNDEFINED if rank is None else 0, rank or 0)" if case.group else ""
     setup = f"comm, TYPE = MPI.COMM_WORLD{split}, MPI.{type_name(case)}"
     if case.mode == "persistent":
         setup += "\nkept = []"
     calls = _calls(case, size)
-    setup += f"\n{_MESSAGE}" * ("message(" in calls[0])
-    setup += f"\n{_PIECES.format(_ROWS.get(case.api))}" * ("pieces(" in calls[0])
-    lines = [views(shares=case.in_place), *([neighbours(case)] * (case.op == "send_recv"))]
+    if "message(" in calls[0]:
+        setup += f"\n{_MESSAGE}"
+    if "pieces(" in calls[0]:
+        setup += f"\n{_PIECES.format(_ROWS.get(case.api))}"
+    lines = [views(shares=case.in_place)]
+    if case.op == "send_recv":
+        lines.append(neighbours(case))
     if case.mode == "blocking":
         if len(calls) == 2:
             calls = [f"for step in [lambda: {calls[0]}, lambda: {calls[1]}][:: 1 if rank < to else -1]:", "    step()"]
-        return Call(lines + calls, [], setup, shares=case.in_place)
+        return CallLines(lines + calls, [], setup, shares=case.in_place)
     started = f"[{', '.join(calls)}]"
     if case.mode == "persistent":
         buffers = "source" if case.in_place else "source, target"
@@ -61,8 +63,8 @@ def _call(case: Case, size: int, replay: Replay) -> Call:
         finish = ["while not MPI.Request.Testall(pending):", "    os.sched_yield()"]
     else:
         finish = ["MPI.Request.Waitall(pending)"] * (2 if case.mode == "waited-twice" else 1)
-    teardown = "for request in kept[0] if kept else []:\n    request.Free()" * (case.mode == "persistent")
-    return Call(lines, finish, setup, teardown=teardown, shares=case.in_place)
+    teardown = "for request in kept[0] if kept else []:\n    request.Free()" if case.mode == "persistent" else ""
+    return CallLines(lines, finish, setup, teardown=teardown, shares=case.in_place)
 
 
 def _calls(case: Case, size: int) -> list[str]:
@@ -86,9 +88,10 @@ def _calls(case: Case, size: int) -> list[str]:
         if case.api != "plain":
             return [f"{function}({source}, to)", f"comm.{in_mode('Recv', case.mode)}({target}, origin, 0)"]
         return [f"{function}({source}, to, 0, {'' if case.in_place else f'{target}, '}origin, 0)"]
-    rest = [counts("rank", "other")] * (case.op == "reduce_scatter" and case.api == "v")
+    rest = [counts("rank", "other")] if case.op == "reduce_scatter" and case.api == "v" else []
     rest += [f"MPI.{case.reduce.upper()}"] if case.reduce else []
-    rest += [str(root)] * (case.op in ROOTED_OPS)
+    if case.op in ROOTED_OPS:
+        rest.append(str(root))
     if case.op == "broadcast":
         buffers = [f"{source} if rank == {root} else {target}"]
     elif case.op in ROOTED_OPS:
@@ -101,4 +104,4 @@ def _calls(case: Case, size: int) -> list[str]:
     return [f"{function}({', '.join(buffers + rest)})"]
 
 
-MPI = Dialect(_opening, _call, "MPI.COMM_WORLD.Barrier()\n")
+DIALECT = Dialect(_opening, _call, "MPI.COMM_WORLD.Barrier()\n")

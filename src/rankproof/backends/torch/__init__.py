@@ -1,1 +1,1 @@
-"""torch"""
+"""torch.distributed, over gloo and NCCL."""

@@ -1,4 +1,4 @@
-"""torch.distributed."""
+"""One rank of a torch.distributed job: its groups, its calls and its side channel."""
 
 import inspect
 import os
@@ -6,18 +6,29 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from rankproof.backends.protocol import ONE_GPU_PER_RANK, LibraryError, Mailbox, Request, in_library
+from rankproof.backends.protocol import ONE_GPU_PER_RANK, Backend, LibraryError, Request, in_library
 from rankproof.backends.torch.calls import functional_collectives, make_calls, prepare_call
 from rankproof.backends.torch.capabilities import TorchCapabilities
-from rankproof.backends.torch.device import adopt_device, choose_device, device_is_full, gpu_facts, libraries_by_device
+from rankproof.backends.torch.device import (
+    adopt_device,
+    choose_device,
+    device_is_full,
+    gpu_facts,
+    libraries_by_device,
+    programs_gpu,
+)
 from rankproof.backends.torch.store import StoreMailbox, meet, open_store
+from rankproof.backends.traits import JOB_FOLDER
+from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import UsageError
-from rankproof.model.cases import Case
+from rankproof.jobs.launchers import find_launcher
+from rankproof.model.cases import Array, Case
 from rankproof.model.sweep import Library
 
 _REFUSAL = re.compile(
@@ -30,9 +41,7 @@ _SHARED_GPU = re.compile(r"duplicate gpu detected|multiple ranks are using the s
 _REORDERS = "sort_ranks" in inspect.signature(dist.new_group).parameters
 
 
-class TorchBackend(TorchCapabilities):
-    errors: tuple[type[Exception], ...] = (RuntimeError, OSError)
-
+class TorchBackend(TorchCapabilities, Backend):
     def __init__(
         self, name: str, device: str, *, owns_group: bool, timeout: float, arrival: float, session: str | None = None
     ) -> None:
@@ -91,7 +100,7 @@ class TorchBackend(TorchCapabilities):
         return _REFUSAL.search(str(error)) is not None
 
     def still_runs(self, case: Case) -> bool:
-        """An exception may leave NCCL's group open, and then it queues every later call and never launches one."""
+        """Try a small all_reduce. An exception may leave NCCL's group open, and then it launches no later call."""
         if self._name != "nccl":
             return True
         total = torch.ones(1, dtype=torch.int32, device=self.device)
@@ -113,8 +122,11 @@ class TorchBackend(TorchCapabilities):
         else:
             self.release_groups()
 
-    def abort(self, status: int) -> NoReturn:
-        os._exit(status)
+    def to_device(self, data: Array) -> Any:
+        return data if self.device == "host" else torch.from_numpy(data).to(self.device)
+
+    def to_host(self, arena: Any) -> Array:
+        return np.asarray(arena if self.device == "host" else arena.cpu())
 
     def _group_of(self, case: Case) -> Any:
         return None if case.group is None else self._groups[case.group]
@@ -126,13 +138,13 @@ def connect(name: str, timeout: float, device: str | None, arrival: float | None
         name, place = adopt_device(device)
         return TorchBackend(name, place, owns_group=False, timeout=timeout, arrival=arrival)
     place = choose_device(name, device, set_current=True)
-    try:
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    except (KeyError, ValueError) as error:
-        raise UsageError("torch needs RANK and WORLD_SIZE: set them, or start the job with torchrun") from error
+    launcher = find_launcher()
+    if launcher is None or launcher.size is None:
+        raise UsageError("torch needs RANK and WORLD_SIZE: set them, or start the job with torchrun")
+    rank, size = launcher.rank, launcher.size
     session = None
-    if path := os.environ.get("RANKPROOF_TORCH_STORE"):
-        store = dist.FileStore(path, size)
+    if folder := os.environ.get(JOB_FOLDER):
+        store = dist.FileStore(os.path.join(folder, "store"), size)
     else:
         store = open_store(rank, size, arrival)
         session = meet(store, rank, size, arrival)
@@ -140,3 +152,25 @@ def connect(name: str, timeout: float, device: str | None, arrival: float | None
     store.set_timeout(timedelta(seconds=timeout))
     dist.init_process_group(name, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
     return TorchBackend(name, place, owns_group=True, timeout=timeout, arrival=arrival, session=session)
+
+
+def adopt(group: Any, timeout: float, device: str | None, arrival: float) -> tuple[str, TorchBackend]:
+    """A back end on the program's default group."""
+    if group is not None and group is not dist.group.WORLD:
+        raise UsageError("with torch, preflight checks the default process group: leave the group out")
+    name, _ = adopt_device(device)
+    return name, connect(name, timeout, device, arrival)
+
+
+def all_gather_over(group: Any) -> tuple[int, int, Callable[[Array], Array]] | None:
+    """This rank, the size and an all_gather of bytes. None if this is no process group."""
+    if not isinstance(group, dist.ProcessGroup):
+        return None
+    device = "cpu" if "cpu" in libraries_by_device(group) else programs_gpu()
+
+    def all_gather(sent: Array) -> Array:
+        received = torch.zeros((group.size(), sent.size), dtype=torch.uint8, device=device)
+        dist.all_gather(list(received), torch.from_numpy(sent).to(device), group=group)
+        return np.asarray(received.cpu()).ravel()
+
+    return group.rank(), group.size(), all_gather

@@ -4,7 +4,7 @@ All of it is decided here and not by trying. A rank that is refused alone leaves
 types between `ncclGroupStart` and `ncclGroupEnd`: after a refusal there, later calls return without having run.
 """
 
-from rankproof.backends.validate import why_malformed
+from rankproof.backends.protocol import why_malformed
 from rankproof.model.cases import DENSE_LAYOUTS, DTYPES, Case
 
 REDUCTIONS = {name: name.upper() for name in ("sum", "max", "min", "avg", "band", "bor", "bxor")} | {"prod": "PRODUCT"}

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from rankproof.backends.protocol import DeviceError
+from rankproof.backends.traits import JOB_FOLDER
 from rankproof.errors import UsageError, first_line
 from rankproof.jobs.launchers import local_rank, local_size
 from rankproof.units import plural
@@ -73,7 +74,7 @@ def _own_gpu(backend: str, gpus: int) -> int:
     A launcher that shows a rank one GPU has made the choice. If it showed two ranks the same one, the roster finds out.
     """
     ranks = local_size() or 0
-    chosen_for_us = gpus == 1 and "RANKPROOF_TORCH_STORE" not in os.environ
+    chosen_for_us = gpus == 1 and JOB_FOLDER not in os.environ
     if backend == "nccl" and ranks > gpus and not chosen_for_us:
         raise UsageError(
             f"nccl needs one GPU per rank, but this host has {plural(gpus, 'GPU')} for {ranks} ranks: "

@@ -2,44 +2,41 @@
 
 from math import prod
 
-from rankproof.backends.dialect import Call, Dialect, neighbours, start_each, views
-from rankproof.collectives.scripts.data import carrier
-from rankproof.collectives.tokens import Replay
+from rankproof.backends.dialect import CallLines, Dialect, ScriptJob, carrier, neighbours, start_each, views
 from rankproof.model.cases import ROOTED_OPS, Case
 from rankproof.model.layout import place
-from rankproof.model.sweep import Library
 
 _FORMERLY = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
 
 
-def _on_gpu(replay: Replay) -> bool:
-    return replay.backend == "nccl" or replay.settings.get("device") == "cuda"
+def _on_gpu(job: ScriptJob) -> bool:
+    return job.backend == "nccl" or job.device == "cuda"
 
 
-def _opening(replay: Replay, library: Library) -> str:
+def _opening(job: ScriptJob) -> str:
     prepare = [
         'folder, loopback = tempfile.TemporaryDirectory(), "lo0" if sys.platform == "darwin" else "lo"',
-        f'os.environ.update(STORE=f"file://{{folder.name}}/store", {replay.backend.upper()}_SOCKET_IFNAME=loopback)',
+        f'os.environ.update(STORE=f"file://{{folder.name}}/store", {job.backend.upper()}_SOCKET_IFNAME=loopback)',
     ]
     lines = [
-        start_each("RANK", replay.ranks, prepare, 'os.environ | {"RANK": str(rank)}'),
+        start_each("RANK", job.ranks, prepare, 'os.environ | {"RANK": str(rank)}'),
         "import torch, torch.distributed as dist",
         'world_rank = int(os.environ["RANK"])',
-        *["torch.cuda.set_device(world_rank % torch.cuda.device_count())"] * _on_gpu(replay),
-        f'dist.init_process_group("{replay.backend}", os.getenv("STORE"), rank=world_rank, world_size={replay.ranks})',
+        *(["torch.cuda.set_device(world_rank % torch.cuda.device_count())"] if _on_gpu(job) else []),
+        f'dist.init_process_group("{job.backend}", os.getenv("STORE"), rank=world_rank, world_size={job.ranks})',
     ]
     return "\n".join(lines)
 
 
-def _call(case: Case, size: int, replay: Replay) -> Call:
+def _call(case: Case, size: int, job: ScriptJob) -> CallLines:
     returns = case.api == "functional"
     shares = case.in_place or (case.op in ("all_reduce", "reduce", "broadcast") and not returns)
     order = "" if case.group is None or list(case.group) == sorted(case.group) else ", sort_ranks=False"
     setup = f"group = {'dist.group.WORLD' if case.group is None else f'dist.new_group(GROUP{order})'}"
     names = ["source"] if shares or returns else ["source", "target"]
     there = back = ""
-    if _on_gpu(replay) or carrier(case) != case.dtype:
-        there = f'.to("{"cuda" if _on_gpu(replay) else "cpu"}", torch.{case.dtype})'
+    if _on_gpu(job) or carrier(case) != case.dtype:
+        there = f'.to("{"cuda" if _on_gpu(job) else "cpu"}", torch.{case.dtype})'
         back = f'.to("cpu", torch.{carrier(case)})'
     start = [f"{', '.join(names)} = {', '.join(f'torch.from_numpy({name}){there}' for name in names)}"]
     start.append(views(shares=shares or returns))
@@ -55,8 +52,9 @@ def _call(case: Case, size: int, replay: Replay) -> Call:
             finish = ["[work.wait() for work in pending]"] * waits + finish
     else:
         start += _collective(case, shares)
-        finish = ["pending.wait()"] * waits * (case.mode != "blocking") + finish
-    return Call(start, finish, setup, shares=shares, returns=returns)
+        if case.mode != "blocking":
+            finish = ["pending.wait()"] * waits + finish
+    return CallLines(start, finish, setup, shares=shares, returns=returns)
 
 
 def _collective(case: Case, shares: bool) -> list[str]:
@@ -77,7 +75,7 @@ def _collective(case: Case, shares: bool) -> list[str]:
     elif case.api == "single":
         function, arguments = (
             f"{function}_single",
-            "y, x" + ", [each[rank] for each in COUNTS], COUNTS[rank]" * case.uneven,
+            "y, x, [each[rank] for each in COUNTS], COUNTS[rank]" if case.uneven else "y, x",
         )
         if case.op in _FORMERLY:
             lines.append(f'collective = getattr(dist, "{case.op}_single", None) or dist.{_FORMERLY[case.op]}')
@@ -90,7 +88,8 @@ def _collective(case: Case, shares: bool) -> list[str]:
             "scatter": f"y, {xs} if rank == {case.root} else None",
             "all_to_all": f"{ys}, {xs}",
         }.get(case.op, "x")
-    arguments += f", {case.world_rank(case.root)}" * (case.op in ROOTED_OPS)
+    if case.op in ROOTED_OPS:
+        arguments += f", {case.world_rank(case.root)}"
     arguments += f", dist.ReduceOp.{_reduction(case).upper()}" if case.reduce else ""
     if case.mode == "blocking":
         return [*lines, f"{function}({arguments}, group=group)"]
@@ -133,4 +132,4 @@ def _reduction(case: Case) -> str:
     return "product" if case.reduce == "prod" else case.reduce or ""
 
 
-TORCH = Dialect(_opening, _call, "dist.barrier()\ndist.destroy_process_group()\n")
+DIALECT = Dialect(_opening, _call, "dist.barrier()\ndist.destroy_process_group()\n")

@@ -21,6 +21,8 @@ _WORK_FOR_EACH_KEEP = 50
 
 
 class Reporter:
+    """Gives `progress` one final report, and interim ones before it. The watchdog's thread uses it too."""
+
     def __init__(self, ledger: Ledger, options: Options, progress: Progress, rank: int, size: int) -> None:
         self.ledger, self.size = ledger, size
         self._options, self._progress, self._rank = options, progress, rank
@@ -37,23 +39,29 @@ class Reporter:
             self._due = started + max(self._pause, _WORK_FOR_EACH_KEEP * (time.monotonic() - started))
 
     def keep(self, halt: Halt, pending: list[Failure]) -> None:
+        """Store the report that stands if we are killed now. `pending` are failures that the ranks have not merged."""
         # The ledger may change under the watchdog's thread, and then a later report will do.
         with self._lock, suppress(RuntimeError):
             if not self._closed:
                 self._progress.keep(self._draw(halt, pending, alone=False))
 
     def report(self, halt: Halt, pending: list[Failure], *, alone: bool) -> int:
+        """Give the final report after a halt, for all ranks or this one alone. Returns the exit status."""
         with self._lock:
             report = self._draw(halt, pending, alone=alone)
             self._closed = True
             try:
-                self._progress.finish_alone(report, self._rank) if alone else self._progress.finish(report)
+                if alone:
+                    self._progress.finish_alone(report, self._rank)
+                else:
+                    self._progress.finish(report)
             except (UsageError, OSError) as error:
                 with suppress(OSError):
                     self._progress.say(str(error))
         return report.exit_status
 
     def finish(self, report: SweepReport) -> None:
+        """Give the report of a sweep that ended in order, unless the watchdog has given one."""
         with self._lock:
             closed, self._closed = self._closed, True
             if not closed:

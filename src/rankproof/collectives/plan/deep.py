@@ -6,13 +6,12 @@ from itertools import chain
 from math import sqrt
 from random import Random
 
-from rankproof.backends.catalog import case_seconds
 from rankproof.backends.protocol import Capabilities
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan import covering, sizes
+from rankproof.collectives.plan.algorithms import reached_by
 from rankproof.collectives.plan.axes import Row, Space, explore
-from rankproof.collectives.plan.forcing import reached_by
 from rankproof.collectives.plan.profiles import calls_for, largest_size, plain_trials, why_unsupported
 from rankproof.model.cases import DTYPES, OPS, REDUCTIONS, VALUES, Case
 from rankproof.model.meaning import buffer_counts
@@ -31,7 +30,7 @@ _LARGE, _ONE_LARGEST_IN = (66 * KIB, 130 * KIB, 260 * KIB), 24
 
 
 def deep_trials(options: Options, capabilities: Capabilities) -> list[Trial]:
-    reaches = reached_by(options.forced)
+    reaches = reached_by(options)
 
     def accepts(case: Case) -> bool:
         return reaches(case) and why_unsupported(case, capabilities) is None
@@ -118,7 +117,7 @@ def _fuller(space: Space, sizer: _Sizer, seconds: float, price: Callable[[Case],
 
 
 def _pricer(options: Options, ranks: int) -> Callable[[Case], float]:
-    fixed, repeats = case_seconds(options.backend), (options.repeat or 3) / 3
+    fixed, repeats = options.traits.case_seconds, (options.repeat or 3) / 3
 
     def price(case: Case) -> float:
         moved = 3 * sum(buffer_counts(case, case.group_size(ranks))) * case.itemsize

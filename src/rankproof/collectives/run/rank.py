@@ -1,4 +1,4 @@
-"""One real rank: makes the calls of each trial, judges its own buffers, and merges its account with the others'."""
+"""One real rank: makes the calls of each trial, judges its own buffers, and merges its results with the others'."""
 
 import time
 from collections import Counter
@@ -12,18 +12,23 @@ from rankproof.collectives.evidence import BatchResult, Explanation, Failure, Ha
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.run.buffers import CallBuffers
 from rankproof.collectives.run.device import open_memory
-from rankproof.collectives.run.heartbeat import Heartbeat, Phase
 from rankproof.collectives.run.runner import HaltError, OutOfStepError
 from rankproof.comm.exchange import Exchange
 from rankproof.errors import first_line
+from rankproof.jobs.heartbeat import Heartbeat, Phase
 from rankproof.model.cases import Case
+from rankproof.model.meaning import buffer_counts
 from rankproof.model.sweep import Library
-from rankproof.units import members, name_ranks
+from rankproof.units import MIB, members, name_ranks
 
 T = TypeVar("T")
 
 # For one rank at one time. On a GPU each holds a communicator of hundreds of MiB.
 _MOST_SUBGROUPS = 2
+# A rate that even a crowded machine keeps up.
+_SLOWEST_BYTES_A_SECOND = 16 * MIB
+# More than this would say nothing new of a halt's cause, and sending them takes time.
+_MOST_PENDING = 8
 # In these, another root means other peers. A ring or a tree is the same from any root.
 _PEERS_DEPEND_ON_ROOT = ("send_recv", "gather", "scatter")
 
@@ -38,28 +43,38 @@ class _CallError(Exception):
 
 
 @dataclass(frozen=True)
-class _Health:
+class _LibraryHealth:
     still_runs: bool
 
 
+class Monitor:
+    """A rank's link to whoever watches it. This one has a heartbeat, and tells nobody anything."""
+
+    def __init__(self, heartbeat: Heartbeat[Trial]) -> None:
+        self.heartbeat = heartbeat
+
+    def publish(self) -> None:
+        """The ledger is consistent, and has news."""
+
+    def interrupted(self) -> bool:
+        """Whether the sweep should stop after this batch."""
+        return False
+
+    def keep_pending(self, failures: list[Failure]) -> None:
+        """Hold the failures that the ranks have not merged yet, so that a hang or a crash cannot lose them."""
+
+
 class RankRunner:
-    def __init__(
-        self,
-        backend: Backend,
-        exchange: Exchange,
-        heartbeat: Heartbeat,
-        diagnoser: Diagnoser,
-        *,
-        interrupted: Callable[[], bool] = lambda: False,
-        keep_pending: Callable[[list[Failure]], None] = lambda failures: None,
-    ) -> None:
-        """`keep_pending` gets the failures that are not merged yet, so that a hang or crash cannot lose them."""
+    """The `Runner` of a real job. Every rank has one, and all call `run` with the same trials."""
+
+    def __init__(self, backend: Backend, exchange: Exchange, monitor: Monitor, diagnoser: Diagnoser) -> None:
         self.capabilities: Capabilities = backend
         self.library: Library = backend.libraries[0]
-        self._backend, self._exchange, self._heartbeat, self._diagnoser = backend, exchange, heartbeat, diagnoser
-        self._interrupted, self._keep_pending = interrupted, keep_pending
+        self._backend, self._exchange, self._diagnoser = backend, exchange, diagnoser
+        self._monitor, self._heartbeat = monitor, monitor.heartbeat
         self._memory = open_memory(backend.device)
         self._accepted: set[tuple[object, ...]] = set()
+        """The kinds of call, as `_kind_of` gives them, that the library has made."""
         self._groups: set[tuple[int, ...]] = set()
         self._connected: set[Case] = set()
         """The routes, as `_route_of` gives them, on which data has moved."""
@@ -71,8 +86,7 @@ class RankRunner:
         mine = BatchResult(len(trials))
         step, self._connect_seconds = self._step, 0.0
         for index, trial in enumerate(trials):
-            # A new size or dtype may bring another algorithm, which connects in its turn.
-            self._heartbeat.begin(trial, step, self._backend.size, self._slowest_connect)
+            self._heartbeat.begin(trial, step, self._allowance(trial.case))
             try:
                 self._run_trial(trial, step, index, mine)
             except _CallError as raised:
@@ -87,18 +101,23 @@ class RankRunner:
         # Connecting is left out, or it would use up the few seconds of a search for the link at fault.
         mine.seconds = time.monotonic() - started - self._connect_seconds
         mine.explain_seconds = self._diagnoser.seconds - explained
-        mine.stop = self._interrupted()
+        mine.stop = self._monitor.interrupted()
         self._heartbeat.mark(step if mine.errors else self._step - 1, Phase.EXCHANGING)
         merged = self._exchange.combine(mine, BatchResult.merge)
         if merged.errors:
             self._recover_from_error(trials, merged)
-        self._heartbeat.mark(self._step - 1, Phase.CHECKING)
+        self._heartbeat.mark(self._step - 1, Phase.WORKING)
         return merged
 
     def release_groups(self) -> None:
         self._backend.release_groups()
         self._groups.clear()
         self._connected = {route for route in self._connected if route.group is None}
+
+    def _allowance(self, case: Case) -> float:
+        """Seconds beyond the timeout for one call. A new size may bring another algorithm, which must connect."""
+        moved = max(buffer_counts(case, case.group_size(self._backend.size))) * case.itemsize * case.depth
+        return moved / _SLOWEST_BYTES_A_SECOND + self._slowest_connect
 
     def _run_trial(self, trial: Trial, step: int, index: int, mine: BatchResult) -> None:
         backend, case, mark = self._backend, trial.case, self._heartbeat.mark
@@ -108,28 +127,28 @@ class RankRunner:
             entering = Phase.CALLING if case.group in self._groups else Phase.CONNECTING
             self._call(lambda: backend.enter_group(case.group or ()), case, serial, step, entering)
             self._groups.add(case.group)
-            mark(step - 1, Phase.CHECKING)
+            mark(step - 1, Phase.WORKING)
         place = case.place_of(backend.rank)
         if place is None:
             return
         connects = backend.connects_lazily and _route_of(case) not in self._connected
         phase = Phase.CONNECTING if connects else Phase.CALLING
-        slots = self._lay_out(Payload(case, trial.seed, backend.size), place)
+        call_buffers = self._lay_out(Payload(case, trial.seed, backend.size), place)
         self._diagnoser.remember(trial)
-        binding = backend.bind([slot.open() for slot in slots])
+        binding = backend.bind([buffers.open() for buffers in call_buffers])
         call = self._call(binding.__enter__, case, serial, step, phase)
         for number in range(trial.calls):
-            for offset, slot in enumerate(slots):
-                slot.fill(serial + offset)
+            for offset, buffers in enumerate(call_buffers):
+                buffers.fill(serial + offset)
             self._call(call, case, serial, step + number, Phase.CALLING if number else phase)
-            mark(step + number, Phase.CHECKING)
-            if wrong := [slot for slot in slots if not slot.is_right()]:
+            mark(step + number, Phase.WORKING)
+            if wrong := [buffers for buffers in call_buffers if not buffers.is_right()]:
                 self._note_wrong(trial, index, serial, wrong, mine)
-            serial += len(slots)
+            serial += len(call_buffers)
         # Not released after an error: freeing a request that is still active may block.
         last = step + trial.calls - 1
-        self._call(lambda: binding.__exit__(None, None, None), case, serial - len(slots), last, Phase.CHECKING)
-        mine.checked += slots[0].output_bytes * len(slots) * trial.calls
+        self._call(lambda: binding.__exit__(None, None, None), case, serial - len(call_buffers), last, Phase.WORKING)
+        mine.checked += call_buffers[0].output_bytes * len(call_buffers) * trial.calls
         if case.count:
             self._accepted.add(_kind_of(case))
             # An empty call returns before the library connects anything.
@@ -162,12 +181,16 @@ class RankRunner:
                 self._slowest_connect = max(self._slowest_connect, seconds)
 
     def _lay_out(self, payload: Payload, place: int) -> list[CallBuffers]:
-        slots: list[CallBuffers] = []
+        call_buffers: list[CallBuffers] = []
         in_place = self._backend.works_in_place(payload.case)
         for _ in range(payload.case.depth):
-            slots.append(CallBuffers(self._memory, slots[-1].stop if slots else 0, payload, place, in_place=in_place))
-        self._memory.reserve(slots[-1].stop)
-        return slots
+            call_buffers.append(
+                CallBuffers(
+                    self._memory, call_buffers[-1].stop if call_buffers else 0, payload, place, in_place=in_place
+                )
+            )
+        self._memory.reserve(call_buffers[-1].stop)
+        return call_buffers
 
     def _note_wrong(self, trial: Trial, index: int, serial: int, wrong: list[CallBuffers], mine: BatchResult) -> None:
         before = mine.failures.get(index)
@@ -176,10 +199,14 @@ class RankRunner:
         if self._diagnoser.wants(trial, len(observations)):
             observations += (self._diagnoser.diagnose(wrong[0].wrong_call()),)
         mine.failures[index] = replace(failure, wrong_calls=failure.wrong_calls + 1, observations=observations)
-        if trial.explain is None and len(observations) > len(failure.observations) and len(mine.failures) <= 8:
-            self._keep_pending(list(mine.failures.values()))
-        for slot in wrong:
-            slot.raise_fences()
+        if (
+            trial.explain is None
+            and len(observations) > len(failure.observations)
+            and len(mine.failures) <= _MOST_PENDING
+        ):
+            self._monitor.keep_pending(list(mine.failures.values()))
+        for buffers in wrong:
+            buffers.raise_fences()
 
     def _is_refusal(self, trial: Trial, raised: _CallError) -> bool:
         # A call that the library has made before, at another size, is not one that it lacks.
@@ -212,7 +239,7 @@ class RankRunner:
         index = min(merged.errors)
         trial, ranks, failure = trials[index], merged.errors[index], merged.failures[index]
         texts = [
-            each.explanations[0].text for each in failure.observations if each.explanations[:1] and each.total == 0
+            seen.explanations[0].text for seen in failure.observations if seen.explanations[:1] and seen.total == 0
         ]
         text = f"on {name_ranks(members(ranks))}, {texts[0] if texts else 'the call raised'}"
         halt = Halt("error", text, ranks, trial=trial, serial=failure.serial)
@@ -220,8 +247,8 @@ class RankRunner:
         if len(members(ranks)) < trial.case.group_size(self._backend.size):
             raise HaltError(halt)
         self._heartbeat.mark(self._step - 1, Phase.RECOVERING)
-        mine = _Health(trial.case.place_of(self._backend.rank) is None or self._backend.still_runs(trial.case))
-        if not self._exchange.combine(mine, lambda a, b: _Health(a.still_runs and b.still_runs)).still_runs:
+        mine = _LibraryHealth(trial.case.place_of(self._backend.rank) is None or self._backend.still_runs(trial.case))
+        if not self._exchange.combine(mine, lambda a, b: _LibraryHealth(a.still_runs and b.still_runs)).still_runs:
             raise HaltError(
                 replace(halt, details=("after that the library ran no further call, so the sweep stopped",))
             )
@@ -234,5 +261,6 @@ def _route_of(case: Case) -> Case:
 
 
 def _kind_of(case: Case) -> tuple[object, ...]:
+    """All that a library may refuse a call for, which its size is not."""
     layouts = (case.input_layout, case.output_layout)
     return (case.op, case.dtype, case.reduce, case.group, layouts, case.api, case.mode, case.in_place, case.uneven)

@@ -1,4 +1,4 @@
-"""All the ranks, seen as one. The code above this line is the same for real processes and for the simulator."""
+"""The protocol by which a sweep runs trials on all its ranks, the same for real processes and for the simulator."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -29,7 +29,7 @@ class Runner(Protocol):
     def library(self) -> Library: ...
 
     def run(self, trials: Sequence[Trial]) -> BatchResult:
-        """Run the trials on every rank. Each gets the same outcome, so all take the same decisions from it."""
+        """Run the trials on every rank. Each gets the same result, so all take the same decisions from it."""
 
     def release_groups(self) -> None:
         """Free the subgroups that trials have made. On a GPU, each holds hundreds of MiB."""

@@ -3,30 +3,24 @@
 import textwrap
 from dataclasses import replace
 
-from rankproof.backends.catalog import CATALOG
-from rankproof.backends.jax.script import JAX
-from rankproof.backends.mlx.script import MLX
-from rankproof.backends.mpi.script import MPI
-from rankproof.backends.torch.script import TORCH
-from rankproof.collectives.scripts.data import witnessed
+from rankproof.backends.catalog import traits_of
+from rankproof.backends.dialect import Dialect
+from rankproof.collectives.scripts.data import inputs_behind
 from rankproof.collectives.scripts.program import write_script
 from rankproof.collectives.tokens import decode
 from rankproof.model.sweep import Library, SweepFinding, SweepReport
 from rankproof.version import __version__
 
-DIALECTS = {"mpi": MPI, "torch": TORCH, "mlx": MLX, "jax": JAX}
-"""By the module that the catalog names."""
-
 
 def attach_scripts(report: SweepReport) -> SweepReport:
     """Sets `script` on each finding that names a call. The simulator's have no framework to show them with."""
-    if report.backend not in CATALOG or not report.libraries:
+    if report.simulated or not report.libraries or (dialect := traits_of(report.backend).dialect) is None:
         return report
-    findings = (replace(each, script=_script(each, report.libraries[0])) for each in report.findings)
+    findings = (replace(finding, script=_script(finding, report.libraries[0], dialect)) for finding in report.findings)
     return replace(report, findings=tuple(findings))
 
 
-def _script(finding: SweepFinding, library: Library) -> str | None:
+def _script(finding: SweepFinding, library: Library, dialect: Dialect) -> str | None:
     if finding.replay is None:
         return None
     replay = decode(finding.replay)
@@ -40,5 +34,5 @@ def _script(finding: SweepFinding, library: Library) -> str | None:
     # A library's error message is part of the summary, and must stay inside the comment.
     plain = ("".join(char if char.isascii() and char.isprintable() else " " for char in text) for text in paragraphs)
     heading = "\n\n".join(textwrap.fill(text, 116) for text in plain)
-    planted = witnessed(finding, last.case, last.seed, replay.ranks)
-    return write_script(heading, replay, library, DIALECTS[CATALOG[replay.backend].module], planted)
+    planted = inputs_behind(finding, last.case, last.seed, replay.ranks)
+    return write_script(heading, replay, library, dialect, planted)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rankproof.backends.dialect import carrier
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.values import has_one_sign
 from rankproof.model import meaning
@@ -16,11 +17,6 @@ Planted = dict[int, list[str]]
 
 _UFUNCS = {"sum": "add", "avg": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _MOST_PLANTED = 2
-
-
-def carrier(case: Case) -> str:
-    """The numpy dtype that holds the values: numpy itself has no bfloat16 or float8."""
-    return "float32" if case.dtype.startswith(("bfloat", "float8")) else case.dtype
 
 
 def write_piece(case: Case, size: int, planted: Planted) -> str:
@@ -58,7 +54,9 @@ def write_output(case: Case, size: int) -> str:
     if case.reduce is not None:
         logic = {"b": "bitwise", "l": "logical"}.get(case.reduce[0])
         ufunc = f"{logic}_{case.reduce[1:]}" if logic else _UFUNCS[case.reduce]
-        right = f"np.{ufunc}.reduce({pieces}).astype(DTYPE)" + " / SIZE" * (case.reduce == "avg")
+        right = f"np.{ufunc}.reduce({pieces}).astype(DTYPE)"
+        if case.reduce == "avg":
+            right += " / SIZE"
     elif meaning.receive_counts(case, size, case.root):
         right = f"np.concatenate({pieces})"
     else:
@@ -68,7 +66,7 @@ def write_output(case: Case, size: int) -> str:
     return f"{right} if rank == {case.root} else NOTHING" if case.op in ("reduce", "gather") else right
 
 
-def witnessed(finding: SweepFinding, case: Case, seed: int, world: int) -> Planted:
+def inputs_behind(finding: SweepFinding, case: Case, seed: int, world: int) -> Planted:
     """The inputs behind the first wrong elements, since a fault may need one value in a million."""
     rank, serial = finding.particulars.get("rank"), finding.particulars.get("serial")
     place = case.place_of(rank) if isinstance(rank, int) else None
@@ -94,6 +92,7 @@ def _literal(raw: Any, case: Case) -> str:
 
 
 def _draw(case: Case, size: int) -> list[str]:
+    """Lines that set `values` to random numbers which no order of reduction can round or overflow."""
     dtype, reduction = DTYPES[case.dtype], case.reduce
     limit = 2**dtype.digits - 1
     wraps = dtype.family == "unsigned" and case.values == "full"
@@ -103,11 +102,14 @@ def _draw(case: Case, size: int) -> list[str]:
         factor = size if reduction == "avg" else 1
         active = max(1, min(size, limit // factor))
         limit = limit // factor // active
-        after += [f"values[{turn} >= {active}] = 0  # The type has no room for more."] * (active < size)
-        after += ["values *= SIZE"] * (reduction == "avg")
+        if active < size:
+            after.append(f"values[{turn} >= {active}] = 0  # The type has no room for more.")
+        if reduction == "avg":
+            after.append("values *= SIZE")
     elif reduction == "prod" and not wraps and dtype.family != "bool":
         limit = isqrt(limit)
-        after += [f"values[{turn} >= 2] = 1  # The type has no room for more."] * (size > 2)
+        if size > 2:
+            after.append(f"values[{turn} >= 2] = 1  # The type has no room for more.")
     elif reduction in ("land", "lor", "lxor"):
         limit = min(limit, 2)
     elif reduction in ("max", "min") and dtype.family == "unsigned" and not wraps:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from rankproof.backends.dialect import Call, Dialect
+from rankproof.backends.dialect import CallLines, Dialect, ScriptJob, carrier
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.scripts import data
 from rankproof.collectives.tokens import Replay
@@ -30,16 +30,17 @@ def compare(name, got, right, start={_FENCE}):
 
 
 def write_script(heading: str, replay: Replay, library: Library, dialect: Dialect, planted: data.Planted) -> str:
-    """`planted` belongs to the last trial."""
+    """The whole program. `planted` belongs to the last trial."""
+    job = ScriptJob(replay.backend, replay.ranks, replay.settings.get("device"), library)
     forced = {name: value for name, value in replay.settings.items() if name != "device"}
     seconds = 30 + max(trial.case.size for trial in replay.trials) * replay.ranks // (16 * MIB)
     parts = [
         f"os.environ.update({forced!r})" if forced else "",
-        dialect.opening(replay, library),
+        dialect.opening(job),
         f"TIMEOUT = {seconds}",
         _CHECKS,
-        *(part for trial in replay.trials[:-1] for part in _section(trial, replay, dialect, {})),
-        *_section(replay.trials[-1], replay, dialect, planted),
+        *(part for trial in replay.trials[:-1] for part in _section(trial, job, dialect, {})),
+        *_section(replay.trials[-1], job, dialect, planted),
         dialect.closing + 'print(f"rank {world_rank}: right")',
     ]
     body = "\n\n".join(filter(None, parts))
@@ -48,20 +49,22 @@ def write_script(heading: str, replay: Replay, library: Library, dialect: Dialec
     return f"{comment}import {imports}\nimport numpy as np\n\n{body}\n"
 
 
-def _section(trial: Trial, replay: Replay, dialect: Dialect, planted: data.Planted) -> Iterator[str]:
+def _section(trial: Trial, job: ScriptJob, dialect: Dialect, planted: data.Planted) -> Iterator[str]:
     case = trial.case
-    size = case.group_size(replay.ranks)
-    call = dialect.call(case, size, replay)
+    size = case.group_size(job.ranks)
+    call = dialect.call(case, size, job)
     check = "\n    ".join(["def check(call):", *_check(case, size, call)])
     filler = "world_rank % 2" if case.dtype == "bool" else "16 << world_rank % 3"
-    lines = [f'DTYPE, SIZE, FILLER = "{data.carrier(case)}", {size}, {filler}', data.write_counts(case, size)]
-    lines += ["NOTHING = np.zeros(0, DTYPE)"] * ("NOTHING" in check)
+    lines = [f'DTYPE, SIZE, FILLER = "{carrier(case)}", {size}, {filler}', data.write_counts(case, size)]
+    if "NOTHING" in check:
+        lines.append("NOTHING = np.zeros(0, DTYPE)")
     if case.group is None:
         lines.append("rank = world_rank")
     else:
         lines += [f"GROUP = {list(case.group)}", "rank = GROUP.index(world_rank) if world_rank in GROUP else None"]
     lines.append(f"input_view = {_view(case, case.input_layout)}")
-    lines += [f"output_view = {_view(case, case.output_layout)}"] * ("output_view" in check)
+    if "output_view" in check:
+        lines.append(f"output_view = {_view(case, case.output_layout)}")
     if call.shares and case.op in ("broadcast", "scatter") and len(case.layouts) > 1:
         lines.append(f"input_view = input_view if rank == {case.root} else {_view(case, case.output_layout)}")
     yield "\n".join([*lines, *filter(None, [call.setup])])
@@ -72,7 +75,7 @@ def _section(trial: Trial, replay: Replay, dialect: Dialect, planted: data.Plant
 
 
 def _view(case: Case, layout: str) -> str:
-    """In words that numpy, torch and MLX all understand."""
+    """A function that picks a layout's elements, in words that numpy, torch and MLX all understand."""
     placement = place(layout, case.count, case.count, case.itemsize)
     start, row = _FENCE + placement.offset, placement.shape[1:]
     if layout == "column":
@@ -85,7 +88,7 @@ def _view(case: Case, layout: str) -> str:
     return f"{run}.reshape(n // {row[0] * row[1]}, {row[0]}, {row[1]})" if row else run
 
 
-def _check(case: Case, size: int, call: Call) -> Iterator[str]:
+def _check(case: Case, size: int, call: CallLines) -> Iterator[str]:
     yield f"mine = {data.write_input(case, size)}"
     yield f"right = {data.write_output(case, size)}"
     if call.shares:
@@ -99,7 +102,7 @@ def _check(case: Case, size: int, call: Call) -> Iterator[str]:
     if case.depth > 1:
         yield "pending = yield pending"
     yield from call.finish
-    checks = ['compare("input", source, memory(mine, input_view))'] * (not case.in_place)
+    checks = [] if case.in_place else ['compare("input", source, memory(mine, input_view))']
     if call.shares:
         if case.op in ("reduce", "reduce_scatter"):
             rest = "input_view(source, sent).flat[received:]"
@@ -110,7 +113,9 @@ def _check(case: Case, size: int, call: Call) -> Iterator[str]:
         checks.insert(0, 'compare("output", result.ravel(), right, 0)')
     else:
         checks.insert(0, 'compare("output", target, memory(right, output_view))')
-    yield from checks + ["yield"] * (case.depth > 1)
+    yield from checks
+    if case.depth > 1:
+        yield "yield"
 
 
 def _share(case: Case, size: int) -> Iterator[str]:
@@ -126,7 +131,7 @@ def _share(case: Case, size: int) -> Iterator[str]:
             yield f"mine = {joined}"
 
 
-def _loop(trial: Trial, call: Call) -> Iterator[str]:
+def _loop(trial: Trial, call: CallLines) -> Iterator[str]:
     depth = trial.case.depth
     yield f"for call in range({trial.calls}{'' if trial.case.group is None else ' if rank is not None else 0'}):"
     yield "faulthandler.dump_traceback_later(TIMEOUT, exit=True)  # A hang exits with 1."

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankproof.backends.validate import why_malformed
+from rankproof.backends.protocol import why_malformed
 from rankproof.collectives.sim.fault import Fault, Stage
 from rankproof.collectives.sim.jaccl import Frame, mesh_frames, ring_frames
 from rankproof.collectives.sim.settings import CLUSTER, DIRECT, MAX_RANKS, MESH, RING, Settings

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.ledger import Ledger
-from rankproof.collectives.options import Options, check_number
+from rankproof.collectives.options import Options, check_number, check_together
 from rankproof.collectives.roster import Roster, find_disagreement
 from rankproof.collectives.run.runner import HaltError
 from rankproof.collectives.session import run_session
@@ -18,7 +18,6 @@ from rankproof.collectives.sim.fault import Fault, Stage
 from rankproof.collectives.sim.runner import EVERY_RANK_UP_TO, SimRunner
 from rankproof.collectives.sim.settings import CLUSTER, HOW, MAX_RANKS, WHEN, WHERE, WHO
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
-from rankproof.errors import UsageError
 from rankproof.jobs.memory import available_memory
 from rankproof.jobs.signals import catch_interrupts
 from rankproof.model.sweep import SweepReport
@@ -31,8 +30,8 @@ _MOST_RESUMPTIONS = 25
 
 
 def simulate(options: Options, progress: Progress) -> SweepReport:
-    if options.algorithms or options.device:
-        raise UsageError(f"the simulator has no {'algorithms to force' if options.algorithms else 'devices'}")
+    """Sweep a simulated cluster with the options' faults planted in it."""
+    check_together(replace(options, backend="sim"))
     faults = [read_fault(spec) for spec in options.faults]
     cluster = build_cluster(faults, None if options.ranks is None else check_number("-n", options.ranks, 1, MAX_RANKS))
     if cluster.size == 1:
@@ -95,6 +94,7 @@ def _notes(report: SweepReport, options: Options, faults: Sequence[Fault], chose
 
 
 def list_faults() -> str:
+    """The text of `--fault list`."""
     entries = (*CATALOGUE.values(), NONE)
     width = max(len(entry.name) for entry in entries)
     lines = ["Plant one with: rankproof sweep --backend sim --fault NAME[:KEY=VALUE,...]", ""]

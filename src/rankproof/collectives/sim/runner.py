@@ -11,10 +11,9 @@ import numpy as np
 from rankproof.backends.protocol import Request
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.evidence import BatchResult, Explanation, Failure, Halt, Observation, Trial
-from rankproof.collectives.job.halts import explain_crash, explain_stall
+from rankproof.collectives.job.halts import INTERRUPTED, explain_crash, explain_stall
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.run.buffers import CallBuffers
-from rankproof.collectives.run.heartbeat import Phase, RankState
 from rankproof.collectives.run.memory import HostMemory
 from rankproof.collectives.run.runner import HaltError
 from rankproof.collectives.sim.cluster import Cluster
@@ -22,30 +21,33 @@ from rankproof.collectives.sim.fault import Fault
 from rankproof.collectives.sim.mechanisms import ABSENT, ERROR_TEXT, KILLED, RAISED, STUCK, StopError
 from rankproof.collectives.sim.peers import DrawnPeers, HeldPeers, Peers, read_view
 from rankproof.collectives.sim.sabotage import Call, Saboteur
+from rankproof.jobs.heartbeat import Phase, RankState
 from rankproof.model.cases import ROOTED_OPS, Case
 from rankproof.units import Spans, members, merge_spans, spans_of
 
 EVERY_RANK_UP_TO = 32
 """In a larger group, one rank stands for those that no fault reaches, and two for those that a fault does."""
-_MOST_EXAMINED = 4
+_MOST_DIAGNOSED = 4
 
 
 @dataclass(slots=True)
-class _Rank:
+class _SimulatedRank:
     place: int
-    slot: CallBuffers
+    buffers: CallBuffers
     request: Request
 
 
 @dataclass(frozen=True, slots=True)
-class _Team:
+class _Cohort:
     """World ranks that the faults treat alike, and those of them that are computed."""
 
     ranks: Spans
-    computed: list[_Rank]
+    computed: list[_SimulatedRank]
 
 
 class SimRunner:
+    """The `Runner` of a simulated cluster, which computes its ranks one after another in this process."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -58,17 +60,17 @@ class SimRunner:
         self._saboteur = Saboteur(faults, cluster)
         self._diagnoser, self._timeout, self._interrupted = diagnoser, timeout, interrupted
         self._memories: defaultdict[int, HostMemory] = defaultdict(HostMemory)
-        self._accounts: dict[Spans, BatchResult] = {}
+        self._results: dict[Spans, BatchResult] = {}
 
     @property
     def pending(self) -> list[Failure]:
         """The failures of the batch that a halt cut short."""
-        return [failure for account in self._accounts.values() for failure in account.failures.values()]
+        return [failure for result in self._results.values() for failure in result.failures.values()]
 
     def run(self, trials: Sequence[Trial]) -> BatchResult:
         started, explained = time.monotonic(), self._diagnoser.seconds
         shared = BatchResult(len(trials))
-        self._accounts = {}
+        self._results = {}
         for index, trial in enumerate(trials):
             if reason := self.capabilities.why_unsupported(trial.case):
                 shared.refusals[index] = reason
@@ -77,8 +79,8 @@ class SimRunner:
             if shared.errors:
                 break
         shared.seconds, shared.explain_seconds = time.monotonic() - started, self._diagnoser.seconds - explained
-        merged = reduce(BatchResult.merge, self._accounts.values(), shared)
-        self._accounts = {}
+        merged = reduce(BatchResult.merge, self._results.values(), shared)
+        self._results = {}
         return merged
 
     def release_groups(self) -> None:
@@ -87,40 +89,43 @@ class SimRunner:
     def _run_trial(self, trial: Trial, index: int, shared: BatchResult) -> None:
         case = trial.case
         payload = Payload(case, trial.seed, self.capabilities.size)
-        teams = self._form_teams(payload)
-        ranks = [rank for team in teams for rank in team.computed]
+        cohorts = self._form_cohorts(payload)
+        ranks = [rank for cohort in cohorts for rank in cohort.computed]
         self._diagnoser.remember(trial)
-        examined = 0
+        diagnosed = 0
         for serial in range(trial.serial, trial.serial + trial.calls * case.depth):
             if self._interrupted():
-                raise HaltError(Halt("interrupt", "the sweep was interrupted"))
+                raise HaltError(INTERRUPTED)
             for rank in ranks:
-                rank.slot.fill(serial)
+                rank.buffers.fill(serial)
             call, peers = self._saboteur.begin(case), _peers(payload, serial, ranks)
-            if call.striking and (stops := self._find_stops(call, teams, peers)):
+            if call.striking and (stops := self._find_stops(call, cohorts, peers)):
                 self._stop(trial, index, serial, stops, shared)
                 return
             for rank in ranks:
                 self._saboteur.deliver(call, rank.place, rank.request, peers)
-            wrong = [(team, [rank for rank in team.computed if not rank.slot.is_right()]) for team in teams]
-            if wrong := [each for each in wrong if each[1]]:
-                diagnose = self._diagnoser.wants(trial, examined)
-                examined += diagnose
-                for number, (team, losers) in enumerate(wrong):
-                    self._note_wrong(trial, index, serial, team, losers, diagnose=diagnose and number < _MOST_EXAMINED)
-        shared.checked += sum(rank.slot.output_bytes for rank in ranks) * trial.calls * case.depth
+            wrong = [(cohort, [rank for rank in cohort.computed if not rank.buffers.is_right()]) for cohort in cohorts]
+            if wrong := [item for item in wrong if item[1]]:
+                diagnose = self._diagnoser.wants(trial, diagnosed)
+                if diagnose:
+                    diagnosed += 1
+                for number, (cohort, wrong_ranks) in enumerate(wrong):
+                    self._note_wrong(
+                        trial, index, serial, cohort, wrong_ranks, diagnose=diagnose and number < _MOST_DIAGNOSED
+                    )
+        shared.checked += sum(rank.buffers.output_bytes for rank in ranks) * trial.calls * case.depth
 
-    def _form_teams(self, payload: Payload) -> list[_Team]:
-        case, teams, used = payload.case, [], 0
+    def _form_cohorts(self, payload: Payload) -> list[_Cohort]:
+        case, cohorts, used = payload.case, [], 0
         for places, chosen in self._sort_places(case, payload.size):
             computed = []
             for place in chosen:
                 memory, used = self._memories[used], used + 1
-                slot = CallBuffers(memory, 0, payload, place, in_place=case.in_place)
-                memory.reserve(slot.stop)
-                computed.append(_Rank(place, slot, slot.open()))
-            teams.append(_Team(spans_of(map(case.world_rank, places)), computed))
-        return teams
+                buffers = CallBuffers(memory, 0, payload, place, in_place=case.in_place)
+                memory.reserve(buffers.stop)
+                computed.append(_SimulatedRank(place, buffers, buffers.open()))
+            cohorts.append(_Cohort(spans_of(map(case.world_rank, places)), computed))
+        return cohorts
 
     def _sort_places(self, case: Case, size: int) -> list[tuple[list[int], list[int]]]:
         """Each set of places that the faults treat alike, with those of it to compute."""
@@ -128,39 +133,41 @@ class SimRunner:
             return [([place], [place]) for place in range(size)]
         saboteur = self._saboteur
         reached = [saboteur.victims(fault, case) for fault in saboteur.faults if fault.fits(case) or fault.remembers]
-        lots = (np.arange(size) == case.root) * int(case.op in ROOTED_OPS)
+        labels = np.zeros(size, int)
+        if case.op in ROOTED_OPS:
+            labels[case.root] = 1
         for mark in reached:
-            lots = np.unique(2 * lots + mark, return_inverse=True)[1]
-        sets = sorted(np.flatnonzero(lots == lot).tolist() for lot in range(lots.max() + 1))
+            labels = np.unique(2 * labels + mark, return_inverse=True)[1]
+        sets = sorted(np.flatnonzero(labels == label).tolist() for label in range(labels.max() + 1))
         return [
             (places, sorted({places[0], places[-1]}) if any(mark[places[0]] for mark in reached) else places[-1:])
             for places in sets
         ]
 
     def _note_wrong(
-        self, trial: Trial, index: int, serial: int, team: _Team, wrong: list[_Rank], *, diagnose: bool
+        self, trial: Trial, index: int, serial: int, cohort: _Cohort, wrong: list[_SimulatedRank], *, diagnose: bool
     ) -> None:
-        """Where the computed ranks of a team differ, they speak only for themselves."""
-        alike = len(wrong) == len(team.computed)
-        ranks = team.ranks if alike else spans_of(trial.case.world_rank(rank.place) for rank in wrong)
-        observations = (self._diagnoser.diagnose(wrong[0].slot.wrong_call()),) if diagnose else ()
-        failures = self._accounts.setdefault(team.ranks, BatchResult(1 << 62)).failures
+        """Record a wrong call. Where the computed ranks of a cohort differ, they speak only for themselves."""
+        alike = len(wrong) == len(cohort.computed)
+        ranks = cohort.ranks if alike else spans_of(trial.case.world_rank(rank.place) for rank in wrong)
+        observations = (self._diagnoser.diagnose(wrong[0].buffers.wrong_call()),) if diagnose else ()
+        failures = self._results.setdefault(cohort.ranks, BatchResult(1 << 62)).failures
         seen = Failure(trial.case, trial.seed, serial, trial.calls, 1, ranks, observations)
         failures[index] = failures[index].then(replace(seen, calls=0)) if index in failures else seen
         for rank in wrong:
-            rank.slot.raise_fences()
+            rank.buffers.raise_fences()
 
-    def _find_stops(self, call: Call, teams: list[_Team], peers: Peers) -> dict[str, Spans]:
+    def _find_stops(self, call: Call, cohorts: list[_Cohort], peers: Peers) -> dict[str, Spans]:
         stops: dict[str, Spans] = {}
-        for team in teams:
+        for cohort in cohorts:
             try:
-                self._saboteur.enter(call, team.computed[0].place, team.computed[0].request, peers)
+                self._saboteur.enter(call, cohort.computed[0].place, cohort.computed[0].request, peers)
             except StopError as stop:
-                stops[stop.how] = merge_spans(stops.get(stop.how, ()) + team.ranks)
+                stops[stop.how] = merge_spans(stops.get(stop.how, ()) + cohort.ranks)
         return stops
 
     def _stop(self, trial: Trial, index: int, serial: int, stops: dict[str, Spans], shared: BatchResult) -> None:
-        """Only an error on every rank leaves them in step."""
+        """Record an error on every rank, which leaves them in step. Any other stop is a halt."""
         case, raised = trial.case, stops.get(RAISED, ())
         if len(members(raised)) < case.group_size(self.capabilities.size):
             raise HaltError(self._halt(trial, serial, {how: members(ranks) for how, ranks in stops.items()}))
@@ -171,25 +178,25 @@ class SimRunner:
 
     def _halt(self, trial: Trial, serial: int, stops: dict[str, tuple[int, ...]]) -> Halt:
         """What the watchdog of a real job would make of it, with no need to wait."""
-        calling = RankState(Phase.CALLING, 1, trial, serial, None)
+        calling = RankState(Phase.CALLING, 1, trial, (serial - trial.serial) // trial.case.depth)
         if KILLED in stops:
             return explain_crash(stops[KILLED][0], "was killed by SIGSEGV", calling, ())
         group = _world_ranks(trial.case, self.capabilities.size)
         # A rank that never sends holds up the rest. One that only never receives lets them through.
-        heard = dict.fromkeys(group, replace(calling, step=2) if list(stops) == [STUCK] else calling)
-        heard |= dict.fromkeys(stops.get(STUCK, ()), calling)
-        heard |= dict.fromkeys(stops.get(ABSENT, ()), replace(calling, phase=Phase.CHECKING, step=0))
-        heard |= dict.fromkeys(stops.get(RAISED, ()), replace(calling, error=f"RuntimeError: {ERROR_TEXT}"))
-        return explain_stall(group, heard, self._timeout)
+        states = dict.fromkeys(group, replace(calling, step=2) if list(stops) == [STUCK] else calling)
+        states |= dict.fromkeys(stops.get(STUCK, ()), calling)
+        states |= dict.fromkeys(stops.get(ABSENT, ()), replace(calling, phase=Phase.WORKING, step=0))
+        states |= dict.fromkeys(stops.get(RAISED, ()), replace(calling, error=f"RuntimeError: {ERROR_TEXT}"))
+        return explain_stall(group, states, self._timeout)
 
 
 def _world_ranks(case: Case, world: int) -> Sequence[int]:
     return range(world) if case.group is None else case.group
 
 
-def _peers(payload: Payload, serial: int, ranks: list[_Rank]) -> Peers:
+def _peers(payload: Payload, serial: int, ranks: list[_SimulatedRank]) -> Peers:
     if payload.size > EVERY_RANK_UP_TO:
         return DrawnPeers(payload, serial)
     inputs = [None if rank.request.source is None else read_view(rank.request.source) for rank in ranks]
     # Ranks are computed in turn, so one must not see what an earlier one has written over its input.
-    return HeldPeers(payload.case, [None if each is None else each.copy() for each in inputs])
+    return HeldPeers(payload.case, [None if item is None else item.copy() for item in inputs])

@@ -3,19 +3,16 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from rankproof.backends.traits import Algorithm as Launch
 from rankproof.collectives.diagnose.causes import varied_axes
 from rankproof.collectives.ledger import Ledger, OpAccount, Tally
 from rankproof.collectives.options import Options
-from rankproof.collectives.plan.launches import Launch
 from rankproof.collectives.verdict.conclude import conclude
-from rankproof.collectives.verdict.known import release_of
 from rankproof.model.report import Counts, Finding, Table, Verdict
 from rankproof.model.sweep import SweepFinding, SweepReport
 from rankproof.units import plural
 
 DEFAULT_CHOICE = Launch("the default choice", (), (), ())
-# Earlier releases run the ring in place of an algorithm that is unavailable.
-_NCCL_REFUSES_SINCE = (2, 24)
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ def merge_algorithms(runs: list[AlgorithmRun], missed: int, options: Options, no
     forced = [run for run in runs if run.launch is not DEFAULT_CHOICE]
     if unavailable := [run.launch.name for run in forced if run.is_unavailable]:
         notes.append(f"the library moved no data under {', '.join(unavailable)}, so nothing counts from there")
-    if _falls_back_in_silence(report):
+    if options.traits.algorithms and options.traits.algorithms.may_fall_back(report.libraries):
         notes.append("where a forced algorithm does not suit a call, the library may use another without a word")
     report = replace(
         report,
@@ -55,11 +52,6 @@ def merge_algorithms(runs: list[AlgorithmRun], missed: int, options: Options, no
     counts = report.counts
     cases = f"{plural(counts.passed, 'case')} passed, {counts.failed:,} failed, {counts.unsupported:,} unsupported"
     return replace(report, verdict="fail", findings=findings, summary=f"{plural(len(findings), 'finding')}; {cases}")
-
-
-def _falls_back_in_silence(report: SweepReport) -> bool:
-    nccl = [release_of(library.version) for library in report.libraries if library.name == "NCCL"]
-    return report.backend == "mpi" or any(release < _NCCL_REFUSES_SINCE for release in nccl)
 
 
 def _add_ledgers(ledgers: list[Ledger]) -> Ledger:

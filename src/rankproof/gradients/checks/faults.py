@@ -42,15 +42,13 @@ def fault_notes(faults: Sequence[Fault]) -> tuple[str, ...]:
 
 def unjudged_report(options: Options, ranks: int, faults: Sequence[Fault]) -> GradReport:
     """The report of a run that the first of these faults has left with no check."""
-    return _without_checks(options, ranks, _cost(faults[0]), faults[0].error.summary, fault_notes(faults))
+    return report_without_checks(options, ranks, _cost(faults[0]), faults[0].error.summary, fault_notes(faults))
 
 
-def unstarted_report(options: Options, ranks: int, summary: str, notes: tuple[str, ...]) -> GradReport:
-    """The report of a job whose ranks did not all come."""
-    return _without_checks(options, ranks, "the job did not start", summary, notes)
-
-
-def _without_checks(options: Options, ranks: int, reason: str, summary: str, notes: tuple[str, ...]) -> GradReport:
+def report_without_checks(
+    options: Options, ranks: int, reason: str, summary: str, notes: tuple[str, ...]
+) -> GradReport:
+    """An inconclusive report in which every check was not applied, for this reason."""
     checks = tuple(Check(name, "not applied", reason) for name in _CHECKS)
     return GradReport(
         command="grad",

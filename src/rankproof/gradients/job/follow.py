@@ -1,55 +1,64 @@
 """Reads the ranks' records as they come, until every rank has ended or none can go on."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 from rankproof.gradients.checks.matching import match_calls
 from rankproof.gradients.records import Halt, Trace
+from rankproof.jobs.clock import ActiveClock
+from rankproof.jobs.signals import interrupt_follows
 
-_PAUSE = 0.02
-_SETTLE_SECONDS, _DEADLOCK_SECONDS, _WRAP_UP_SECONDS = 2.0, 15.0, 15.0
-
-
-class Feed(Protocol):
-    def read(self) -> bytes: ...
-
-    def cut(self) -> None: ...
+_SETTLE_SECONDS = 2.0
+_DEADLOCK_SECONDS = 15.0
+_WRAP_UP_SECONDS = 15.0
 
 
-def follow(feeds: Sequence[Feed], timeout: float, interrupted: Callable[[], int]) -> tuple[list[Trace], Halt]:
-    traces = [Trace(rank) for rank in range(len(feeds))]
+class RecordSource(Protocol):
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether a request to stop has ended a rank."""
+
+    def read(self) -> list[bytes]:
+        """Each rank's new records, after a short wait."""
+
+    def cut(self) -> None:
+        """Ask every rank to write its last record."""
+
+
+def follow(source: RecordSource, ranks: int, timeout: float, interrupts: Callable[[], int]) -> tuple[list[Trace], Halt]:
+    """Each rank's records, and why we stopped waiting, if we did."""
+    traces, clock = [Trace(rank) for rank in range(ranks)], ActiveClock()
 
     def read() -> bool:
-        news = [feed.read() for feed in feeds]
+        news = source.read()
+        clock.advance()
         for trace, data in zip(traces, news, strict=True):
             trace.feed(data)
         return any(news)
 
     halt: Halt = ""
-    heard, patience = time.monotonic(), None
+    heard, patience = 0.0, None
     while not halt and not all(trace.end for trace in traces):
-        time.sleep(_PAUSE)
         if read():
-            heard, patience = time.monotonic(), None
-        if any(trace.ending == "broken" for trace in traces):
-            return traces, "stuck"  # Nothing that the others could still record would be judged.
-        silence = time.monotonic() - heard
+            heard, patience = clock.now, None
+        silence = clock.now - heard
         if patience is None and silence > _SETTLE_SECONDS:
             patience = _patience(traces)
-        if interrupted():
-            halt = "interrupted"
-        elif patience is not None and silence > patience:
+        if interrupts() or source.was_interrupted:
+            return traces, "interrupted"
+        if any(trace.ending == "broken" for trace in traces):
+            return traces, "stuck"  # Nothing that the others could still record would be judged.
+        if patience is not None and silence > patience:
             halt = "stuck"
         elif silence > timeout:
             halt = "timeout"
     if halt:
-        for feed in feeds:
-            feed.cut()
-        deadline = time.monotonic() + (1 if halt == "interrupted" else _WRAP_UP_SECONDS)
-        while not all(trace.end for trace in traces) and time.monotonic() < deadline:
-            time.sleep(_PAUSE)
+        source.cut()
+        deadline = clock.now + _WRAP_UP_SECONDS
+        while not all(trace.end for trace in traces) and clock.now < deadline and not interrupts():
             read()
+    if any(trace.ending == "crashed" for trace in traces) and interrupt_follows(interrupts):
+        return traces, "interrupted"
     return traces, halt
 
 

@@ -18,7 +18,7 @@ from support.launchers import QUIET_MPI, by_hand, under
 
 from rankproof import UsageError
 from rankproof.backends.torch.store import StoreMailbox, meet
-from rankproof.jobs.commands import free_ports
+from rankproof.jobs.environment import free_ports
 from rankproof.jobs.joining import JoinError
 from rankproof.jobs.launchers import find_launcher
 

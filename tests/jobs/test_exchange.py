@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from rankproof.collectives.evidence import BatchResult
 from rankproof.comm import hub
-from rankproof.comm.exchange import ExchangeError, FolderMailbox, TreeExchange, unwrap, wrap
-from rankproof.comm.mailbox import AsyncMailbox
-from rankproof.jobs.commands import free_ports
+from rankproof.comm.exchange import TreeExchange
+from rankproof.comm.framing import ExchangeError, unwrap, wrap
+from rankproof.comm.mailbox import AsyncMailbox, FolderMailbox
+from rankproof.jobs.environment import free_ports
 
 
 def on_threads(size, work):

@@ -4,11 +4,13 @@ from dataclasses import replace
 import pytest
 
 from rankproof import Counts, UsageError
+from rankproof.backends.catalog import backend_under
 from rankproof.backends.mlx.hostfile import Host, HostFile, choose_transports, read_hostfile
-from rankproof.collectives.job.hosted import News, pack, unpack
+from rankproof.collectives.job.hostfile_rank import StatusMessage
 from rankproof.collectives.options import Options
 from rankproof.collectives.verdict.conclude import lone_rank
 from rankproof.collectives.verdict.merging import combine_transports
+from rankproof.comm.framing import from_word, to_word
 from rankproof.jobs.launchers import find_launcher
 from rankproof.model.sweep import SweepFinding
 
@@ -59,7 +61,7 @@ def test_a_failing_ring_is_not_hidden_by_a_passing_mesh():
     mesh = replace(lone_rank(Options(backend="mlx-jaccl")), verdict="pass", counts=Counts(5))
     finding = SweepFinding(kind="misplaced", summary="", title="all_gather")
     ring = replace(mesh, backend="mlx-jaccl-ring", verdict="fail", counts=Counts(4, 1), findings=(finding,))
-    both = combine_transports([mesh, unpack(pack(News(report=ring)), News).report])
+    both = combine_transports([mesh, from_word(to_word(StatusMessage(report=ring)), StatusMessage).report])
     assert (both.exit_status, both.counts) == (1, Counts(9, 1))
     assert [each.title for each in both.findings] == ["all_gather  on mlx-jaccl-ring"]
 
@@ -70,9 +72,12 @@ def test_a_failing_ring_is_not_hidden_by_a_passing_mesh():
         ({"SLURM_STEP_ID": "0", "SLURM_PROCID": "3", "MASTER_ADDR": "node0"}, ("srun", "gloo", 3)),
         ({"SLURM_STEP_ID": "0", "SLURM_PROCID": "3", "PMI_RANK": "3"}, ("srun", "mpi", 3)),
         ({"SLURM_STEP_ID": "0", "SLURM_PROCID": "1", "RANK": "9", "WORLD_SIZE": "16"}, ("torchrun", "gloo", 9)),
+        ({"SLURM_STEP_ID": "0", "SLURM_PROCID": "3", "PMI_RANK": "3", "MASTER_ADDR": "node0"}, ("srun", "mpi", 3)),
+        ({"OMPI_COMM_WORLD_RANK": "2", "MLX_MPI_LIBNAME": "libmpi.so"}, ("mpiexec", "mlx-mpi", 2)),
+        ({"MLX_RANK": "1"}, ("mlx.launch", "mlx-ring", 1)),
         ({"SLURM_PROCID": "0"}, None),
     ],
 )
 def test_the_innermost_launcher_is_the_one_joined(environ, expected):
     launcher = find_launcher(environ)
-    assert (launcher and (launcher.name, launcher.backend, launcher.rank)) == expected
+    assert (launcher and (launcher.name, backend_under(launcher, environ), launcher.rank)) == expected

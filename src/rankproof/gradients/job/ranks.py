@@ -1,0 +1,166 @@
+"""Runs the script in forks of this process, which has imported torch once for all of them."""
+
+import gc
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from rankproof.gradients.options import Options
+from rankproof.gradients.records import End, Fault, frame, whole_frames
+from rankproof.gradients.releases import LIBUV_TAKES_A_SOCKET, torch_release
+from rankproof.gradients.watch.script import watch_script
+from rankproof.gradients.watch.tape import Playback, Recording, Tape
+from rankproof.jobs.environment import LOOPBACK, inherited_variables, torchrun_variables
+from rankproof.jobs.lifeline import Lifeline
+from rankproof.jobs.signals import was_interrupted
+from rankproof.jobs.supervisor import Ended, Message, Printed, Supervisor
+
+OnCut = Callable[[Callable[[], None]], None]
+"""Takes what to do when the rank is asked to wrap up."""
+Body = Callable[[int, OnCut], NoReturn]
+"""A rank's work, given the descriptor for its records. It catches the script's exceptions, so any other is ours."""
+
+_POLL_SECONDS = 0.02
+
+
+class ForkedRanks:
+    """Some forks of one supervisor, and the records that they write."""
+
+    def __init__(self, job: Supervisor, first_id: int = 0) -> None:
+        """The supervisor knows the forks by numbers from `first_id`, which an earlier run must not have used."""
+        self.was_interrupted = False
+        """Whether a signal that asks to stop has ended one of them."""
+        self._job, self._first_id = job, first_id
+        self._files: list[Path] = []
+        self._read: list[int] = []
+
+    def start(self, environ: Mapping[str, str], body: Body) -> None:
+        number = self._first_id + len(self._files)
+        path = self._job.folder / f"records-{number}"
+        with self._job.writing():
+            path.touch()
+        self._files.append(path)
+        self._read.append(0)
+        self._job.fork(number, environ, lambda lifeline: _run_rank(lifeline, path, body))
+
+    def read(self) -> list[bytes]:
+        """Each fork's new records, after a short wait. One that dies without a word gets its last record from here."""
+        last = [b""] * len(self._files)
+        for event in self._job.poll(_POLL_SECONDS):
+            match event:
+                case Printed(line):
+                    # Standard output is the report's. A reader that has gone is no fault of the script's.
+                    with suppress(OSError):
+                        os.write(2, line)
+                case Message(number, records) if number >= self._first_id:
+                    last[number - self._first_id] += records
+                case Ended(number) if number >= self._first_id:
+                    last[number - self._first_id] += frame(self._end_of(number))
+        return [self._new_records(index) + records for index, records in enumerate(last)]
+
+    def cut(self) -> None:
+        for index in range(len(self._files)):
+            self._job.send(self._first_id + index, "cut")
+
+    def stop(self) -> None:
+        """Kill the forks, and pass on what they had printed."""
+        was_interrupted = self.was_interrupted
+        self._job.stop()
+        self.read()
+        self.was_interrupted = was_interrupted
+
+    def _new_records(self, index: int) -> bytes:
+        """Only whole ones: a record that a death cut short must not swallow the last."""
+        with self._files[index].open("rb") as file:
+            file.seek(self._read[index])
+            data = file.read()
+        length = whole_frames(data)
+        self._read[index] += length
+        return data[:length]
+
+    def _end_of(self, number: int) -> End:
+        status = self._job.exit_status(number)
+        self.was_interrupted |= was_interrupted(status)
+        text = f"it {self._job.how_it_ended(number)}"
+        return End(how="finished" if status == 0 else "crashed", text=text, time=time.time())
+
+
+def first_run(options: Options, folder: Path, rank: int, room: int) -> Body:
+    """The script's run on one of the ranks. `room` is the largest model, in bytes, to keep for a replay."""
+
+    def body(file: int, on_cut: OnCut) -> NoReturn:
+        watch_script(options, file, options.steps, Recording(folder, rank, room) if room else Tape(), on_cut, None)
+
+    return body
+
+
+def start_local_ranks(job: Supervisor, options: Options, ranks: int, room: int) -> ForkedRanks:
+    forks = ForkedRanks(job)
+    _start_on_loopback(forks, [first_run(options, job.folder, rank, room) for rank in range(ranks)], threads=1)
+    return forks
+
+
+def start_replay(job: Supervisor, options: Options, ranks: int, feeders: Sequence[int]) -> ForkedRanks:
+    """Run the script once more, on one rank, with the joined batches of the ranks in `feeders`."""
+
+    def body(file: int, on_cut: OnCut) -> NoReturn:
+        nothing = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nothing, 1)
+        os.dup2(nothing, 2)
+        watch_script(options, file, 1, Playback(job.folder, feeders), on_cut, job.folder / "scratch")
+
+    forks = ForkedRanks(job, first_id=ranks)
+    # It does the work of all the ranks, so it gets their threads.
+    _start_on_loopback(forks, [body], threads=min(ranks, os.cpu_count() or 1))
+    return forks
+
+
+def _start_on_loopback(forks: ForkedRanks, bodies: Sequence[Body], threads: int) -> None:
+    with socket.create_server((LOOPBACK, 0), backlog=128) as listener:
+        port = listener.getsockname()[1]
+
+        def with_store(rank: int) -> Body:
+            def body(file: int, on_cut: OnCut) -> NoReturn:
+                # torch's own store would listen on every interface. It shares this one, found by its port.
+                if rank == 0:
+                    _store = dist.TCPStore(
+                        LOOPBACK,
+                        port,
+                        is_master=True,
+                        wait_for_workers=False,
+                        multi_tenant=True,
+                        master_listen_fd=listener.detach(),
+                        use_libuv=torch_release() >= LIBUV_TAKES_A_SOCKET,
+                    )
+                listener.close()
+                torch.set_num_threads(max(threads, torch.get_num_threads()))
+                bodies[rank](file, on_cut)
+
+            return body
+
+        for rank in range(len(bodies)):
+            forks.start(inherited_variables() | torchrun_variables(rank, len(bodies), port), with_store(rank))
+
+
+def _run_rank(lifeline: Lifeline, records: Path, body: Body) -> None:
+    def on_cut(action: Callable[[], None]) -> None:
+        def wait() -> None:
+            lifeline.receive()
+            action()
+
+        threading.Thread(target=wait, name="cut", daemon=True).start()
+
+    gc.freeze()  # The search for parameters then looks only at what the script makes.
+    try:
+        body(os.open(records, os.O_WRONLY), on_cut)
+    except BaseException as error:
+        # Not by the file, since a full disk may be what went wrong.
+        lifeline.send(frame(Fault.of("the script", error)) + frame(End(how="broken", time=time.time())))
