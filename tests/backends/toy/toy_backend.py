@@ -1,4 +1,4 @@
-"""A whole back end, from outside rankproof: an all_gather through files. TOY_BUG=1 makes it lose a long piece's tail."""
+"""A back end from outside rankproof: an all_gather through files. With TOY_BUG=1 it loses long pieces' tails."""
 
 import itertools
 import os
