@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankproof.errors import UsageError
+from rankproof.errors import UsageError, choose
 from rankproof.units import exact_size, members, name_ranks, parse_duration, parse_size, spans_of
 
 
@@ -25,6 +27,18 @@ def test_durations_add_their_parts_and_must_be_positive():
     for text in ("0", "-1", "soon", "10x", "inf", "1" * 39 + "!"):
         with pytest.raises(UsageError, match="length of time"):
             parse_duration(text)
+
+
+@pytest.mark.parametrize("parse", [parse_size, parse_duration])
+@pytest.mark.parametrize("value", ["soon", None, True, b"4", [4], Path("4")])
+def test_a_bad_value_or_type_is_refused_under_the_name_of_its_flag(parse, value):
+    with pytest.raises(UsageError, match=r"^--limit: .* is not a"):
+        parse(value, "--limit")
+
+
+def test_a_choice_of_the_wrong_type_is_bad_usage():
+    with pytest.raises(UsageError, match="profile must be a string"):
+        choose("profile", 3, ("quick",))
 
 
 def test_a_size_beside_a_switch_shows_how_far_off_it_is():

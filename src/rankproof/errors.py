@@ -18,7 +18,9 @@ class UsageError(RankproofError, ValueError):
 
 
 def choose(what: str, given: str, choices: Collection[str]) -> str:
-    """The choice that `given` spells, ignoring letter case and `-` against `_`."""
+    """Return the choice that `given` spells, ignoring letter case and `-` against `_`."""
+    if not isinstance(given, str):
+        raise UsageError(f"{what} must be a string, not {given!r}; choose from: {', '.join(choices)}")
     spellings = {_plain(choice): choice for choice in choices}
     if _plain(given) in spellings:
         return spellings[_plain(given)]
@@ -48,6 +50,7 @@ class InternalError:
 
 
 def describe_internal_error(error: BaseException) -> InternalError:
+    """Describe an exception that nothing expected: as our own bug, unless the machine ran out of something."""
     what = f"{type(error).__name__}: {first_line(error)}".removesuffix(": ")
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _EXHAUSTION):
         return InternalError(f"rankproof could not go on ({what})")
@@ -63,5 +66,5 @@ def describe_internal_error(error: BaseException) -> InternalError:
 
 
 def first_line(error: BaseException) -> str:
-    """An exception's message without what follows it, such as the C++ frames that torch appends."""
+    """Return an exception's message without what follows it, such as the C++ frames that torch appends."""
     return str(error).strip().partition("\n")[0][:_LONGEST_MESSAGE]

@@ -1,15 +1,19 @@
 """Writing files whole or not at all, and never over an input."""
 
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from rankproof.errors import UsageError
 
 
 class Draft:
-    """A file without a name where the system allows one, so that not even a kill leaves anything behind."""
+    """A file that takes the place of `path` on `commit`, and is dropped by `close` otherwise.
+
+    It has no name where the system allows that, so that not even a kill leaves anything behind.
+    """
 
     def __init__(self, path: Path, *, follow_link: bool = True) -> None:
         self.path, self._final = path, Path(os.path.realpath(path)) if follow_link else path
@@ -24,17 +28,18 @@ class Draft:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turn an `OSError` in the block into a `UsageError` that names the file."""
         try:
             yield
         except OSError as error:
-            raise UsageError(f"cannot write {self.path}: {error.strerror}") from error
+            raise cannot_write(self.path, error) from error
 
     def write(self, content: memoryview | bytes, at: int) -> None:
         try:
             while (count := os.pwrite(self.descriptor, content, at)) < len(content):
                 content, at = content[count:], at + count
         except OSError as error:
-            raise UsageError(f"cannot write {self.path}: {error.strerror}") from error
+            raise cannot_write(self.path, error) from error
 
     def commit(self) -> None:
         with self.writing():
@@ -53,33 +58,51 @@ class Draft:
             self._name.unlink()
 
 
+def cannot_write(path: object, error: OSError) -> UsageError:
+    return UsageError(f"cannot write {path}: {error.strerror}")
+
+
 def check_writable(path: Path) -> None:
-    """Refuse a bad path before the work, not after it."""
-    if path.is_dir():
+    """Raise `UsageError` if `path` cannot be written, so that it is refused before the work and not after it."""
+    if os.path.isdir(path):
         raise UsageError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
         raise UsageError(f"cannot write {path}: permission denied")
+    try:
+        if stat.S_ISSOCK(os.stat(path).st_mode):
+            raise UsageError(f"cannot write {path}: it is a socket")
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise cannot_write(path, error) from error
+    if not is_special_file(path):
+        # Permissions do not tell of a link into a missing folder, or of a file system that takes no new files.
+        Draft(path).close()
 
 
 def save(path: Path, content: bytes) -> None:
-    try:
-        if path.exists() and not path.is_file():
-            path.write_bytes(content)  # A pipe or device, such as /dev/stdout, must not be replaced.
-            return
-        final = path.resolve()
-        draft = final.with_name(f".{final.name[:200]}.{os.getpid()}.part")
+    """Write a file whole or not at all. A pipe or a device is written to, never replaced."""
+    if is_special_file(path):
         try:
-            draft.write_bytes(content)
-            draft.replace(final)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+            with suppress(BrokenPipeError):
+                path.write_bytes(content)
+        except OSError as error:
+            raise cannot_write(path, error) from error
+        return
+    with closing(Draft(path)) as draft:
+        draft.write(content, 0)
+        draft.commit()
+
+
+def is_special_file(path: Path) -> bool:
+    """Whether something other than a plain file is there, such as a pipe or a device."""
+    return os.path.exists(path) and not os.path.isfile(path)
 
 
 def is_same_file(one: Path, other: Path) -> bool:
+    """Whether two paths lead to one file, through any kind of link, or would once it is made."""
     try:
         return one.samefile(other)
     except OSError:

@@ -1,22 +1,22 @@
-"""How long work tells its caller where it stands. The terminal's version is in `report/progress.py`."""
+"""How long work tells its caller where it stands. The command line's version is `cli/output.py`."""
 
 from rankproof.model.report import Report
 
 
 class Progress:
-    """Says nothing; override what you want to hear."""
+    """Receives a check's progress and its reports. Each method does nothing, so override those that you want."""
 
     def say(self, text: str) -> None:
-        """A line worth keeping."""
+        """Show a line that is worth keeping in a log."""
 
     def update(self, label: str, done: float, total: float) -> None:
-        """May be called very often."""
+        """Show how far the work has come. This may be called very often."""
 
     def keep(self, report: Report) -> None:
-        """The result so far, which must stand if this process is killed before `finish`."""
+        """Store the result so far, which must stand if this process is killed before `finish`."""
 
     def finish(self, report: Report) -> None:
-        """The result, given while the ranks still run: a launcher kills the rest when one of them exits."""
+        """Take the result. The ranks may still be running: a launcher kills the rest when one of them exits."""
 
     def finish_alone(self, report: Report, rank: int) -> None:
-        """One rank's own result, when it could not reach rank 0."""
+        """Take one rank's own result, when it could not reach rank 0."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from fractions import Fraction
+from numbers import Number
 
 from rankproof.errors import UsageError
 
@@ -13,41 +14,59 @@ _SIZE_UNITS = {"": 1, "b": 1} | _BINARY | {f"{letter}ib": size for letter, size 
 _SIZE_UNITS |= {f"{letter}b": 1000**power for power, letter in enumerate(_BINARY, start=1)}
 _TIME_UNITS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"(\d{1,20}(?:\.\d{1,20})?)\s*([a-z]*)\s*"
+# The pattern of a duration backtracks on long runs of digits.
+_LONGEST_DURATION = 40
+# A size this near to a whole unit is written as that unit and the difference.
+_NEAR_BYTES = 64
+_SPANS_NAMED = 8
 
 Spans = tuple[tuple[int, int], ...]
 """Sorted, disjoint, half-open ranges."""
 
 
-def parse_size(text: str | int) -> int:
-    match = re.fullmatch(_AMOUNT, str(text).strip().lower())
+def parse_size(text: str | int, what: str = "") -> int:
+    """Read a number of bytes, such as `32KiB`. `what` is the flag or argument that an error should name."""
+    match = re.fullmatch(_AMOUNT, _as_typed(text))
     if match and match[2] in _SIZE_UNITS:
         size = Fraction(match[1]) * _SIZE_UNITS[match[2]]
         if size.denominator == 1:
             return int(size)
-    raise UsageError(f"{text!r} is not a size: give whole bytes, plain or in KiB, MiB or GiB, such as 4, 32KiB or 8MiB")
+    raise _refusal(text, what, "a size: give whole bytes, plain or in KiB, MiB or GiB, such as 4, 32KiB or 8MiB")
 
 
-def parse_duration(text: str | float) -> float:
-    spelled = str(text).strip().lower()
-    parts = re.findall(_AMOUNT, spelled) if len(spelled) < 40 and re.fullmatch(f"(?:{_AMOUNT})+", spelled) else []
+def parse_duration(text: str | float, what: str = "") -> float:
+    """Read a time, such as `1h30m`, as seconds. `what` is the flag or argument that an error should name."""
+    typed = _as_typed(text)
+    is_well_formed = len(typed) < _LONGEST_DURATION and re.fullmatch(f"(?:{_AMOUNT})+", typed)
+    parts = re.findall(_AMOUNT, typed) if is_well_formed else []
     if parts and all(unit in _TIME_UNITS for _, unit in parts):
         seconds = sum(float(amount) * _TIME_UNITS[unit] for amount, unit in parts)
         if seconds > 0:
             return seconds
-    raise UsageError(f"{text!r} is not a length of time: give one above zero in s, m, h or d, such as 30s or 1h30m")
+    raise _refusal(text, what, "a length of time: give one above zero in s, m, h or d, such as 30s or 1h30m")
+
+
+def _as_typed(value: object) -> str:
+    """Return a string or a number as a user would type it. Any other type gives "", which no parser takes."""
+    return str(value).strip().lower() if isinstance(value, str | Number) else ""
+
+
+def _refusal(value: object, what: str, expected: str) -> UsageError:
+    return UsageError(f"{what}: {value!r} is not {expected}" if what else f"{value!r} is not {expected}")
 
 
 def exact_size(size: int) -> str:
-    """A size without rounding, such as `32 KiB + 4`, so that its place beside a switch shows."""
+    """Write a size without rounding, such as `32 KiB + 4`, so that its place beside a switch shows."""
     for name, unit in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
         whole = round(size / unit)
         rest = size - whole * unit
-        if whole and abs(rest) <= 64:
+        if whole and abs(rest) <= _NEAR_BYTES:
             return f"{whole} {name}" + (f" {'+' if rest > 0 else '-'} {abs(rest)}" if rest else "")
     return f"{size} B"
 
 
 def rough_size(size: float) -> str:
+    """Write a size to one decimal place, such as `1.5 MiB`."""
     for name, unit in (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
         if size >= unit:
             return f"{size / unit:.1f}".removesuffix(".0") + f" {name}"
@@ -63,6 +82,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def merge_spans(spans: Iterable[tuple[int, int]]) -> Spans:
+    """Sort half-open ranges, and join those that touch or overlap."""
     merged: list[tuple[int, int]] = []
     for start, stop in sorted(spans):
         if merged and start <= merged[-1][1]:
@@ -80,10 +100,17 @@ def members(spans: Spans) -> tuple[int, ...]:
     return tuple(number for start, stop in spans for number in range(start, stop))
 
 
+def format_spans(spans: Iterable[tuple[int, int]]) -> str:
+    """Write half-open ranges as people read them, with both ends included: `0..5, 9`."""
+    return ", ".join(str(start) if stop - start <= 1 else f"{start}..{stop - 1}" for start, stop in spans)
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 2`, or `ranks 0..5, 9`, cut short when there are many."""
+    """Write `rank 2`, `ranks 0, 1` or `ranks 0..5, 9`, cut short when there are many."""
     spans = spans_of(ranks)
-    words = [f"{a}..{b - 1}" if b - a > 2 else ", ".join(map(str, range(a, b))) for a, b in spans[:8]]
-    hidden = sum(b - a for a, b in spans[8:])
-    one = len(spans) == 1 and spans[0][1] - spans[0][0] == 1
-    return f"rank{'' if one else 's'} {', '.join(words)}" + (f" and {hidden} more" if hidden else "")
+    named: list[tuple[int, int]] = []
+    for start, stop in spans[:_SPANS_NAMED]:
+        named += [(start, start + 1), (start + 1, stop)] if stop - start == 2 else [(start, stop)]
+    noun = "rank" if sum(stop - start for start, stop in spans) == 1 else "ranks"
+    hidden = sum(stop - start for start, stop in spans[_SPANS_NAMED:])
+    return f"{noun} {format_spans(named)}" + (f" and {hidden} more" if hidden else "")

@@ -1,11 +1,17 @@
 import json
 import os
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.reports import MINIMAL, misplaced, run_report, store, sweep
 
+from rankproof.collectives.ledger import Ledger
+from rankproof.collectives.options import Options
+from rankproof.collectives.plan.launches import Launch
+from rankproof.collectives.verdict.merging import DEFAULT_CHOICE, AlgorithmRun, merge_algorithms
+from rankproof.model.cases import Case
 from rankproof.model.report import Counts
 from rankproof.model.sweep import Cell, SweepFinding
 from rankproof.report.merging import merge_runs, overview
@@ -51,7 +57,8 @@ def test_ranks_that_saw_one_hang_give_one_finding_and_count_each_case_once(tmp_p
     result = merge(tmp_path)
     assert (result.status, result.report["counts"]) == (1, {"passed": 9, "failed": 1, "unsupported": 0})
     [finding] = result.findings
-    assert finding["summary"] == "this call did not return within 30 s on ranks 1, 2; rank 0 never arrived"
+    assert finding["summary"] == "the job hung at this call on ranks 1, 2; rank 0 never arrived"
+    assert finding["details"] == [f"the first to report said: {hang(1).summary}"]
     assert (finding["ranks"], finding["missing"], result.report["never_reported"]) == ([1, 2], [0], [0])
     assert result.stdout.count("did not run") == 1
 
@@ -171,3 +178,44 @@ def test_the_merge_of_many_ranks_is_as_small_as_that_of_few():
         return len(json.dumps(run.document))
 
     assert size(4096) < size(8) + 20
+
+
+def test_ranks_are_merged_by_their_fields_whatever_their_words(tmp_path, merge):
+    for rank in (1, 2):
+        finding = replace(hang(rank), summary=f"Prozess {rank} wartet", title=f"Titel {rank}")
+        store(tmp_path / f"out.rank{rank}.json", sweep(finding, only_rank=rank, title=f"Lauf von {rank}"))
+    result = merge(tmp_path)
+    assert result.report["title"] == "quick sweep of mpi, 3 ranks, seed 0"
+    assert [finding["summary"] for finding in result.findings] == [
+        "the job hung at this call on ranks 1, 2; rank 0 never arrived"
+    ]
+
+
+def test_unknown_fields_survive_the_merge_of_ranks(tmp_path, merge):
+    for rank in (1, 2):
+        document = json.loads(store(tmp_path / f"out.rank{rank}.json", sweep(hang(rank), only_rank=rank)).read_text())
+        document["findings"][0] |= {f"novel{rank}": rank, "kind": "a-newer-kind"}
+        store(tmp_path / f"out.rank{rank}.json", document | {f"extra{rank}": [rank]})
+    result = merge(tmp_path)
+    assert result.report.items() >= {"extra1": [1], "extra2": [2]}.items()
+    assert result.findings[0].items() >= {"novel1": 1, "novel2": 2, "kind": "a-newer-kind"}.items()
+
+
+def test_notes_of_many_single_ranks_are_counted_where_they_are_not_quoted(tmp_path, merge):
+    for rank in range(1, 9):
+        store(tmp_path / f"out.rank{rank}.json", sweep(only_rank=rank, ranks=9, notes=("shared", f"own {rank}")))
+    notes = merge(tmp_path).report["notes"]
+    assert notes[1:] == ["shared", "own 1", "own 2", "own 3", "the other ranks' own files have 5 more notes"]
+
+
+@pytest.mark.parametrize(("token", "last"), [("TOKEN", ["replay: rankproof replay TOKEN"]), (None, [])])
+def test_a_fault_of_the_default_algorithm_is_told_once_after_its_evidence(token, last):
+    fault = misplaced(case=Case("all_gather", "int32", 100), replay=token, details=("evidence", *last))
+    forced = replace(fault, forced={"ALGORITHM": "ring"})
+    runs = [
+        AlgorithmRun(DEFAULT_CHOICE, Ledger(), sweep(fault)),
+        AlgorithmRun(Launch("ring", (), (), ()), Ledger(), sweep(forced, forced, replace(forced, kind="stale"))),
+    ]
+    report = merge_algorithms(runs, 0, Options(backend="mpi", ranks=3), [])
+    assert [finding.kind for finding in report.findings] == ["misplaced", "stale"]
+    assert list(report.findings[0].details) == ["evidence", "also under 1 forced algorithm (ring)", *last]

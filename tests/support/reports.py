@@ -18,10 +18,14 @@ MINIMAL = {"schema": 1, "verdict": "pass", "counts": {"passed": 3, "failed": 0, 
 
 
 def run_report(*args):
-    """The command through its real entry point, but in this process, which is many times faster."""
+    return run_here("report", *args)
+
+
+def run_here(*args):
+    """A command through its real entry point, but in this process, which is many times faster."""
     stdout, stderr = io.StringIO(), io.StringIO()
     with (
-        mock.patch("sys.argv", ["rankproof", "report", *map(str, args)]),
+        mock.patch("sys.argv", ["rankproof", *map(str, args)]),
         contextlib.redirect_stdout(stdout),
         contextlib.redirect_stderr(stderr),
         pytest.raises(SystemExit) as ending,

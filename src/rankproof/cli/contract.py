@@ -1,15 +1,24 @@
 """`rankproof contract`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rankproof.cli.inputs import module_files, protect_source_files
 from rankproof.cli.output import JsonOption, Output
 from rankproof.errors import UsageError
+from rankproof.model.report import Report
+from rankproof.units import parse_duration
 
 
 def contract(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="reduce-slots, assemble-shards or replica-mean.")],
+    name: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[NAME]", help="reduce-slots, assemble-shards or replica-mean. Without it, they are listed."
+        ),
+    ] = None,
     function: Annotated[
         str | None,
         typer.Argument(
@@ -27,14 +36,38 @@ def contract(
     json: JsonOption = None,
 ) -> None:
     """Check a function against an aggregation contract."""
-    from rankproof.contracts.api import DEFAULT_TIMEOUT, case_record, check_contract
-
-    with Output(json) as output:
-        if function is not None:
-            limit = DEFAULT_TIMEOUT if timeout is None else timeout
-            output.deliver(
-                check_contract(name, function, strict=strict, seed=seed or 0, timeout=limit, progress=output)
+    if function is None and (strict or seed is not None or timeout is not None):
+        raise UsageError("--strict, --seed and --timeout are for checking a function: add MODULE:FUNCTION")
+    if name is None:
+        if json is not None:
+            raise UsageError(
+                "the list of contracts is no report, so --json has nothing to write: add a contract's NAME"
             )
-        if strict or seed is not None or timeout is not None:
-            raise UsageError("--strict, --seed and --timeout are for checking a function: add MODULE:FUNCTION")
-        output.deliver(case_record(name))
+        _list_contracts()
+        return
+    output = Output("contract", json=json)
+    if function is not None:
+        module = function.rpartition(":")[0].strip()
+        output.protect([Path(module)] if module.endswith(".py") else module_files(module), "the function's module")
+        protect_source_files(output)
+
+    def work() -> Report:
+        from rankproof.contracts import api
+
+        if function is None:
+            return api.case_record(name)
+        if timeout is not None:
+            parse_duration(timeout, "--timeout")  # Here, so that the error names the flag.
+        limit = api.DEFAULT_TIMEOUT if timeout is None else timeout
+        return api.check_contract(name, function, strict=strict, seed=seed or 0, timeout=limit, progress=output)
+
+    output.run(work)
+
+
+def _list_contracts() -> None:
+    from rankproof.contracts.catalogue import CONTRACTS
+
+    width = max(map(len, CONTRACTS))
+    for name, listed in CONTRACTS.items():
+        print(f"{name:<{width}}  f({listed.parameters}): {listed.rule}")
+    print("\nrankproof contract NAME MODULE:FUNCTION checks a function; rankproof contract NAME prints a case record.")

@@ -1,38 +1,18 @@
 """`rankproof grad`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rankproof.cli.inputs import files_in_arguments, module_files, protect_source_files
 from rankproof.cli.output import JsonOption, Output
-from rankproof.errors import UsageError
-from rankproof.model.report import Report, Table
-from rankproof.report.saving import save_report
+from rankproof.jobs.launchers import find_launcher
 from rankproof.units import parse_duration
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
-_ROWS = 8
-
-
-class _ShortOutput(Output):
-    """The file gets every row, and the terminal the first few of each table."""
-
-    def finish(self, report: Report) -> None:
-        try:
-            if self._json is not None:
-                save_report(self._json, report)
-        finally:
-            self._show(replace(report, tables=tuple(map(_shorten, report.tables))), None)
-
-
-def _shorten(table: Table) -> Table:
-    if len(table.rows) <= _ROWS:
-        return table
-    return Table(
-        f"{table.title}: {_ROWS} of {len(table.rows):,} rows; --json has all", table.columns, table.rows[:_ROWS]
-    )
+# A model has a row for each parameter. The file gets them all, and the terminal this many.
+_ROWS_PRINTED = 8
 
 
 def grad(
@@ -57,23 +37,26 @@ def grad(
 
     Everything after SCRIPT goes to the script.
     """
-    from rankproof.gradients.api import Options, check_script
-    from rankproof.jobs.launchers import find_launcher
-
-    options = Options(
-        script=script,
-        args=tuple(args or ()),
-        module=module,
-        ranks=ranks,
-        steps=steps,
-        strict=strict,
-        replay=not no_replay,
-        seed=seed,
-        timeout=parse_duration(timeout),
-    )
-    if json is not None and json.resolve() == Path(script).resolve():
-        raise UsageError(f"--json {json} would overwrite the script")
     launcher = find_launcher()
-    with _ShortOutput(json, check_path=launcher is None or launcher.rank == 0) as output:
-        status = check_script(options, output)
-    raise typer.Exit(status)
+    output = Output("grad", json=json, writes=launcher is None or launcher.rank == 0, most_rows=_ROWS_PRINTED)
+    output.protect(module_files(script) if module else [Path(script)], "the script")
+    output.protect(files_in_arguments(args or ()), "a file in the script's arguments")
+    protect_source_files(output)
+
+    def work() -> int:
+        from rankproof.gradients.api import Options, check_script
+
+        options = Options(
+            script=script,
+            args=tuple(args or ()),
+            module=module,
+            ranks=ranks,
+            steps=steps,
+            strict=strict,
+            replay=not no_replay,
+            seed=seed,
+            timeout=parse_duration(timeout, "--timeout"),
+        )
+        return check_script(options, output)
+
+    output.run(work)

@@ -30,10 +30,12 @@ def replay(
     json: JsonOption = None,
 ) -> None:
     """Repeat a finding's calls: exit 1 while the fault is there, and 0 once it is gone."""
-    from rankproof.collectives.api import replay as run_replay
+    output = open_output("replay", json, scripts, may_join=backend != "sim")
 
-    with open_output(json, scripts) as output:
-        report = run_replay(
+    def work() -> int:
+        from rankproof.collectives import api
+
+        report = api.replay(
             token,
             backend=backend,
             ranks=ranks,
@@ -43,4 +45,6 @@ def replay(
             fault=fault,
             progress=output,
         )
-    raise typer.Exit(report.exit_status)
+        return report.exit_status
+
+    output.run(work)

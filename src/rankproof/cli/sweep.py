@@ -1,15 +1,12 @@
 """`rankproof sweep`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from rankproof.cli.output import JsonOption, Output
-from rankproof.errors import UsageError
-from rankproof.files import check_writable, save
-from rankproof.model.report import Report
+from rankproof.jobs.launchers import find_launcher
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:
@@ -37,37 +34,16 @@ ScriptsOption = Annotated[
 ]
 
 
-class _SweepOutput(Output):
-    """Also writes the findings' stand-alone scripts, and says where."""
-
-    scripts: Path | None = None
-
-    def finish(self, report: Report) -> None:
-        findings = list(report.findings)
-        for number, finding in enumerate(findings):
-            if (script := getattr(finding, "script", None)) and self.scripts is not None:
-                self.scripts.mkdir(exist_ok=True)
-                path = self.scripts / f"{number + 1}-{getattr(finding, 'op', '')}-{finding.kind}.py"
-                save(path, script.encode())
-                findings[number] = replace(finding, details=(*finding.details, f"script: {path}"))
-        hint = self.scripts is None and any(getattr(finding, "script", None) for finding in findings)
-        notes = ["--scripts FOLDER writes each finding as a stand-alone script, for a bug report"] * hint
-        super().finish(replace(report, findings=tuple(findings), notes=(*report.notes, *notes)))
-
-
-def open_output(json: Path | None, scripts: Path | None) -> Output:
-    from rankproof.jobs.launchers import find_launcher
-
-    # Only rank 0 writes, and the other hosts need not have the folders.
+def open_output(command: str, json: str | None, scripts: Path | None, *, may_join: bool) -> Output:
+    """Open the output of a sweep or a replay. `may_join` says that it runs as a rank, if a launcher started it."""
     launcher = find_launcher()
-    writes = launcher is None or launcher.rank == 0
-    if scripts is not None and writes:
-        if scripts.exists() and not scripts.is_dir():
-            raise UsageError(f"--scripts takes a folder, and {scripts} is a file")
-        check_writable(scripts / "script.py" if scripts.is_dir() else scripts)
-    output = _SweepOutput(json, check_path=writes)
-    output.scripts = scripts
-    return output
+    return Output(
+        command,
+        json=json,
+        scripts=scripts,
+        writes=launcher is None or launcher.rank == 0,
+        may_block=may_join and launcher is not None,
+    )
 
 
 def sweep(
@@ -99,15 +75,19 @@ def sweep(
     json: JsonOption = None,
 ) -> None:
     """Check that this cluster's collectives return the right bytes."""
-    from rankproof.collectives.api import sweep as run_sweep
-
     if fault == ["list"]:
         from rankproof.collectives.sim.run import list_faults
 
         print(list_faults())
         return
-    with open_output(json, scripts) as output:
-        report = run_sweep(
+    output = open_output("sweep", json, scripts, may_join=backend != "sim" and hostfile is None and not dry_run)
+    if hostfile is not None:
+        output.protect([hostfile], "the host file")
+
+    def work() -> int:
+        from rankproof.collectives import api
+
+        report = api.sweep(
             backend="auto" if backend is None else backend,
             ranks=ranks,
             profile=profile,
@@ -130,4 +110,6 @@ def sweep(
             dry_run=dry_run,
             progress=output,
         )
-    raise typer.Exit(report.exit_status)
+        return report.exit_status
+
+    output.run(work)

@@ -1,28 +1,40 @@
 """What `audit`, `merge` and `seal` report."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from rankproof.model.report import Finding, Report
 from rankproof.text import some
 
+ShardKind = Literal[
+    "missing", "truncated", "extra-bytes", "lfs-pointer", "unfinished", "metadata", "escape",
+    "gap", "overlap", "overrun", "duplicate", "disagreement",
+    "zeroed", "bit-flip", "corrupt", "misplaced", "copied", "stale", "leftover",
+    "changed", "added", "seal", "non-finite",
+]  # fmt: skip
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShardFinding(Finding):
-    """`file` is relative to the checkpoint's folder, and `range` is a box of `tensor`, such as `[8:16, 0:48]`."""
+    """Damage to a checkpoint.
 
+    `file` is relative to the checkpoint's folder, and `range` is a box of `tensor`, such as `[8:16, 0:48]`.
+    """
+
+    kind: ShardKind
     file: str = ""
     tensor: str = ""
     range: str = ""
 
     def costing(self, names: list[str], box: str = "") -> "ShardFinding":
-        """A finding about a whole file, told which tensors lie in it. `box` is the part of the first."""
+        """Add to a finding about a whole file the tensors that it should hold. `box` is its part of the first."""
         lost = f"it should hold {some([names[0] + box, *names[1:]])}"
         return replace(self, tensor=names[0], range=box, details=(lost, *self.details))
 
 
 @dataclass(frozen=True, kw_only=True)
 class AuditReport(Report):
-    """`counts` counts tensors, and as failed also each finding that touches none."""
+    """The report on a checkpoint. `counts` counts tensors, and as failed also each finding that touches none."""
 
     path: str
     format: str

@@ -21,7 +21,10 @@ class CaseResult:
 
 @dataclass(frozen=True, kw_only=True)
 class ContractFinding(Finding):
-    """`args` is the smallest input found that shows it. `mistake` and `mechanism` name it, if the catalogue can."""
+    """One way in which a function breaks its contract.
+
+    `args` is the smallest input found that shows it. `mistake` and `mechanism` name it, if the catalogue can.
+    """
 
     check: str
     args: Any
@@ -33,6 +36,8 @@ class ContractFinding(Finding):
 
 @dataclass(frozen=True, kw_only=True)
 class ContractReport(Report):
+    """The report on a function. `counts` counts cases."""
+
     contract: str
     function: str
     strict: bool
@@ -42,6 +47,8 @@ class ContractReport(Report):
 
 @dataclass(frozen=True)
 class Implementation:
+    """One version of a function in a case record: the failure, the fix that does not work, or the repair."""
+
     role: str
     mechanism: str | None
     source: str
@@ -52,6 +59,8 @@ class Implementation:
 
 @dataclass(frozen=True)
 class CaseRecord:
+    """A contract's rule and root cause, with three implementations and what each returned."""
+
     format: int
     contract: str
     rule: str
@@ -61,6 +70,8 @@ class CaseRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class RecordReport(Report):
+    """What `rankproof contract NAME` gives when no function is named."""
+
     record: CaseRecord
     digest: str
     """The SHA-256 of `record` as JSON with sorted keys and no spaces."""

@@ -8,6 +8,8 @@ from rankproof.model.report import Finding, Report
 
 @dataclass(frozen=True, kw_only=True)
 class GradFinding(Finding):
+    """A fault in a training script. `check` names the check that found it, and `sites` the script's lines."""
+
     check: str
     step: int | None = None
     ranks: tuple[int, ...] = ()
@@ -15,9 +17,16 @@ class GradFinding(Finding):
     sites: tuple[str, ...] = ()
     scale: float | None = None
 
+    @property
+    def quotes_output(self) -> bool:
+        """A crash's details are the script's traceback."""
+        return self.kind == "crash"
+
 
 @dataclass(frozen=True)
 class Check:
+    """How one of the checks came out."""
+
     name: str
     status: Literal["passed", "failed", "warned", "not applied"]
     detail: str
@@ -40,7 +49,10 @@ class Weight:
 
 @dataclass(frozen=True, kw_only=True)
 class Parameter:
-    """A gradient is `scale` times the right one, plus an error of `residual` times its size. The worst step's."""
+    """One parameter's gradient in its worst step.
+
+    It is `scale` times the right one, plus an error of `residual` times its size.
+    """
 
     name: str
     check: str
@@ -51,6 +63,8 @@ class Parameter:
 
 @dataclass(frozen=True, kw_only=True)
 class GradReport(Report):
+    """The report of `grad`. `counts` counts checks."""
+
     script: str
     ranks: int
     steps: int

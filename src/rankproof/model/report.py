@@ -1,8 +1,13 @@
-"""The result types that every command shares. Each area subclasses them to add its own fields."""
+"""The result types that every command shares. The modules beside this one add each command's own fields.
 
-from dataclasses import dataclass
-from typing import Literal
+They are the JSON format too: `--json` writes them, and `rankproof report` reads them back.
+"""
 
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+from rankproof.model.provenance import current_command_line, current_date, find_job
+from rankproof.text import printable, quote_lines
 from rankproof.version import __version__
 
 SCHEMA = 1
@@ -21,12 +26,38 @@ class Finding:
     title: str = ""
     details: tuple[str, ...] = ()
 
+    @property
+    def quotes_output(self) -> bool:
+        """Whether its details are another program's output, whose line breaks are meant."""
+        return False
+
+
+def finding_lines(finding: Finding) -> list[str]:
+    """Render a finding, without its title, as lines that are safe to print. Every plain-text view uses this."""
+    lines = [printable(f"{finding.kind}: {finding.summary}")]
+    for detail in finding.details:
+        if finding.quotes_output:
+            lines += quote_lines(detail)
+        else:
+            lines.append(printable(detail))
+    return lines
+
 
 @dataclass(frozen=True)
 class Counts:
+    """How many of the things that a command checks (cases, tensors or checks) had each outcome."""
+
     passed: int = 0
     failed: int = 0
     unsupported: int = 0
+
+    def __add__(self, other: "Counts") -> "Counts":
+        if not isinstance(other, Counts):
+            return NotImplemented
+        return Counts(self.passed + other.passed, self.failed + other.failed, self.unsupported + other.unsupported)
+
+    def describe(self) -> str:
+        return f"{self.passed:,} passed, {self.failed:,} failed, {self.unsupported:,} unsupported"
 
 
 @dataclass(frozen=True)
@@ -54,6 +85,13 @@ class Report:
     tables: tuple[Table, ...] = ()
     version: str = __version__
 
+    # These differ between ranks that found the same, so they take no part in equality.
+    date: str = field(default_factory=current_date, compare=False, repr=False)
+    command_line: str = field(default_factory=current_command_line, compare=False, repr=False)
+    launcher: str | None = field(default_factory=lambda: find_job()[0], compare=False, repr=False)
+    """The launcher or scheduler that gave `job_id`."""
+    job_id: str | None = field(default_factory=lambda: find_job()[1], compare=False, repr=False)
+
     @property
     def exit_status(self) -> int:
         return EXIT_STATUS[self.verdict]
@@ -62,3 +100,8 @@ class Report:
     def heading(self) -> str:
         """The word that opens the last line."""
         return self.verdict.upper()
+
+    def with_own_provenance(self) -> Self:
+        """Return the report as if this process had made it, for one that came from a rank that it launched."""
+        launcher, job_id = find_job()
+        return replace(self, date=current_date(), command_line=current_command_line(), launcher=launcher, job_id=job_id)

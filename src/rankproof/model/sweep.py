@@ -1,10 +1,16 @@
 """A sweep's report, as `rankproof.sweep` returns it and `--json` stores it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 from rankproof.model.cases import Case
-from rankproof.model.report import Finding, Report
-from rankproof.units import Spans
+from rankproof.model.report import Counts, Finding, Report
+from rankproof.units import Spans, plural
+
+SweepKind = Literal[
+    "unwritten", "zeroed", "misplaced", "stale", "miscounted", "wrong-op", "precision", "bit-flip", "overrun",
+    "input-changed", "unexplained", "hang", "crash", "error", "disagreement",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Example:
+    """One wrong element."""
+
     index: int
     expected: str
     actual: str
@@ -54,6 +62,8 @@ class Link:
 
 @dataclass(frozen=True)
 class Blame:
+    """Who is at fault for a finding, as far as probing the ranks and links could tell."""
+
     culprit: str
     """"sender", "receiver", "rank", "host", "link", "library" or "undecided"."""
     ranks: tuple[int, ...]
@@ -75,6 +85,7 @@ class Picture:
 class SweepFinding(Finding):
     """One cause. `op`, `dtype` and `count` are those of the case that shows it best; None if none was running."""
 
+    kind: SweepKind
     op: str | None = None
     dtype: str | None = None
     count: int | None = None
@@ -101,6 +112,18 @@ class SweepFinding(Finding):
     script: str | None = None
     """A Python program that shows it with the framework alone."""
 
+    @property
+    def replay_line(self) -> str | None:
+        """The line that ends its details, if it has a replay token."""
+        return f"replay: rankproof replay {self.replay}" if self.replay else None
+
+    def with_details(self, *lines: str) -> Self:
+        """Return the finding with these details added, and with its replay line after them all."""
+        details = [line for line in (*self.details, *lines) if line != self.replay_line]
+        if self.replay_line:
+            details.append(self.replay_line)
+        return replace(self, details=tuple(details))
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -114,9 +137,15 @@ class Cell:
     switches: tuple[str, ...] = ()
     """The library's documented switches in this range."""
 
+    @property
+    def counts(self) -> Counts:
+        return Counts(self.passed, self.failed, self.unsupported)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SweepReport(Report):
+    """The report of `sweep`, `replay` or `preflight`. `counts` counts cases."""
+
     command: str = "sweep"
     findings: tuple[SweepFinding, ...] = ()
     backend: str
@@ -125,7 +154,7 @@ class SweepReport(Report):
     seed: int
     simulated: bool = False
     only_rank: int | None = None
-    """Set when this is one rank's own account, because it could not reach the others."""
+    """Set when this is one rank's own report, because it could not reach the others."""
     never_joined: tuple[int, ...] = ()
     """The ranks that are known not to have reached the first case."""
     libraries: tuple[Library, ...] = ()
@@ -138,6 +167,13 @@ class SweepReport(Report):
     seconds: float = 0.0
     grid: tuple[Cell, ...] = ()
     links: tuple[Link, ...] = ()
+
+    def describe_run(self) -> str:
+        """Say what was run, for the title: `quick sweep of mpi (MPICH 5.0.2), 4 ranks, seed 0`."""
+        what = "replay" if self.command == "replay" else f"{self.profile} sweep"
+        software = f" ({self.libraries[0].name} {self.libraries[0].version})" if self.libraries else ""
+        alone = "" if self.only_rank is None else f", as rank {self.only_rank} alone saw it"
+        return f"{what} of {self.backend}{software}, {plural(self.ranks, 'rank')}, seed {self.seed}{alone}"
 
 
 @dataclass(frozen=True)
@@ -157,6 +193,8 @@ class Planned:
 
 @dataclass(frozen=True)
 class LeftOut:
+    """The cases that a sweep would not run for one reason."""
+
     reason: str
     cases: int
 

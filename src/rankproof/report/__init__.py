@@ -1,1 +1,1 @@
-"""Views of a report: terminal, JSON, JUnit and HTML."""
+"""Stored reports: reading and merging them, and their views (terminal, JSON, JUnit and HTML)."""

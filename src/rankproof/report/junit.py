@@ -1,11 +1,13 @@
-"""Reports as JUnit XML: a suite a run, and a failure a finding. Only a pass is green."""
+"""Reports as JUnit XML: a suite for each run, and a failure for each finding. Only a pass is green."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element, indent, tostring
 
-from rankproof.model.report import Finding
-from rankproof.report.markup import tag
+from rankproof.model.report import Finding, Report, finding_lines
+from rankproof.model.sweep import SweepFinding, SweepReport
+from rankproof.report.markup import Multiline, tag
 from rankproof.report.stored import StoredReport
+from rankproof.text import printable
 from rankproof.units import plural
 
 _TOTALS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -20,51 +22,67 @@ def render_junit(runs: Sequence[StoredReport]) -> bytes:
 
 
 def _suite(run: StoredReport) -> Element:
-    facts = {"verdict": run.verdict, "title": run.title, "version": run.version} | vars(run.counts)
-    lines = [*(f"warning: {_text(each)}" for each in run.warnings), *(f"note: {note}" for note in run.notes)]
+    report = run.report
+    facts = {
+        "verdict": report.verdict,
+        "title": report.title,
+        "version": report.version,
+        "command_line": report.command_line,
+        "launcher": report.launcher or "",
+        "job_id": report.job_id or "",
+        **vars(report.counts),
+    }
+    lines = []
+    for warning in report.warnings:
+        first, *details = finding_lines(warning)
+        lines += [f"warning: {first}", *(f"  {line}" for line in details)]
+    lines += [f"note: {note}" for note in report.notes]
     suite = tag(
         "testsuite",
         tag("properties", (tag("property", name=name, value=value) for name, value in facts.items() if value != "")),
-        _cases(run),
-        tag("system-out", "\n".join((*lines, f"{run.verdict.upper()}: {run.summary}"))),
+        _cases(report),
+        tag("system-out", _block([*lines, f"{report.heading}: {report.summary}"])),
         name=run.name,
-        time=f"{run.sweep.seconds if run.sweep else 0:.3f}",
+        time=f"{report.seconds if isinstance(report, SweepReport) else 0:.3f}",
+        # JUnit's timestamps have no time zone.
+        timestamp=report.date.removesuffix("Z") or None,
     )
     return _with_totals(suite)
 
 
-def _cases(run: StoredReport) -> Iterator[Element]:
+def _cases(report: Report) -> Iterator[Element]:
     def case(name: str, outcome: Element | None = None) -> Element:
-        return tag("testcase", outcome, classname=f"rankproof.{run.command or 'report'}", name=name)
+        return tag("testcase", outcome, classname=f"rankproof.{report.command or 'report'}", name=name)
 
     # CI systems fold cases of one name into one, so each finding has its number.
-    for number, finding in enumerate(run.findings, start=1):
-        failure = tag("failure", _text(finding), type=finding.kind, message=finding.summary)
+    for number, finding in enumerate(report.findings, start=1):
+        failure = tag("failure", _block(finding_lines(finding)), type=finding.kind, message=finding.summary)
         yield case(f"finding {number}: {_name(finding)}", failure)
-    for number, warning in enumerate(run.warnings, start=1):
-        if known := warning.document.get("known"):
-            yield case(f"warning {number}: {_name(warning)}", tag("skipped", _text(warning), message=f"known: {known}"))
-    grid = run.sweep.grid if run.sweep else ()
+    for number, warning in enumerate(report.warnings, start=1):
+        if isinstance(warning, SweepFinding) and warning.known:
+            skipped = tag("skipped", _block(finding_lines(warning)), message=f"known: {warning.known}")
+            yield case(f"warning {number}: {_name(warning)}", skipped)
+    grid = report.grid if isinstance(report, SweepReport) else ()
     for op in dict.fromkeys(cell.op for cell in grid):
         cells = [cell for cell in grid if cell.op == op]
         if any(cell.failed for cell in cells):
             continue
         lacking = f"the back end lacks {plural(sum(cell.unsupported for cell in cells), 'case')}"
         yield case(op, None if any(cell.passed for cell in cells) else tag("skipped", message=lacking))
-    if run.verdict == "pass":
+    if report.verdict == "pass":
         yield case("verdict")
-    elif run.verdict == "inconclusive":
-        yield case("verdict", tag("error", "\n".join(run.notes), type="inconclusive", message=run.summary))
-    elif not run.findings:
-        yield case("verdict", tag("failure", "\n".join(run.notes), type="fail", message=run.summary))
+    elif report.verdict == "inconclusive":
+        yield case("verdict", tag("error", _block(report.notes), type="inconclusive", message=report.summary))
+    elif not report.findings:
+        yield case("verdict", tag("failure", _block(report.notes), type="fail", message=report.summary))
 
 
 def _name(finding: Finding) -> str:
     return finding.kind + (f" in {' '.join(finding.title.split())}" if finding.title else "")
 
 
-def _text(finding: Finding) -> str:
-    return "\n".join((f"{finding.kind}: {finding.summary}", *finding.details))
+def _block(lines: Iterable[str]) -> Multiline:
+    return Multiline("\n".join(map(printable, lines)))
 
 
 def _with_totals(element: Element) -> Element:

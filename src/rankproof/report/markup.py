@@ -9,15 +9,22 @@ from rankproof.text import printable
 Content: TypeAlias = "Element | str | Iterable[Content] | None"
 
 
+class Multiline(str):
+    """Text whose line breaks are meant, such as a script. In any other text they are spelled out."""
+
+
 def tag(spec: str, /, *content: Content, **attributes: str | int | None) -> Element:
-    """`tag("td.number.wrong", "3", aria_label="three")`. Content and attributes that are None are left out."""
+    """Build an element: `tag("td.number.wrong", "3", aria_label="three")`.
+
+    Content and attributes that are None are left out, and so are empty class names.
+    """
     name, *classes = spec.split(".")
     element = Element(name)
-    if classes := [each for each in classes if each]:
+    if classes := list(filter(None, classes)):
         element.set("class", " ".join(classes))
     for key, value in attributes.items():
         if value is not None:
-            element.set(key.replace("_", "-"), printable(str(value)))
+            element.set(key.replace("_", "-"), _safe(value))
     _append(element, content)
     return element
 
@@ -27,9 +34,15 @@ def _append(parent: Element, content: Content) -> None:
         parent.append(content)
     elif isinstance(content, str):
         if len(parent):
-            parent[-1].tail = (parent[-1].tail or "") + printable(content)
+            parent[-1].tail = (parent[-1].tail or "") + _safe(content)
         else:
-            parent.text = (parent.text or "") + printable(content)
+            parent.text = (parent.text or "") + _safe(content)
     elif content is not None:
-        for each in content:
-            _append(parent, each)
+        for item in content:
+            _append(parent, item)
+
+
+def _safe(value: str | int) -> str:
+    if isinstance(value, Multiline):
+        return "\n".join(map(printable, value.split("\n")))
+    return printable(str(value))

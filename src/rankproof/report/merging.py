@@ -1,83 +1,96 @@
-"""Any number of reports as one, with the worst of their verdicts."""
+"""Any number of stored reports as one, with the worst of their verdicts."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import msgspec
 
-from rankproof.model.report import Counts, Finding, Report, Table
-from rankproof.report.rank_reports import join_accounts
-from rankproof.report.stored import Document, StoredReport, severity
+from rankproof.model.merge import Mention, MergedReports, merge_reports, severity
+from rankproof.model.report import Finding, Report, Table
+from rankproof.report.rank_reports import join_rank_reports
+from rankproof.report.stored import Document, StoredReport
 from rankproof.units import plural
 
+T = TypeVar("T")
+
 _VERDICT_WORDS = {"fail": "failed", "inconclusive": "inconclusive", "pass": "passed"}
+_RUNS_NAMED = 3
 
 
 def merge_runs(reports: Sequence[StoredReport]) -> list[StoredReport]:
-    """One report a run, the worst first. A run that an earlier merge holds too counts once."""
-    runs = join_accounts([report for report in reports if "merged_from" not in report.document])
-    if copies := [report for report in reports if "merged_from" in report.document]:
-        known = {_identity(run) for run in runs}
-        contents = {content for content, _ in known}
+    """Return one report for each run, the worst first. A run that an earlier merge holds too counts once."""
+    runs = join_rank_reports([stored for stored in reports if "merged_from" not in stored.document])
+    if copies := [stored for stored in reports if "merged_from" in stored.document]:
+        originals = {_content(run) for run in runs}
+        seen = set()
         for copy in copies:
-            identity = _identity(copy)
-            if identity[0] not in contents and identity not in known:
-                known.add(identity)
+            content = _content(copy)
+            if content not in originals and (content, copy.files) not in seen:
+                seen.add((content, copy.files))
                 runs.append(copy)
-    return sorted(runs, key=lambda run: -severity(run.verdict))
+    return sorted(runs, key=lambda run: -severity(run.report.verdict))
 
 
 def overview(runs: Sequence[StoredReport]) -> Report:
-    """All the runs as one report, for people. Each finding's title says which run it is from."""
-    if len(runs) == 1:
-        return runs[0]
-    verdicts = Counter(run.verdict for run in runs)
-    findings = tuple(_placed(finding, run) for run in runs for finding in run.findings)
-    tally = ", ".join(f"{verdicts[verdict]:,} {_VERDICT_WORDS[verdict]}" for verdict in verdicts)
-    rows = tuple((run.verdict.upper(), run.name, run.command or "-", run.summary) for run in runs)
+    """Make one report of all the runs, for people. Each finding's title says which run it is from.
+
+    Its date is the latest run's, and not the merge's, so that merging the same runs again gives the same report.
+    """
+    reports = [run.report for run in runs]
+    if len(reports) == 1:
+        return reports[0]
+    merged: MergedReports[Finding] = merge_reports(reports)
+    verdicts = Counter(report.verdict for report in reports)
+    summary = f"{plural(len(runs), 'report')}: "
+    summary += ", ".join(f"{count:,} {_VERDICT_WORDS[verdict]}" for verdict, count in verdicts.items())
+    if merged.findings:
+        summary += f"; {plural(len(merged.findings), 'finding')}"
+    rows = tuple((run.report.heading, run.name, run.report.command or "-", run.report.summary) for run in runs)
+    launcher, job_id = _shared([(report.launcher, report.job_id) for report in reports]) or (None, None)
     return Report(
         command="report",
-        verdict=max(verdicts, key=severity),
-        summary=f"{plural(len(runs), 'report')}: {tally}"
-        + (f"; {plural(len(findings), 'finding')}" if findings else ""),
-        counts=Counts(
-            *(sum(getattr(run.counts, name) for run in runs) for name in ("passed", "failed", "unsupported"))
-        ),
-        findings=findings,
-        warnings=tuple(_placed(warning, run) for run in runs for warning in run.warnings),
-        notes=_placed_notes(runs),
+        verdict=merged.verdict,
+        summary=summary,
+        counts=merged.counts,
+        findings=tuple(_with_run_name(mention, runs) for [mention] in merged.findings),
+        warnings=tuple(_with_run_name(mention, runs) for [mention] in merged.warnings),
+        notes=tuple(f"{_name_runs(indices, runs)}: {note}" for note, indices in merged.notes.items()),
         tables=(Table("", ("verdict", "report", "command", "summary"), rows),),
+        date=max(report.date for report in reports),
+        command_line=_shared([report.command_line for report in reports]) or "",
+        launcher=launcher,
+        job_id=job_id,
     )
 
 
 def merged_document(runs: Sequence[StoredReport]) -> Document:
-    """The JSON of the merge. One run keeps its own shape; several lie whole under `reports`."""
+    """Make the JSON of the merge. One run keeps its own shape; several lie whole under `reports`."""
     documents = [run.document | {"merged_from": run.files} for run in runs]
     if len(runs) == 1:
         return documents[0]
-    whole: Document = msgspec.to_builtins(overview(runs))
-    return whole | {
-        "findings": [each.document | {"report": index} for index, run in enumerate(runs) for each in run.findings],
-        "warnings": [each.document | {"report": index} for index, run in enumerate(runs) for each in run.warnings],
-        "reports": documents,
-    }
+    whole: Document = msgspec.to_builtins(replace(overview(runs), findings=(), warnings=()))
+    for name in ("findings", "warnings"):
+        whole[name] = [item | {"report": at} for at, run in enumerate(runs) for item in run.document.get(name, ())]
+    return whole | {"reports": documents}
 
 
-def _identity(run: StoredReport) -> tuple[bytes, tuple[str, ...]]:
-    content = {name: value for name, value in run.document.items() if name != "merged_from"}
-    return msgspec.json.encode(content, order="sorted"), run.files
+def _content(run: StoredReport) -> str:
+    return json.dumps({name: value for name, value in run.document.items() if name != "merged_from"}, sort_keys=True)
 
 
-def _placed(finding: Finding, run: StoredReport) -> Finding:
-    title = f"{run.name}: {finding.title or finding.kind}"
-    return Finding(kind=finding.kind, summary=finding.summary, title=title, details=finding.details)
+def _shared(values: Sequence[T]) -> T | None:
+    return values[0] if len(set(values)) == 1 else None
 
 
-def _placed_notes(runs: Sequence[StoredReport]) -> tuple[str, ...]:
-    names: dict[str, list[str]] = {}
-    for run in runs:
-        for note in run.notes:
-            names.setdefault(note, []).append(run.name)
-    return tuple(
-        f"{', '.join(held) if len(held) <= 3 else plural(len(held), 'report')}: {note}" for note, held in names.items()
-    )
+def _with_run_name(mention: Mention[Finding], runs: Sequence[StoredReport]) -> Finding:
+    finding = mention.finding
+    return replace(finding, title=f"{runs[mention.report].name}: {finding.title or finding.kind}")
+
+
+def _name_runs(indices: Sequence[int], runs: Sequence[StoredReport]) -> str:
+    if len(indices) > _RUNS_NAMED:
+        return plural(len(indices), "report")
+    return ", ".join(runs[index].name for index in indices)

@@ -6,15 +6,17 @@ import time
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 
-from rankproof.progress import Progress
 from rankproof.report.terminal import open_console
 from rankproof.text import printable
 
 _REDRAW_SECONDS = 0.1
-_FIRST_LINE_SECONDS, _LONGEST_SILENCE = 3.0, 60.0
+# In a log the lines grow rarer as the run goes on, within these bounds.
+_FIRST_LINE_SECONDS, _SHORTEST_SILENCE, _LONGEST_SILENCE = 3.0, 5.0, 60.0
 
 
-class TerminalProgress(Progress):
+class ProgressDisplay:
+    """Shows how far the work has come. It never sees a report."""
+
     def __init__(self) -> None:
         self._console = open_console(sys.stderr)
         self._bar: Bar | None = None
@@ -31,7 +33,7 @@ class TerminalProgress(Progress):
             return
         elapsed = now - self._started
         if not self._live:
-            self._next = now + min(max(elapsed / 2, 5), _LONGEST_SILENCE)
+            self._next = now + min(max(elapsed / 2, _SHORTEST_SILENCE), _LONGEST_SILENCE)
             self.say(f"{elapsed:5.0f} s {100 * done / max(total, 1):3.0f}%  {label}")
             return
         self._next = now + _REDRAW_SECONDS

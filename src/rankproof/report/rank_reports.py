@@ -1,225 +1,221 @@
-"""Joins the accounts that single ranks wrote, when they could not reach rank 0, into one report a run."""
+"""Joins the reports that single ranks wrote, when they could not reach rank 0, into one report for each run.
 
-import re
-from collections import Counter
+First the reports are sorted into runs, by their settings and file names. Then each run's reports are merged. All its
+ranks ran the same cases, so counts are never added, and a cause that several ranks saw is one finding.
+"""
+
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 import msgspec
 
-from rankproof.model.report import Counts, Verdict
-from rankproof.model.sweep import Cell, Picture
-from rankproof.report.stored import (
-    Document,
-    StoredFinding,
-    StoredReport,
-    SweepEvidence,
-    SweepRun,
-    count_line,
-    parse_report,
-    severity,
-)
+from rankproof.model.merge import Mention, merge_reports, severity
+from rankproof.model.report import Counts
+from rankproof.model.sweep import Cell, Picture, SweepFinding, SweepReport
+from rankproof.report.saving import render_json, run_name
+from rankproof.report.stored import Document, StoredReport, parse_report
 from rankproof.units import Spans, merge_spans, name_ranks, plural
 
-_OTHER_WORDINGS = 3
-_OWN_TITLE = re.compile(r", as rank \d+ alone saw it")
+# Thousands of ranks may each say one thing in words of their own, so only this many of them are quoted.
+_RANKS_QUOTED = 3
 
-_Run = list[StoredReport]
+_Cause = list[Mention[SweepFinding]]
 
 
 @dataclass(frozen=True)
-class _Testimony:
-    """A finding, and the rank whose account has it; None for rank 0's report on all ranks."""
+class _SweepFile(StoredReport):
+    """A stored report that is known to be a sweep's."""
 
-    rank: int | None
-    finding: StoredFinding
-
-    @property
-    def evidence(self) -> SweepEvidence:
-        return self.finding.sweep or SweepEvidence()
+    report: SweepReport
 
 
-def join_accounts(reports: Sequence[StoredReport]) -> list[StoredReport]:
-    """One report for each run. A report that no rank's account belongs to comes back as it is."""
-    runs = [[report] for report in reports]
-    # Files are gathered from several hosts, and renamed, so the ties are tried from the closest to the loosest.
-    for tie in (_same_file_name_and_folder, _same_file_name, _same_settings):
-        runs = _join_by(tie, runs)
-    return [run[0] if len(run) == 1 and run[0].only_rank is None else _join(run) for run in runs]
+_Files = list[_SweepFile]
 
 
-def _sweep(report: StoredReport) -> SweepRun:
-    return report.sweep or SweepRun()
+def join_rank_reports(reports: Sequence[StoredReport]) -> list[StoredReport]:
+    """Return one report for each run, in the order given. One that no rank's report belongs to comes back as it is."""
+    runs = [[_SweepFile(one.report, one.document, one.files)] for one in reports if isinstance(one.report, SweepReport)]
+    # Files are gathered from several hosts, and renamed, so the keys are tried from the closest to the loosest.
+    for key in (_file_name_and_folder, _file_name, _settings_alone):
+        runs = _group_by(key, runs)
+    joined = [run[0] if len(run) == 1 and run[0].report.only_rank is None else _join(run) for run in runs]
+    joined += [stored for stored in reports if not isinstance(stored.report, SweepReport)]
+    places = {file: place for place, stored in enumerate(reports) for file in stored.files}
+    return sorted(joined, key=lambda run: min(places[file] for file in run.files))
 
 
-def _settings(report: StoredReport) -> Hashable:
-    sweep = _sweep(report)
-    return report.command, sweep.backend, sweep.profile, sweep.seed
+def _settings(report: SweepReport) -> Hashable:
+    return report.command, report.backend, report.profile, report.seed
 
 
-def _stem(report: StoredReport) -> str:
-    return re.sub(r"\.rank\d+$", "", PurePath(report.files[0]).stem)
-
-
-def _same_file_name_and_folder(run: _Run) -> Hashable:
+def _file_name_and_folder(run: _Files) -> Hashable:
     # Not the number of ranks: one that never joined its job may not know it.
-    return _settings(run[0]), _stem(run[0]), PurePath(run[0].files[0]).parent
+    path = PurePath(run[0].files[0])
+    return _settings(run[0].report), run_name(path), path.parent
 
 
-def _same_file_name(run: _Run) -> Hashable:
-    return _settings(run[0]), _stem(run[0]), _sweep(run[0]).ranks
+def _file_name(run: _Files) -> Hashable:
+    return _settings(run[0].report), run_name(PurePath(run[0].files[0])), run[0].report.ranks
 
 
-def _same_settings(run: _Run) -> Hashable:
-    # No rank writes its own account of a run that passed, so only its name can tie one to it.
-    passed = any(report.only_rank is None and report.verdict == "pass" for report in run)
-    return _settings(run[0]), _sweep(run[0]).ranks, passed
+def _settings_alone(run: _Files) -> Hashable:
+    # No rank writes its own report of a run that passed, so only its name can tie one to it.
+    passed = any(file.report.only_rank is None and file.report.verdict == "pass" for file in run)
+    return _settings(run[0].report), run[0].report.ranks, passed
 
 
-def _join_by(tie: Callable[[_Run], Hashable], runs: list[_Run]) -> list[_Run]:
-    tied: dict[Hashable, list[_Run]] = {}
+def _group_by(key: Callable[[_Files], Hashable], runs: list[_Files]) -> list[_Files]:
+    groups: dict[Hashable, list[_Files]] = {}
     for run in runs:
-        tied.setdefault(tie(run), []).append(run)
-    joined: list[_Run] = []
-    for group in tied.values():
-        together = [report for run in group for report in run]
-        # A rank that speaks twice means two runs, and nothing tells which of them the others belong to.
-        joined += [together] if len({report.only_rank for report in together}) == len(together) else group
+        groups.setdefault(key(run), []).append(run)
+    joined: list[_Files] = []
+    for group in groups.values():
+        together = [file for run in group for file in run]
+        # A rank that reports twice means two runs, and nothing tells which of them the others belong to.
+        joined += [together] if len({file.report.only_rank for file in together}) == len(together) else group
     return joined
 
 
-def _join(run: _Run) -> StoredReport:
-    run = sorted(run, key=lambda report: -1 if report.only_rank is None else report.only_rank)
-    # Every rank counts the same cases, so counts are never added: the account that saw most go wrong stands.
-    fullest = max(run, key=lambda report: (report.counts.failed, report.counts.passed))
-    ranks = max(max(_sweep(report).ranks, (report.only_rank or 0) + 1) for report in run)
-    heard = {report.only_rank for report in run if report.only_rank is not None}
-    # Rank 0 stores a report as it goes. One that knows nothing of how the job ended speaks for no rank.
-    outdated = run[0].only_rank is None and not _saw_a_halt(run[0]) and any(map(_saw_a_halt, run))
-    current = run[1:] if outdated else run
+def _join(run: _Files) -> StoredReport:
+    """Merge one run's reports. The changes are laid over their documents, so that unknown fields survive."""
+    run = sorted(run, key=lambda file: -1 if file.report.only_rank is None else file.report.only_rank)
+    reports = [file.report for file in run]
+    merged = merge_reports(reports, _likeness, _likeness, exclusive=True)
+    fullest = max(run, key=lambda file: (file.report.counts.failed, file.report.counts.passed))
+    ranks = max(max(report.ranks, (report.only_rank or 0) + 1) for report in reports)
+    heard = {report.only_rank for report in reports if report.only_rank is not None}
+    current = _without_interim_report(reports)
     silent = [] if current[0].only_rank is None else [rank for rank in range(ranks) if rank not in heard]
-    floor: Verdict = "inconclusive" if silent else "pass"
-    verdict = max(floor, *(report.verdict for report in run), key=severity)
-    findings = _join_findings([[_Testimony(report.only_rank, each) for each in report.findings] for report in run])
-    warnings = _join_findings([[_Testimony(report.only_rank, each) for each in report.warnings] for report in run])
-    grid = _join_grids(run)
-    counts = _count(grid) if all(_count(_sweep(each).grid) == each.counts for each in run) else fullest.counts
-    doubts = _speak_as_one((each.only_rank, each.summary) for each in current if each.verdict == "inconclusive")
-    summary = [plural(len(findings), "finding")] if findings else []
-    summary += [f"{name_ranks(silent)} never reported"] if silent else []
-    summary += doubts[:1] if doubts and not findings else [count_line(counts)]
+    grid = _join_grids(reports)
+    grids_are_complete = all(_count(report.grid) == report.counts for report in reports)
+    counts = _count(grid) if grids_are_complete else fullest.report.counts
+    doubts = list(dict.fromkeys(report.summary for report in current if report.verdict == "inconclusive"))
+
+    summary = []
+    if merged.findings:
+        summary.append(plural(len(merged.findings), "finding"))
+    if silent:
+        summary.append(f"{name_ranks(silent)} never reported")
+    summary.append(doubts.pop(0) if doubts and not merged.findings else counts.describe())
+
     changes = {
-        "verdict": verdict,
+        "verdict": max(merged.verdict, "inconclusive" if silent else "pass", key=severity),
         "summary": "; ".join(summary),
-        "title": _OWN_TITLE.sub("", fullest.title),
         "counts": counts,
-        "findings": findings,
-        "warnings": warnings,
-        "notes": _notes(run, heard, doubts if findings else doubts[1:]),
-        "tables": fullest.tables if counts == fullest.counts else (),
+        "findings": [_describe(cause, run, "findings") for cause in merged.findings],
+        "warnings": [_describe(cause, run, "warnings") for cause in merged.warnings],
+        "notes": _join_notes(run, heard, doubts, merged.notes),
+        "tables": fullest.report.tables if counts == fullest.report.counts else (),
         "ranks": ranks,
         "only_rank": None,
         "never_reported": silent,
-        "roster": _join_rosters(run),
+        "roster": _join_rosters(reports),
         "grid": grid,
     }
-    document = {name: value for report in (*run, fullest) for name, value in report.document.items()}
-    document |= msgspec.json.decode(msgspec.json.encode(changes))
-    return parse_report(document, tuple(file for report in run for file in report.files))
+    if fullest.report.backend:
+        changes["title"] = replace(fullest.report, ranks=ranks, only_rank=None).describe_run()
+    document = {name: value for file in (*run, fullest) for name, value in file.document.items()}
+    document |= msgspec.json.decode(render_json(changes))
+    return parse_report(document, tuple(name for file in run for name in file.files))
 
 
-def _saw_a_halt(report: StoredReport) -> bool:
-    return any(finding.kind in ("hang", "crash") for finding in report.findings)
+def _without_interim_report(reports: list[SweepReport]) -> list[SweepReport]:
+    """Leave out the report that rank 0 stored as it went, if that knows nothing of the halt that ended the job."""
+    saw_a_halt = [any(finding.kind in ("hang", "crash") for finding in report.findings) for report in reports]
+    is_outdated = reports[0].only_rank is None and not saw_a_halt[0] and any(saw_a_halt)
+    return reports[1:] if is_outdated else reports
 
 
-def _notes(run: _Run, heard: set[int], doubts: list[str]) -> list[str]:
-    notes = [f"{name_ranks(heard)} wrote {'its own report' if len(heard) == 1 else 'their own reports'}, merged here"]
-    if run[0].only_rank is None and run[0].verdict == "pass" and any(report.verdict != "pass" for report in run):
-        notes.append(f"{run[0].name} passed, but the ranks' own reports did not: delete whichever is of an earlier run")
-    said = _speak_as_one((report.only_rank, note) for report in run for note in report.notes)
-    return [*notes, *doubts[:_OTHER_WORDINGS], *said]
+def _join_notes(run: _Files, heard: set[int], doubts: list[str], notes: dict[str, list[int]]) -> list[str]:
+    """Give each note once. Of the notes that only one rank has, give those of the first few such ranks."""
+    joined = [f"{name_ranks(heard)} wrote {'its own report' if len(heard) == 1 else 'their own reports'}, merged here"]
+    first = run[0].report
+    if first.only_rank is None and first.verdict == "pass" and any(file.report.verdict != "pass" for file in run):
+        joined.append(
+            f"{run[0].name} passed, but the ranks' own reports did not: delete whichever is of an earlier run"
+        )
+    quoted = sorted({authors[0] for authors in notes.values() if len(authors) == 1})[:_RANKS_QUOTED]
+    joined += doubts[:_RANKS_QUOTED]
+    kept = [note for note, authors in notes.items() if len(authors) > 1 or authors[0] in quoted]
+    joined += kept
+    if left_out := len(doubts[_RANKS_QUOTED:]) + len(notes) - len(kept):
+        joined.append(f"the other ranks' own files have {plural(left_out, 'more note')}")
+    return joined
 
 
-def _speak_as_one(statements: Iterable[tuple[int | None, str]]) -> list[str]:
-    """Each thing once. Sentences that differ only in their speaker's rank become one, about all of those ranks."""
-    statements = list(statements)
-    times_said = Counter(text for _, text in statements)
-    speakers: dict[tuple[str, ...], list[int]] = {}
-    for rank, text in statements:
-        personal = rank is not None and times_said[text] == 1
-        parts = re.split(rf"\brank {rank}\b(?!')", text, maxsplit=1) if personal else [text]
-        speakers.setdefault(tuple(parts), []).append(rank or 0)
-    return list(dict.fromkeys(name_ranks(ranks).join(parts) for parts, ranks in speakers.items()))
+def _likeness(first: SweepFinding, later: SweepFinding) -> int:
+    """Findings of one kind in the same op may be one cause, and those that say the same are the likeliest to be."""
+    if first.kind != later.kind or {first.op, *first.ops}.isdisjoint({later.op, *later.ops}):
+        return 0
+    return 2 if first.summary == later.summary else 1
 
 
-def _join_findings(accounts: list[list[_Testimony]]) -> list[Document]:
-    """Findings of one kind in the same op are one cause, unless one account tells them apart."""
-    causes: list[list[_Testimony]] = []
-    for account in accounts:
-        unclaimed = list(causes)
-        for testimony in sorted(account, key=lambda each: not any(_same_words(each, old[0]) for old in causes)):
-            alike = [cause for cause in unclaimed if _may_be_one(testimony, cause[0])]
-            if alike:
-                cause = max(alike, key=lambda cause: _same_words(testimony, cause[0]))
-                unclaimed = [other for other in unclaimed if other is not cause]
-                cause.append(testimony)
-            else:
-                causes.append([testimony])
-    return [_describe(cause) for cause in causes]
-
-
-def _same_words(one: _Testimony, other: _Testimony) -> bool:
-    return one.finding.summary == other.finding.summary
-
-
-def _may_be_one(one: _Testimony, other: _Testimony) -> bool:
-    ops, other_ops = ({each.evidence.op, *each.evidence.ops} for each in (one, other))
-    return one.finding.kind == other.finding.kind and not ops.isdisjoint(other_ops)
-
-
-def _describe(cause: list[_Testimony]) -> Document:
-    first, evidence = cause[0], [each.evidence for each in cause]
-    ranks = sorted({rank for each in evidence for rank in each.ranks})
+def _describe(cause: _Cause, run: _Files, field: str) -> Document:
+    """Write one finding for all the ranks that saw a cause. `field` is the list that it is from."""
+    findings = [mention.finding for mention in cause]
+    first = findings[0]
+    ranks = sorted({rank for finding in findings for rank in finding.ranks})
+    missing = sorted({rank for finding in findings for rank in finding.missing})
     # Words about one case must not be put in the mouth of a rank that saw another.
-    same = [each for each in cause if each.finding.title == first.finding.title]
-    summary, *others = _speak_as_one((each.rank, each.finding.summary) for each in same)
-    others += dict.fromkeys(_other_case(each) for each in cause if each.finding.title != first.finding.title)
-    details = [*first.finding.details, *(f"also: {text}" for text in others[:_OTHER_WORDINGS])]
-    if ranks != sorted(first.evidence.ranks) and name_ranks(ranks) not in summary:
+    same_case = [mention for mention in cause if _case(mention.finding) == _case(first)]
+    other_cases = [_with_case(finding) for finding in findings if _case(finding) != _case(first)]
+    summary, *other_words = dict.fromkeys(mention.finding.summary for mention in same_case)
+
+    details = list(first.details)
+    waiting = sorted({rank for mention in same_case for rank in mention.finding.ranks})
+    if first.kind == "hang" and other_words and waiting:
+        # Each rank knew only that it was stuck itself.
+        summary = f"the job hung at this call on {name_ranks(waiting)}"
+        if missing:
+            summary += f"; {name_ranks(missing)} never arrived"
+        details.insert(0, f"the first to report said: {first.summary}")
+        other_words, named = [], waiting
+    else:
+        named = sorted(first.ranks)
+    details += [f"also: {text}" for text in [*other_words, *dict.fromkeys(other_cases)][:_RANKS_QUOTED]]
+    if ranks != named:
         details.append(f"in all, seen by {name_ranks(ranks)}")
-    lists = {
+
+    document: Document = {}
+    for mention in reversed(cause):
+        document |= run[mention.report].document[field][mention.index]
+    totals = {
         "ranks": ranks,
-        "missing": sorted({rank for each in evidence for rank in each.missing}),
-        "ops": list(dict.fromkeys(op for each in evidence for op in each.ops)),
-        "dtypes": list(dict.fromkeys(dtype for each in evidence for dtype in each.dtypes)),
-        "cases": max(each.cases for each in evidence),
+        "missing": missing,
+        "ops": list(dict.fromkeys(op for finding in findings for op in finding.ops)),
+        "dtypes": list(dict.fromkeys(dtype for finding in findings for dtype in finding.dtypes)),
+        "cases": max(finding.cases for finding in findings),
     }
-    document = {name: value for each in reversed(cause) for name, value in each.finding.document.items()}
-    document |= {name: value for name, value in lists.items() if value}
-    return document | {"summary": summary, "details": details, "pictures": _join_pictures(same)}
+    document |= {name: value for name, value in totals.items() if value}
+    return document | {"summary": summary, "details": details, "pictures": _join_pictures(same_case, run)}
 
 
-def _other_case(testimony: _Testimony) -> str:
-    replay = f"; rankproof replay {testimony.evidence.replay}" if testimony.evidence.replay else ""
-    return f"{testimony.finding.summary} ({testimony.finding.title}{replay})"
+def _case(finding: SweepFinding) -> Hashable:
+    return finding.op, finding.dtype, finding.count, finding.case
 
 
-def _join_pictures(cause: list[_Testimony]) -> list[Picture]:
-    """A rank alone cannot know that another's buffer was right, whatever it drew."""
+def _with_case(finding: SweepFinding) -> str:
+    replay = f"; rankproof replay {finding.replay}" if finding.replay else ""
+    return f"{finding.summary} ({finding.title}{replay})"
+
+
+def _join_pictures(cause: _Cause, run: _Files) -> list[Picture]:
+    """Draw each buffer as its own rank saw it. A rank alone cannot know that another's was right, whatever it drew."""
     pictures: dict[int, Picture] = {}
-    for testimony in cause:
-        for picture in testimony.evidence.pictures:
+    for mention in cause:
+        for picture in mention.finding.pictures:
             if any(piece.kind != "right" for piece in picture.pieces):
                 pictures[picture.rank] = picture
-            elif testimony.rank in (None, picture.rank):
+            elif run[mention.report].report.only_rank in (None, picture.rank):
                 pictures.setdefault(picture.rank, picture)
     return [pictures[rank] for rank in sorted(pictures)]
 
 
-def _join_grids(run: _Run) -> list[Cell]:
+def _join_grids(reports: Iterable[SweepReport]) -> list[Cell]:
+    """Count in each cell the most cases that any rank ran, and the most that any rank failed."""
     cells: dict[tuple[str, int], Cell] = {}
-    for cell in (cell for report in run for cell in _sweep(report).grid):
+    for cell in (cell for report in reports for cell in report.grid):
         known = cells.get((cell.op, cell.size), cell)
         failed = max(known.failed, cell.failed)
         ran = max(known.passed + known.failed, cell.passed + cell.failed)
@@ -228,16 +224,16 @@ def _join_grids(run: _Run) -> list[Cell]:
     return list(cells.values())
 
 
-def _count(grid: Sequence[Cell]) -> Counts:
-    return Counts(*(sum(getattr(cell, name) for cell in grid) for name in ("passed", "failed", "unsupported")))
+def _count(grid: Iterable[Cell]) -> Counts:
+    return sum((cell.counts for cell in grid), Counts())
 
 
-def _join_rosters(run: _Run) -> dict[str, dict[str, Spans]]:
+def _join_rosters(reports: Iterable[SweepReport]) -> dict[str, dict[str, Spans]]:
     roster: dict[str, dict[str, Spans]] = {}
-    for report in run:
-        for fact, values in _sweep(report).roster.items():
-            held = roster.setdefault(fact, {})
+    for report in reports:
+        for fact, values in report.roster.items():
+            holders = roster.setdefault(fact, {})
             for value, ranks in values.items():
-                if held.get(value) != ranks:
-                    held[value] = merge_spans(held.get(value, ()) + ranks)
+                if holders.get(value) != ranks:
+                    holders[value] = merge_spans(holders.get(value, ()) + ranks)
     return roster

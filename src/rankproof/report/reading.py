@@ -1,6 +1,5 @@
 """Finds and reads stored reports, and says why when a file is not one."""
 
-import codecs
 import json
 import os
 import re
@@ -13,16 +12,21 @@ import msgspec
 from rankproof.errors import UsageError
 from rankproof.model.report import SCHEMA
 from rankproof.report.stored import Document, StoredReport, parse_report
-from rankproof.units import KIB, MIB, rough_size
+from rankproof.text import natural_order
+from rankproof.units import MIB, rough_size
 
 MAX_BYTES = 256 * MIB
+# The views recurse into fields that they do not know.
 _MAX_DEPTH = 64
 _REQUIRED = ("schema", "verdict", "counts", "findings")
 _FOREIGN = "is not a rankproof report"
 
 
 def find_files(paths: Iterable[Path], *, output: Path | None = None) -> list[Path]:
-    """Each file once. An earlier merge at `output` is left out of a folder, so that a rerun does not feed on it."""
+    """List the files to read, each once.
+
+    An earlier merge at `output` is left out of a folder, so that a rerun does not feed on it.
+    """
     found: dict[str, Path] = {}
     for path in paths:
         for file in _in_folder(path, output) if os.path.isdir(path) else _with_rank_files(path):
@@ -31,14 +35,14 @@ def find_files(paths: Iterable[Path], *, output: Path | None = None) -> list[Pat
 
 
 def read_reports(path: Path) -> list[StoredReport]:
-    """The report in a file; or, if `rankproof report` merged several into it, each of them."""
-    document = _decode(path, _read_text(path))
+    """Read the report in a file; or, if `rankproof report` merged several into it, each of them."""
+    document = _decode(path, _read_bytes(path))
     _check_header(path, document)
     try:
         reports = [_parse(document, path)]
-        if reports[0].command == "report":
-            reports = [_parse(part, path) for part in msgspec.convert(document.get("reports"), list[Document])]
-    except msgspec.ValidationError as error:
+        if reports[0].report.command == "report" and "reports" in document:
+            reports = [_parse(part, path) for part in msgspec.convert(document["reports"], list[Document])]
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"{path} is damaged: {error}") from error
     if not reports:
         raise UsageError(f"{path} is damaged: it is a merge of no reports")
@@ -48,7 +52,10 @@ def read_reports(path: Path) -> list[StoredReport]:
 def is_merge(path: Path) -> bool:
     """Whether `rankproof report --json` wrote this file."""
     with suppress(UsageError):
-        return path.is_file() and all("merged_from" in report.document for report in read_reports(path))
+        # One that was interrupted has merged nothing, and is known by its command.
+        return os.path.isfile(path) and all(
+            "merged_from" in stored.document or stored.report.command == "report" for stored in read_reports(path)
+        )
     return False
 
 
@@ -72,17 +79,17 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _natural_order(path: Path) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
+    return natural_order(str(path))
 
 
 def _with_rank_files(path: Path) -> list[Path]:
-    """Ranks that cannot reach rank 0 write NAME.rankN.json, and then NAME.json is absent, partial or an old one."""
+    """Add the NAME.rankN.json of ranks that could not reach rank 0. NAME.json is then absent, partial or old."""
     pattern = re.compile(re.escape(path.stem) + r"\.rank\d+\.json")
     try:
         beside = sorted((file for file in path.parent.iterdir() if pattern.fullmatch(file.name)), key=_natural_order)
         if beside and not path.exists():
             return beside
-        if beside and all(report.verdict == "pass" for report in read_reports(path)):
+        if beside and all(stored.report.verdict == "pass" for stored in read_reports(path)):
             # A pass has heard from every rank, so the files from before it belong to an earlier run.
             beside = [file for file in beside if file.stat().st_mtime >= path.stat().st_mtime]
     except OSError:
@@ -90,54 +97,48 @@ def _with_rank_files(path: Path) -> list[Path]:
     return [path, *beside]
 
 
-def _read_text(path: Path) -> str:
-    too_large = UsageError(f"{path} is larger than {rough_size(MAX_BYTES)}, which is the limit for a report")
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_BYTES:
-                raise too_large
-            content = file.read(4 * KIB)
-            encoding = json.detect_encoding(content)
-            if content.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")[:1] not in ("{", ""):
-                raise UsageError(f"{path} {_FOREIGN}: it holds no JSON object; give the file that --json wrote")
-            content += file.read(MAX_BYTES)
+            # A pipe has no size, so it is read up to the limit.
+            if os.fstat(file.fileno()).st_size <= MAX_BYTES and len(content := file.read(MAX_BYTES + 1)) <= MAX_BYTES:
+                return content
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    if len(content) > MAX_BYTES:
-        raise too_large
-    try:
-        # Incremental, so that a file cut inside a character is called truncated like any other.
-        return codecs.getincrementaldecoder(encoding)().decode(content).lstrip("\ufeff")
-    except UnicodeError as error:
-        raise UsageError(f"{path} is damaged: it is not UTF-8 or UTF-16 text ({error})") from error
+    raise UsageError(f"{path} is larger than {rough_size(MAX_BYTES)}, which is the limit for a report")
 
 
-def _decode(path: Path, text: str) -> Document:
-    if not text.strip():
+def _decode(path: Path, content: bytes) -> Document:
+    """Decode a file as people save it: in UTF-8 or UTF-16, with any byte order mark and line ends."""
+    encoding = json.detect_encoding(content)
+    # A crash or a copy may leave zeros at the end.
+    text = content.decode(encoding, "replace").lstrip("\ufeff").rstrip("\0 \t\r\n")
+    if not text:
         raise UsageError(f"{path} is empty: the command that was to write it did not finish, or the copy failed")
-    content = text.rstrip("\0 \t\r\n").encode()
+    if not text.lstrip().startswith("{"):
+        raise UsageError(f"{path} {_FOREIGN}: it holds no JSON object; give the file that --json wrote")
     try:
-        document = msgspec.json.decode(content, type=dict)
-    except RecursionError:
-        raise UsageError(f"{path} {_FOREIGN}: it is nested more than {_MAX_DEPTH} deep") from None
-    except msgspec.DecodeError as error:
-        place = re.search(r" \(byte (\d+)\)", str(error))
-        if "truncated" in str(error) or (place and int(place[1]) >= len(content) - 1 and content[-1:] != b"}"):
+        document: Document = json.loads(text)
+        content.decode(encoding)  # Only now, so that a file cut inside a character is called truncated.
+        if _depth(document) <= _MAX_DEPTH:
+            return document
+    except json.JSONDecodeError as error:
+        if error.pos == len(text) or not text.endswith("}"):
             raise UsageError(f"{path} is truncated: its JSON breaks off; copy it again, or rerun") from error
-        line = content.count(b"\n", 0, int(place[1])) + 1 if place else 0
-        reason = str(error).replace(place[0], f" in line {line}") if place else error
-        raise UsageError(f"{path} is damaged: {reason}") from error
-    if _is_too_deep(document):
-        raise UsageError(f"{path} {_FOREIGN}: it is nested more than {_MAX_DEPTH} deep")
-    return document
+        raise UsageError(f"{path} is damaged: its JSON is malformed in line {error.lineno}") from error
+    except UnicodeError as error:
+        raise UsageError(f"{path} is damaged: it is not UTF-8 or UTF-16 text") from error
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
+    except RecursionError:
+        pass
+    raise UsageError(f"{path} {_FOREIGN}: it is nested more than {_MAX_DEPTH} deep")
 
 
-def _is_too_deep(document: Document) -> bool:
-    level: list[Document | list[object]] = [document]
-    for _ in range(_MAX_DEPTH):
-        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        level = [value for value in values if isinstance(value, dict | list)]
-    return bool(level)
+def _depth(value: object) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
 def _check_header(path: Path, document: Document) -> None:
@@ -155,7 +156,7 @@ def _check_header(path: Path, document: Document) -> None:
 
 def _parse(document: Document, path: Path) -> StoredReport:
     files = msgspec.convert(document.get("merged_from", ()), tuple[str, ...])
-    report = parse_report(document, files or (str(path),))
-    if report.verdict == "pass" and report.findings:
+    stored = parse_report(document, files or (str(path),))
+    if stored.report.verdict == "pass" and stored.report.findings:
         raise UsageError(f"{path} is damaged: its verdict is pass, but it lists findings")
-    return report
+    return stored

@@ -1,189 +1,144 @@
-"""A report as read back from JSON: typed where the views need it, beside the document with every field it had."""
+"""A report as read back from JSON: in the types that wrote it, beside the document with every field that it had."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import msgspec
 
-from rankproof.model.report import Counts, Finding, Report, Verdict
-from rankproof.model.sweep import Cell, Library, Link, Picture
-from rankproof.units import Spans
+from rankproof.model.audit import AuditReport, ShardFinding
+from rankproof.model.contract import ContractFinding, ContractReport, RecordReport
+from rankproof.model.grad import GradFinding, GradReport
+from rankproof.model.report import Finding, Report
+from rankproof.model.sweep import SweepFinding, SweepReport
+from rankproof.report.saving import render_json
+from rankproof.text import some
+
+R = TypeVar("R", bound=Report)
 
 Document = dict[str, Any]
 """A JSON object, kept as it is so that fields which this release does not know are never lost."""
 
+# The views loop over the ranks and divide by the sizes, so a damaged number must not reach them.
 MAX_RANKS = 1 << 20
+_SIZE_BITS = 64
+
+_MODELS: dict[str, tuple[type[Report], type[Finding]]] = {
+    "audit": (AuditReport, ShardFinding),
+    "merge": (AuditReport, ShardFinding),
+    "seal": (AuditReport, ShardFinding),
+    "contract": (ContractReport, ContractFinding),
+    "grad": (GradReport, GradFinding),
+}
+
+# What stands for a field that a file lacks, where the model demands it or would take it from this process.
+_ABSENT: Document = {
+    **dict.fromkeys(("command", "summary", "version", "date", "command_line", "backend", "profile", "script"), ""),
+    **dict.fromkeys(("ranks", "seed", "steps"), 0),
+    **dict.fromkeys(("launcher", "job_id")),
+}
+
+# A newer release may have more kinds than the model lists. So a finding is converted with one of these, and is given
+# its own kind afterwards.
+_ANY_KIND = {
+    model: (*get_args(get_type_hints(model)["kind"]), "")[0]
+    for model in (Finding, SweepFinding, *(finding for _, finding in _MODELS.values()))
+}
 
 
-@dataclass(frozen=True, kw_only=True)
-class SweepEvidence:
-    """The part of a sweep's finding that is drawn or merged."""
-
-    op: str | None = None
-    dtype: str | None = None
-    count: int | None = None
-    ranks: tuple[int, ...] = ()
-    replay: str | None = None
-    cases: int = 0
-    ops: tuple[str, ...] = ()
-    dtypes: tuple[str, ...] = ()
-    missing: tuple[int, ...] = ()
-    pictures: tuple[Picture, ...] = ()
-    script: str | None = None
-
-    def __post_init__(self) -> None:
-        for picture in self.pictures:
-            _check_sizes(picture.length)
-            for piece in picture.pieces:
-                _check_sizes(piece.start, piece.stop, piece.source_start or 0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SweepRun:
-    """The part of a sweep's report that is drawn or merged."""
-
-    backend: str = ""
-    ranks: int = 0
-    profile: str = ""
-    seed: int = 0
-    simulated: bool = False
-    only_rank: int | None = None
-    libraries: tuple[Library, ...] = ()
-    roster: dict[str, dict[str, Spans]] = field(default_factory=dict)
-    calls: int = 0
-    bytes_checked: int = 0
-    seconds: float = 0.0
-    grid: tuple[Cell, ...] = ()
-    links: tuple[Link, ...] = ()
-
-    def __post_init__(self) -> None:
-        spans = (span for values in self.roster.values() for held in values.values() for span in held)
-        ranks = (self.ranks, self.only_rank or 0, *(end for span in spans for end in span))
-        if not all(0 <= rank <= MAX_RANKS for rank in ranks):
-            raise ValueError(f"a rank or a number of ranks lies outside 0 to {MAX_RANKS:,}")
-        _check_sizes(self.bytes_checked, *(cell.size for cell in self.grid))
-
-
-@dataclass(frozen=True, kw_only=True)
-class WeightRow:
-    step: int
-    ranks: tuple[int, ...]
-    microbatch: int
-    tokens: float | None
-    share: float | None
-    weight: float | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class ParameterRow:
-    name: str
-    check: str
-    step: int
-    scale: float | None
-    residual: float | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class GradRun:
-    """The part of `grad`'s report that is drawn. A number that was not finite is stored as null."""
-
-    weights: tuple[WeightRow, ...] = ()
-    parameters: tuple[ParameterRow, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoredFinding(Finding):
-    document: Document
-    sweep: SweepEvidence | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoredReport(Report):
-    findings: tuple[StoredFinding, ...] = ()
-    warnings: tuple[StoredFinding, ...] = ()
+@dataclass(frozen=True)
+class StoredReport:
+    report: Report
     document: Document
     files: tuple[str, ...]
     """The files that it was read or merged from."""
-    sweep: SweepRun | None
-    grad: GradRun | None
 
     @property
     def name(self) -> str:
-        return self.files[0] + (f" and {len(self.files) - 1:,} more" if len(self.files) > 1 else "")
+        return some(self.files, shown=1)
 
-    @property
-    def only_rank(self) -> int | None:
-        return self.sweep.only_rank if self.sweep else None
+
+def as_stored(report: Report, name: str) -> StoredReport:
+    """Return a report as if it had been stored in a file of this name."""
+    return parse_report(msgspec.json.decode(render_json(report)), (name,))
 
 
 def parse_report(document: Document, files: tuple[str, ...]) -> StoredReport:
-    """Raises `msgspec.ValidationError`, which names the field, if one has the wrong type."""
-    common = msgspec.convert({"command": "", "summary": "", "version": ""} | document, Report)
-    if min(common.counts.passed, common.counts.failed, common.counts.unsupported) < 0:
+    """Give a document its command's types. Raises `msgspec.ValidationError`, which names the field, if it is damaged.
+
+    A sweep's own fields must fit, since merging rests on them. Where another command's do not, or the command is
+    unknown, the report is a plain `Report`, and the views draw its other fields from the document.
+    """
+    report = _convert(document, Report, Finding)
+    if min(report.counts.passed, report.counts.failed, report.counts.unsupported) < 0:
         raise msgspec.ValidationError("a count is negative")
-    # Other commands may give these names other meanings. A report that names no command may be a sweep's.
-    is_sweep = common.command in ("sweep", "replay", "") or ("profile" in document and "grid" in document)
-    return StoredReport(
-        command=common.command,
-        verdict=common.verdict,
-        summary=common.summary or count_line(common.counts),
-        counts=common.counts,
-        findings=_parse_findings(document, "findings", is_sweep),
-        warnings=_parse_findings(document, "warnings", is_sweep),
-        notes=common.notes,
-        title=common.title,
-        tables=common.tables,
-        version=common.version,
-        document=document,
-        files=files,
-        sweep=msgspec.convert(document, SweepRun) if is_sweep else None,
-        grad=_parse_grad(document) if common.command == "grad" else None,
-    )
+    # A report that names no command may be a sweep's. A stored plan is one too: it is no longer a dry run's success.
+    if report.command in ("sweep", "replay", "") or ("profile" in document and "grid" in document):
+        report = _convert(document, SweepReport, SweepFinding)
+        _check_ranges(report)
+    elif report.command in _MODELS:
+        model, finding_model = (RecordReport, Finding) if "record" in document else _MODELS[report.command]
+        with suppress(msgspec.ValidationError):
+            report = _convert(_restore_nans(document) if model is GradReport else document, model, finding_model)
+    return StoredReport(replace(report, summary=report.summary or report.counts.describe()), document, files)
 
 
-def _parse_grad(document: Document) -> GradRun | None:
-    """None if its rows have any other fields, so that they are drawn as plain fields and nothing is lost."""
+def _convert(document: Document, model: type[R], finding_model: type[Finding]) -> R:
+    fields = _ABSENT | document
+    lists: dict[str, Any] = {}
+    for name in ("findings", "warnings"):
+        try:
+            stored = msgspec.convert(fields.pop(name, ()), list[Document])
+        except msgspec.ValidationError as error:
+            raise _within(name, error) from error
+        lists[name] = tuple(_convert_finding(item, finding_model, f"{name}[{at}]") for at, item in enumerate(stored))
+    return replace(msgspec.convert(fields, model), **lists)
+
+
+def _convert_finding(document: Document, model: type[Finding], place: str) -> Finding:
     try:
-        grad = msgspec.convert(document, GradRun)
-    except msgspec.ValidationError:
-        return None
-    same_fields = (
-        stored.keys() == vars(row).keys()
-        for name, rows in vars(grad).items()
-        for stored, row in zip(document.get(name, ()), rows, strict=True)
-    )
-    return grad if all(same_fields) else None
-
-
-def _parse_findings(report: Document, name: str, is_sweep: bool) -> tuple[StoredFinding, ...]:
-    return tuple(_parse_finding(each, is_sweep, f"{name}[{index}]") for index, each in enumerate(report.get(name, ())))
-
-
-def _parse_finding(document: Document, is_sweep: bool, place: str) -> StoredFinding:
-    finding = msgspec.convert(document, Finding)
-    try:
-        sweep = msgspec.convert(document, SweepEvidence) if is_sweep else None
+        kind = msgspec.convert(document, Finding).kind
+        finding = replace(msgspec.convert(document | {"kind": _ANY_KIND[model]}, model), kind=kind)
     except msgspec.ValidationError as error:
-        raise msgspec.ValidationError(str(error).replace("`$", f"`$.{place}")) from error
-    title, details = finding.title, finding.details
-    if sweep and sweep.op and not title:
-        title = sweep.op + (f"  {sweep.dtype} x {sweep.count}" if sweep.dtype and sweep.count is not None else "")
-    if sweep and sweep.replay and not any(sweep.replay in line for line in details):
-        details += (f"replay: rankproof replay {sweep.replay}",)
-    return StoredFinding(
-        kind=finding.kind, summary=finding.summary, title=title, details=details, document=document, sweep=sweep
-    )
+        raise _within(place, error) from error
+    return _fill_in_text(finding) if isinstance(finding, SweepFinding) else finding
 
 
-def _check_sizes(*sizes: int) -> None:
-    if any(size.bit_length() > 64 for size in sizes):
-        raise ValueError("a size in bytes takes more than 64 bits")
+def _within(place: str, error: msgspec.ValidationError) -> msgspec.ValidationError:
+    """Make an error's path start at the report, and not at the part of it that was being converted."""
+    reason, _, path = str(error).partition(" - at `$")
+    return msgspec.ValidationError(f"{reason} - at `$.{place}{path or '`'}")
 
 
-def count_line(counts: Counts) -> str:
-    return f"{counts.passed:,} passed, {counts.failed:,} failed, {counts.unsupported:,} unsupported"
+def _fill_in_text(finding: SweepFinding) -> SweepFinding:
+    """Give a finding that was stored with its typed fields alone a title and a replay line."""
+    if finding.op and not finding.title:
+        size = f"  {finding.dtype} x {finding.count}" if finding.dtype and finding.count is not None else ""
+        finding = replace(finding, title=finding.op + size)
+    if finding.replay_line and finding.replay_line not in finding.details:
+        finding = finding.with_details()
+    return finding
 
 
-def severity(verdict: Verdict) -> int:
-    """A failure outranks a doubt, and a doubt a pass."""
-    return ("pass", "inconclusive", "fail").index(verdict)
+def _restore_nans(document: Document) -> Document:
+    """Turn back into NaN the numbers of `grad` that JSON holds as null, because they were not finite."""
+    restored = dict(document)
+    for table, columns in (("weights", ("share",)), ("parameters", ("scale", "residual"))):
+        rows = msgspec.convert(document.get(table, ()), list[Document])
+        restored[table] = [row | {name: math.nan for name in columns if row.get(name) is None} for row in rows]
+    return restored
+
+
+def _check_ranges(report: SweepReport) -> None:
+    ranks = [report.ranks, report.only_rank or 0]
+    ranks += [end for values in report.roster.values() for spans in values.values() for span in spans for end in span]
+    if not all(0 <= rank <= MAX_RANKS for rank in ranks):
+        raise msgspec.ValidationError(f"a rank or a number of ranks lies outside 0 to {MAX_RANKS:,}")
+    sizes = [report.bytes_checked, *(cell.size for cell in report.grid)]
+    for finding in (*report.findings, *report.warnings):
+        for picture in finding.pictures if isinstance(finding, SweepFinding) else ():
+            sizes.append(picture.length)
+            sizes += [size for piece in picture.pieces for size in (piece.start, piece.stop, piece.source_start or 0)]
+    if any(size.bit_length() > _SIZE_BITS for size in sizes):
+        raise msgspec.ValidationError(f"a size in bytes takes more than {_SIZE_BITS} bits")

@@ -8,14 +8,17 @@ from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.scripts.attach import attach_scripts
 from rankproof.collectives.verdict.coverage import count_cases, coverage_grid, coverage_table
-from rankproof.collectives.verdict.findings import Setting, describe_cause, describe_halts
+from rankproof.collectives.verdict.findings import SweepContext, describe_cause, describe_halts
 from rankproof.collectives.verdict.known import mark_known
 from rankproof.model.cases import DTYPES
 from rankproof.model.report import Counts, Finding, Verdict
 from rankproof.model.sweep import SweepReport
 from rankproof.units import members, plural, rough_size
 
-_UNDECIDED = ("silence", "interrupt")
+UNDECIDED = ("silence", "interrupt")
+"""The kinds of halt that show no fault."""
+
+_REASONS_SHOWN = 8
 _OPEN_RESULTS = {
     "nan": "a NaN in {} is kept or dropped by position",
     "overflow": "a signed {} that overflows does not wrap",
@@ -23,6 +26,7 @@ _OPEN_RESULTS = {
 
 
 def lone_rank(options: Options) -> SweepReport:
+    """Make the report of a job of one rank, which can check nothing."""
     return SweepReport(
         command="replay" if options.replay else "sweep",
         verdict="inconclusive",
@@ -36,23 +40,23 @@ def lone_rank(options: Options) -> SweepReport:
 
 
 def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | None = None) -> SweepReport:
+    """Make a report from what the ledger holds so far. `only_rank` marks it as that rank's own."""
     libraries = ledger.roster.libraries if ledger.roster else ()
-    setting = Setting(options, ranks, libraries[0] if libraries else None, ledger)
+    context = SweepContext(options, ranks, ledger)
     causes = find_causes(ledger.failures.values()) if ledger.causes is None else ledger.causes
-    halts = [halt for halt in ledger.halts if halt.kind not in _UNDECIDED]
-    findings = (*(describe_cause(cause, setting) for cause in causes), *describe_halts(halts, setting))
+    halts = [halt for halt in ledger.halts if halt.kind not in UNDECIDED]
+    findings = (*(describe_cause(cause, context) for cause in causes), *describe_halts(halts, context))
     counts = count_cases(list(ledger.ops.values()))
     skipped = max(0, ledger.planned - counts.passed - counts.failed - counts.unsupported)
-    undecided = [halt for halt in ledger.halts if halt.kind in _UNDECIDED]
-    verdict: Verdict = "pass" if ledger.complete and counts.passed and not undecided else "inconclusive"
-    software = f" ({libraries[0].name} {libraries[0].version})" if libraries else ""
-    what = "replay" if options.replay else f"{options.profile} sweep"
-    own = "" if only_rank is None else f", as rank {only_rank} alone saw it"
+    undecided = [halt for halt in ledger.halts if halt.kind in UNDECIDED]
+    # A replay asks only whether its own calls still go wrong, and an empty call may be the one that crashed.
+    has_checked = counts.passed > 0 and (ledger.checked > 0 or bool(options.replay))
+    verdict: Verdict = "pass" if ledger.complete and has_checked and not undecided else "inconclusive"
+    facts = ledger.roster.facts if ledger.roster else {}
     report = SweepReport(
         command="replay" if options.replay else "sweep",
         verdict="fail" if findings else verdict,
         summary="",
-        title=f"{what} of {options.backend}{software}, {plural(ranks, 'rank')}, seed {options.seed}{own}",
         counts=counts,
         findings=findings,
         warnings=tuple(_warnings(ledger)),
@@ -66,7 +70,7 @@ def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | N
         only_rank=only_rank,
         never_joined=tuple(rank for halt in undecided for rank in members(halt.missing)),
         libraries=libraries,
-        roster={k: v for k, v in ledger.roster.facts.items() if not k.startswith("plan:--")} if ledger.roster else {},
+        roster={fact: values for fact, values in facts.items() if not fact.startswith("plan:--")},
         skipped=skipped,
         calls=ledger.calls,
         bytes_checked=ledger.checked,
@@ -75,10 +79,12 @@ def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | N
         grid=coverage_grid(ledger, libraries[0].name if libraries else "", ranks),
     )
     report = mark_known(attach_scripts(report), options, verdict, ledger)
-    return replace(report, summary=_summary(report, undecided[0].text if undecided else None, ledger.complete))
+    trouble = undecided[0].text if undecided else None
+    return replace(report, title=report.describe_run(), summary=summarize(report, trouble, ledger.complete))
 
 
-def _summary(report: SweepReport, trouble: str | None, complete: bool) -> str:
+def summarize(report: SweepReport, trouble: str | None = None, complete: bool = True) -> str:
+    """Write a report's last line. `trouble` is what ended the sweep early, if it showed no fault."""
     counts = report.counts
     cases = f"{plural(counts.passed, 'case')} passed, {counts.failed:,} failed, {counts.unsupported:,} unsupported"
     work = f"{rough_size(report.bytes_checked)} checked in {plural(report.calls, 'call')}, {report.seconds:.1f} s"
@@ -90,9 +96,11 @@ def _summary(report: SweepReport, trouble: str | None, complete: bool) -> str:
         return trouble
     if trouble or not complete:
         return f"{trouble or 'the sweep was interrupted'}; until then {cases}; {work}"
-    return (
-        f"nothing was checked: {'the back end lacks every case' if counts.unsupported else 'no case fits the options'}"
-    )
+    if counts.passed:
+        return f"no byte was checked, since every call was empty: give --sizes above 0; {cases}"
+    if counts.unsupported:
+        return "nothing was checked: the back end lacks every case"
+    return "nothing was checked: no case fits the options"
 
 
 def _warnings(ledger: Ledger) -> Iterator[Finding]:
@@ -105,7 +113,7 @@ def _notes(ledger: Ledger, options: Options, skipped: int, failed: bool) -> Iter
     if options.backend == "sim":
         yield "this is the simulator: no real library, device or network was tested"
     if ledger.reasons:
-        shown = ledger.reasons.most_common(8)
+        shown = ledger.reasons.most_common(_REASONS_SHOWN)
         more = f"; and {len(ledger.reasons) - len(shown)} more reasons" if len(ledger.reasons) > len(shown) else ""
         yield f"unsupported: {'; '.join(f'{reason} ({count:,})' for reason, count in shown)}{more}"
     for size in options.sizes or ():
@@ -120,10 +128,11 @@ def _notes(ledger: Ledger, options: Options, skipped: int, failed: bool) -> Iter
             f"({failure.case.op} of {failure.case.dtype}: {seen.actual}, not {seen.expected})"
         )
     for halt in ledger.halts:
-        if halt.kind in _UNDECIDED:
-            yield from ([halt.text] if failed else [])
+        if halt.kind in UNDECIDED:
+            if failed:  # Otherwise the summary says it.
+                yield halt.text
             yield from halt.details
-    if options.duration and not failed and ledger.calls:
+    if options.duration and not failed and ledger.checked:
         # The rule of three: no event in n trials puts its rate below 3 / n.
         yield (
             f"no fault in {plural(ledger.calls, 'call')} and {rough_size(ledger.checked)}: at 95% confidence, faults "

@@ -10,10 +10,11 @@ from rankproof.units import exact_size
 
 def count_cases(accounts: list[OpAccount]) -> Counts:
     tallies = [tally for account in accounts for tally in account.by_size.values()]
-    return Counts(*(sum(getattr(tally, name) for tally in tallies) for name in ("passed", "failed", "unsupported")))
+    return sum((Counts(tally.passed, tally.failed, tally.unsupported) for tally in tallies), Counts())
 
 
 def coverage_table(ledger: Ledger) -> Table:
+    """Make a row for each op, with its counts and what it was run with."""
     rows = []
     for op in (op for op in OPS if op in ledger.ops):
         account = ledger.ops[op]
@@ -29,14 +30,15 @@ def _list_or_count(names: set[str]) -> str:
 
 
 def coverage_grid(ledger: Ledger, library: str, ranks: int) -> tuple[Cell, ...]:
+    """Make a cell for each op and power of two, with the library's documented switches that lie in it."""
     cells = []
     for op in (op for op in OPS if op in ledger.ops):
-        known = [each for each in switches() if each.belongs_to(library, op) and each.unit == "bytes"]
+        known = [switch for switch in switches() if switch.belongs_to(library, op) and switch.unit == "bytes"]
         for bits, tally in sorted(ledger.ops[op].by_size.items()):
             names = tuple(
-                f"{exact_size(size)}: {each.name}"
-                for each in known
-                for size in sorted(each.counts(ranks, 1))
+                f"{exact_size(size)}: {switch.name}"
+                for switch in known
+                for size in sorted(switch.counts(ranks, 1))
                 if size.bit_length() == bits
             )
             cells.append(Cell(op, (1 << bits) >> 1, tally.passed, tally.failed, tally.unsupported, names))

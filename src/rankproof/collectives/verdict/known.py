@@ -21,6 +21,8 @@ _HALTS = ("hang", "crash", "error")
 
 @dataclass(frozen=True)
 class KnownBug:
+    """One entry of `known.toml`."""
+
     name: str
     library: str
     """A pattern for `Library.name`."""
@@ -59,7 +61,7 @@ def known_bugs() -> tuple[KnownBug, ...]:
 
 
 def mark_known(report: SweepReport, options: Options, otherwise: Verdict, ledger: Ledger | None = None) -> SweepReport:
-    """Says which findings match a known bug. `otherwise` is the verdict if `--allow-known` excuses them all."""
+    """Say which findings match a known bug. `otherwise` is the verdict if `--allow-known` excuses them all."""
     if not report.findings or not report.libraries or report.simulated:
         return report
     bugs = [
@@ -69,26 +71,28 @@ def mark_known(report: SweepReport, options: Options, otherwise: Verdict, ledger
         if fnmatchcase(library.name, bug.library) and _is_forced(bug, report)
     ]
     findings = tuple(_mark(finding, bugs) for finding in report.findings)
+    notes = list(report.notes)
     if not options.allow_known:
-        notes = ("--allow-known lets known bugs pass, and lists them",) * any(each.known for each in findings)
-        return replace(report, findings=findings, notes=report.notes + notes)
+        if any(finding.known for finding in findings):
+            notes.append("--allow-known lets known bugs pass, and lists them")
+        return replace(report, findings=findings, notes=tuple(notes))
     # One finding stands for many cases, and a new fault must not hide among those of a known one.
     present = [bug for bug, library in bugs if bug.is_in(library)]
-    strangers = {case.op for case in _failed(ledger) if not any(bug.strikes(case) for bug in present)}
-    strangers -= {op for each in findings if not each.known for op in each.ops}
-    excused = tuple(each for each in findings if each.known and strangers.isdisjoint(each.ops))
-    left = tuple(each for each in findings if each not in excused)
-    notes = (f"--allow-known let {plural(len(excused), 'finding')} pass",) * bool(excused)
-    if any(each.known for each in left):
-        notes += (
-            f"--allow-known excuses no {' or '.join(sorted(strangers))}: cases failed that no known bug explains",
-        )
+    unexplained_ops = {case.op for case in _failed(ledger) if not any(bug.strikes(case) for bug in present)}
+    unexplained_ops -= {op for finding in findings if not finding.known for op in finding.ops}
+    excused = tuple(finding for finding in findings if finding.known and unexplained_ops.isdisjoint(finding.ops))
+    left = tuple(finding for finding in findings if finding not in excused)
+    if excused:
+        notes.append(f"--allow-known let {plural(len(excused), 'finding')} pass")
+    if any(finding.known for finding in left):
+        ops = " or ".join(sorted(unexplained_ops))
+        notes.append(f"--allow-known excuses no {ops}: cases failed that no known bug explains")
     return replace(
         report,
         verdict="fail" if left else otherwise,
         findings=left,
         warnings=report.warnings + excused,
-        notes=report.notes + notes,
+        notes=tuple(notes),
     )
 
 
@@ -100,11 +104,10 @@ def _mark(finding: SweepFinding, bugs: list[tuple[KnownBug, Library]]) -> SweepF
     releases = " to ".join(dict.fromkeys(bug.versions))
     report = bug.upstream or "no upstream report is known"
     if not bug.is_in(library):
-        line = f"it resembles a bug known only in {releases}: {bug.summary} ({report})"
-        return replace(finding, details=(*finding.details[:-1], line, *finding.details[-1:]))
-    lines = (f"known bug in {library.name} {releases}: {bug.summary} ({report})", f"work-around: {bug.workaround}")
-    details = (*finding.details[:-1], *lines, *finding.details[-1:])
-    return replace(finding, known=bug.upstream or bug.name, details=details)
+        return finding.with_details(f"it resembles a bug known only in {releases}: {bug.summary} ({report})")
+    return replace(finding, known=bug.upstream or bug.name).with_details(
+        f"known bug in {library.name} {releases}: {bug.summary} ({report})", f"work-around: {bug.workaround}"
+    )
 
 
 def _is_forced(bug: KnownBug, report: SweepReport) -> bool:
@@ -118,6 +121,6 @@ def _failed(ledger: Ledger | None) -> Iterator[Case]:
 
 
 def release_of(version: str) -> tuple[int, ...]:
-    """2.13.0+cpu is 2.13.0."""
+    """Return a version's numbers, for comparing: `2.13.0+cpu` gives (2, 13, 0)."""
     numbers = re.match(r"(\d+)(?:\.(\d+))?(?:\.(\d+))?", version)
     return tuple(int(number or 0) for number in numbers.groups()) if numbers else ()

@@ -1,23 +1,27 @@
 """One report of several launches: under forced algorithms, or over several transports."""
 
-from collections.abc import Iterable, Iterator
+import operator
 from dataclasses import dataclass, replace
 
-from rankproof.backends.traits import Algorithm as Launch
+from rankproof.backends.traits import Algorithm
 from rankproof.collectives.diagnose.causes import varied_axes
 from rankproof.collectives.ledger import Ledger, OpAccount, Tally
 from rankproof.collectives.options import Options
-from rankproof.collectives.verdict.conclude import conclude
-from rankproof.model.report import Counts, Finding, Table, Verdict
+from rankproof.collectives.verdict.conclude import UNDECIDED, conclude, summarize
+from rankproof.model.merge import Mention, MergedReports, merge_reports
+from rankproof.model.report import Finding, Table
 from rankproof.model.sweep import SweepFinding, SweepReport
+from rankproof.text import some
 from rankproof.units import plural
 
-DEFAULT_CHOICE = Launch("the default choice", (), (), ())
+DEFAULT_CHOICE = Algorithm("the default choice", (), (), ())
 
 
 @dataclass(frozen=True)
 class AlgorithmRun:
-    launch: Launch
+    """One launch of `--algorithms`, and what came of it."""
+
+    launch: Algorithm
     ledger: Ledger
     report: SweepReport
 
@@ -28,13 +32,15 @@ class AlgorithmRun:
 
 
 def merge_algorithms(runs: list[AlgorithmRun], missed: int, options: Options, notes: list[str]) -> SweepReport:
+    """Make one report of the default choice and the forced algorithms. `missed` counts launches that never ran."""
     assert options.ranks is not None
     total = _add_ledgers([run.ledger for run in runs if run.launch is DEFAULT_CHOICE or not run.is_unavailable])
     total.complete &= not missed
     report = conclude(total, options, options.ranks)
-    findings = tuple(_once_each((run.launch, each) for run in runs for each in run.report.findings))
-    warnings = {(each.title, each.summary): each for run in runs for each in run.report.warnings}
-    notes += [f"{plural(missed, 'algorithm')} did not run"] * bool(missed)
+    merged = merge_reports([run.report for run in runs], _is_default_fault, _is_same_warning)
+    notes = [*report.notes, *notes]
+    if missed:
+        notes.append(f"{plural(missed, 'algorithm')} did not run")
     forced = [run for run in runs if run.launch is not DEFAULT_CHOICE]
     if unavailable := [run.launch.name for run in forced if run.is_unavailable]:
         notes.append(f"the library moved no data under {', '.join(unavailable)}, so nothing counts from there")
@@ -44,27 +50,24 @@ def merge_algorithms(runs: list[AlgorithmRun], missed: int, options: Options, no
         report,
         title=f"{report.title}, {plural(len(forced) - len(unavailable), 'forced algorithm')}",
         tables=(*report.tables, _table(runs)),
-        notes=(*report.notes, *notes),
-        warnings=tuple(_one_for_each_bug(warnings.values())),
+        notes=tuple(notes),
+        findings=tuple(_name_algorithms(cause, runs) for cause in merged.findings),
+        warnings=tuple(cause[0].finding for cause in merged.warnings),
     )
-    if not findings:
-        return report
-    counts = report.counts
-    cases = f"{plural(counts.passed, 'case')} passed, {counts.failed:,} failed, {counts.unsupported:,} unsupported"
-    return replace(report, verdict="fail", findings=findings, summary=f"{plural(len(findings), 'finding')}; {cases}")
+    return replace(report, verdict="fail", summary=summarize(report)) if report.findings else report
 
 
 def _add_ledgers(ledgers: list[Ledger]) -> Ledger:
-    """Their counts, without their failures."""
-    total = Ledger(next((each.roster for each in ledgers), None))
-    total.complete = bool(ledgers) and all(each.complete for each in ledgers)
+    """Add up the ledgers' counts, and leave out their failures."""
+    total = Ledger(next((ledger.roster for ledger in ledgers), None))
+    total.complete = bool(ledgers) and all(ledger.complete for ledger in ledgers)
     for ledger in ledgers:
         total.planned += ledger.planned
         total.seconds += ledger.seconds
         total.checked += ledger.checked
         total.reasons += ledger.reasons
         total.open_results = ledger.open_results | total.open_results
-        total.halts += [halt for halt in ledger.halts if halt.kind in ("silence", "interrupt")]
+        total.halts += [halt for halt in ledger.halts if halt.kind in UNDECIDED]
         for op, account in ledger.ops.items():
             _add_account(total.ops.setdefault(op, OpAccount()), account)
     return total
@@ -82,31 +85,30 @@ def _add_account(total: OpAccount, account: OpAccount) -> None:
         so_far.unsupported += tally.unsupported
 
 
-def _once_each(seen: Iterable[tuple[Launch, SweepFinding]]) -> Iterator[SweepFinding]:
-    """A fault that the default choice has too is no algorithm's, and is told once."""
-    kept: list[tuple[SweepFinding, list[str]]] = []
-    for launch, finding in seen:
-        earlier = next((names for first, names in kept if not first.forced and _is_same(first, finding)), None)
-        if earlier is None or launch is DEFAULT_CHOICE:
-            kept.append((finding, []))
-        elif launch.name not in earlier:
-            earlier.append(launch.name)
-    for finding, names in kept:
-        shown = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
-        also = [f"also under {plural(len(names), 'forced algorithm')} ({shown})"] * bool(names)
-        yield replace(finding, details=(*finding.details[:-1], *also, *finding.details[-1:]))
+def _name_algorithms(cause: list[Mention[SweepFinding]], runs: list[AlgorithmRun]) -> SweepFinding:
+    """Tell a cause once, and name the forced algorithms that had it too."""
+    first, *others = cause
+    names = list(dict.fromkeys(runs[mention.report].launch.name for mention in others))
+    if not names:
+        return first.finding
+    return first.finding.with_details(f"also under {plural(len(names), 'forced algorithm')} ({some(names)})")
 
 
-def _is_same(first: SweepFinding, later: SweepFinding) -> bool:
+def _is_default_fault(first: SweepFinding, later: SweepFinding) -> bool:
+    """Whether a forced algorithm only repeats a fault that the default choice has, and so is not its cause."""
+    if first.forced:
+        return False
     if first.case is None or later.case is None or first.known or later.known:
         return first.known is not None and first.known == later.known
     needs = all(getattr(first.case, axis) == getattr(later.case, axis) for axis in varied_axes(first.case))
     return needs and first.kind == later.kind and {*later.ops} <= {*first.ops} and {*later.dtypes} <= {*first.dtypes}
 
 
-def _one_for_each_bug(warnings: Iterable[Finding]) -> Iterable[Finding]:
-    """`--allow-known` turns a known bug into a warning in every launch."""
-    return {each.known if isinstance(each, SweepFinding) else id(each): each for each in [*warnings][::-1]}.values()
+def _is_same_warning(first: Finding, later: Finding) -> bool:
+    """Whether two launches warn of one thing. `--allow-known` turns a known bug into a warning in each of them."""
+    if isinstance(first, SweepFinding) and isinstance(later, SweepFinding):
+        return first.known == later.known
+    return (first.title, first.summary) == (later.title, later.summary)
 
 
 def _table(runs: list[AlgorithmRun]) -> Table:
@@ -123,23 +125,29 @@ def _table(runs: list[AlgorithmRun]) -> Table:
 
 
 def combine_transports(reports: list[SweepReport]) -> SweepReport:
-    """One report of launches on the same hosts. Its grid and links are those of the worst."""
+    """Make one report of launches on the same hosts. Its grid and links are those of the worst."""
     if len(reports) == 1:
-        return reports[0]
-    order: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
-    counts = [each.counts for each in reports]
+        return reports[0].with_own_provenance()
+    merged: MergedReports[SweepFinding] = merge_reports(reports, warnings_alike=operator.eq)
+    worst = next(report for report in reports if report.verdict == merged.verdict)
     return replace(
-        min(reports, key=lambda each: order.index(each.verdict)),
-        title="; ".join(each.title for each in reports),
-        summary="; ".join(f"{each.backend}: {each.summary}" for each in reports),
-        backend=",".join(each.backend for each in reports),
-        counts=Counts(*(sum(getattr(each, name) for each in counts) for name in ("passed", "failed", "unsupported"))),
-        findings=tuple(replace(f, title=f"{f.title}  on {each.backend}") for each in reports for f in each.findings),
-        warnings=tuple(dict.fromkeys(warning for each in reports for warning in each.warnings)),
-        notes=tuple(f"{each.backend}: {note}" for each in reports for note in each.notes),
-        tables=tuple(replace(table, title=each.backend) for each in reports for table in each.tables),
-        skipped=sum(each.skipped for each in reports),
-        calls=sum(each.calls for each in reports),
-        bytes_checked=sum(each.bytes_checked for each in reports),
-        seconds=sum(each.seconds for each in reports),
+        worst.with_own_provenance(),
+        title="; ".join(report.title for report in reports),
+        summary="; ".join(f"{report.backend}: {report.summary}" for report in reports),
+        backend=",".join(report.backend for report in reports),
+        counts=merged.counts,
+        findings=tuple(
+            replace(mention.finding, title=f"{mention.finding.title}  on {reports[mention.report].backend}")
+            for [mention] in merged.findings
+        ),
+        warnings=tuple(cause[0].finding for cause in merged.warnings),
+        notes=tuple(
+            f"{', '.join(reports[index].backend for index in indices)}: {note}"
+            for note, indices in merged.notes.items()
+        ),
+        tables=tuple(replace(table, title=report.backend) for report in reports for table in report.tables),
+        skipped=sum(report.skipped for report in reports),
+        calls=sum(report.calls for report in reports),
+        bytes_checked=sum(report.bytes_checked for report in reports),
+        seconds=sum(report.seconds for report in reports),
     )

@@ -15,15 +15,15 @@ _MOST_REGIONS = 16
 
 
 def draw_pictures(exhibit: Witness, kind: str, world: int) -> tuple[Picture, ...]:
-    """The ranks that were examined, and those that passed the case, which show what right looks like."""
+    """Draw the buffers of the ranks that were examined, and of those that passed, to show what right looks like."""
     failure, case = exhibit.failure, exhibit.failure.case
     if kind == "overrun" and (stray := exhibit.reading(kind)) and stray.pieces:
         # The buffer, then the stray bytes, which lie outside it or between its elements.
         return (
             Picture(exhibit.observation.rank, str(stray.particulars["buffer"]), stray.pieces[0].stop, stray.pieces),
         )
-    by_nearness = sorted(failure.observations, key=lambda each: -abs(each.serial - exhibit.observation.serial))
-    observations = {each.rank: each for each in (*by_nearness, exhibit.observation) if each.total}
+    by_nearness = sorted(failure.observations, key=lambda seen: -abs(seen.serial - exhibit.observation.serial))
+    observations = {seen.rank: seen for seen in (*by_nearness, exhibit.observation) if seen.total}
     failed = set(members(failure.ranks))
     right = [rank for rank in case.group or range(world) if rank not in failed] if observations else []
     pictures = (
@@ -67,6 +67,7 @@ def _draw(case: Case, world: int, rank: int, wrong: list[Piece], observation: Ob
 
 
 def _between(regions: list[Piece], start: int, stop: int) -> Iterator[Piece]:
+    """Yield the parts of the regions that lie from `start` to `stop`."""
     for region in regions:
         low, high = max(start, region.start), min(stop, region.stop)
         if low < high:

@@ -6,14 +6,16 @@ from collections.abc import Collection, Sequence
 from xml.etree.ElementTree import Element
 
 from rankproof.model.report import Table
-from rankproof.report.markup import Content, tag
+from rankproof.report.markup import Content, Multiline, tag
 from rankproof.report.stored import Document
 from rankproof.units import plural
 
+# These two choose only how a cell looks.
 _NUMBER = re.compile(r"[-+]?[\d,]*\.?\d+(e[-+]?\d+)?%?|-|", re.IGNORECASE)
 _FAILED = re.compile(r"(FAIL|failed)\b")
 _OPEN_ROWS, _OPEN_ITEMS = 4, 32
 _MOST_COLUMNS = 24
+_CODE_FIELDS = ("source",)
 
 
 def draw_table(table: Table) -> Element:
@@ -24,8 +26,9 @@ def draw_table(table: Table) -> Element:
 
 
 def draw_other_fields(document: Document, drawn: Collection[str]) -> Element | None:
+    """Draw a document's fields, but those named in `drawn`, as they are stored."""
     rows = [
-        tag("tr", tag("th", name.replace("_", " "), scope="row"), tag("td", _value(value)))
+        tag("tr", tag("th", name.replace("_", " "), scope="row"), tag("td", _field(name, value)))
         for name, value in document.items()
         if name not in drawn
     ]
@@ -33,9 +36,15 @@ def draw_other_fields(document: Document, drawn: Collection[str]) -> Element | N
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[Content]], numeric: Sequence[bool]) -> Element:
-    head = (tag(f"th.{'number' * numeric[at]}", name, scope="col") for at, name in enumerate(columns))
-    body = (tag("tr", (tag(f"td.{'number' * numeric[at]}", cell) for at, cell in enumerate(row))) for row in rows)
+    styles = ["number" if is_numeric else "" for is_numeric in numeric]
+    head = (tag(f"th.{styles[at]}", name, scope="col") for at, name in enumerate(columns))
+    body = (tag("tr", (tag(f"td.{styles[at]}", cell) for at, cell in enumerate(row))) for row in rows)
     return tag("div.scrolls", tag("table", tag("thead", tag("tr", head)), tag("tbody", body)))
+
+
+def _field(name: str, value: object) -> Content:
+    """Draw a field's value. Only source code keeps its line breaks."""
+    return Multiline(value) if name in _CODE_FIELDS and isinstance(value, str) and value else _value(value)
 
 
 def _value(value: object) -> Content:
@@ -45,18 +54,18 @@ def _value(value: object) -> Content:
         return draw_other_fields(value, ())
     if not isinstance(value, list):
         return _scalar(value)
-    if all(_is_short(each) for each in value):
+    if all(_is_short(item) for item in value):
         line = ", ".join(map(_scalar, value))
         return line if len(value) <= _OPEN_ITEMS else tag("details", tag("summary", plural(len(value), "item")), line)
-    if any(isinstance(each, list) for each in value):
+    if any(isinstance(item, list) for item in value):
         return tag("code", json.dumps(value, ensure_ascii=False))
-    columns = list(dict.fromkeys(name for each in value if isinstance(each, dict) for name in each))
-    if all(isinstance(each, dict) for each in value) and len(columns) <= _MOST_COLUMNS:
-        numeric = [all(type(each.get(name)) in (int, float, type(None)) for each in value) for name in columns]
-        rows = [[_value(each.get(name)) for name in columns] for each in value]
+    columns = list(dict.fromkeys(name for item in value if isinstance(item, dict) for name in item))
+    if all(isinstance(item, dict) for item in value) and len(columns) <= _MOST_COLUMNS:
+        numeric = [all(type(item.get(name)) in (int, float, type(None)) for item in value) for name in columns]
+        rows = [[_field(name, item.get(name)) for name in columns] for item in value]
         drawn = _table([name.replace("_", " ") for name in columns], rows, numeric)
     else:
-        drawn = tag("ul.plain", (tag("li", _value(each)) for each in value))
+        drawn = tag("ul.plain", (tag("li", _value(item)) for item in value))
     return drawn if len(value) <= _OPEN_ROWS else tag("details", tag("summary", plural(len(value), "row")), drawn)
 
 

@@ -6,31 +6,38 @@ from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
 from rankproof.model.report import Finding
+from rankproof.model.sweep import SweepFinding, SweepReport
 from rankproof.report.html.fields import draw_other_fields
 from rankproof.report.html.pictures import draw_pictures, draw_ranks
-from rankproof.report.markup import tag
-from rankproof.report.stored import StoredFinding, StoredReport, SweepEvidence
+from rankproof.report.markup import Multiline, tag
+from rankproof.report.stored import Document, StoredReport
 from rankproof.units import plural
 
-_OPEN = 20
+_OPEN_CARDS = 20
 _DRAWN = {field.name for field in fields(Finding)}
 _DRAWN_OF_SWEEPS = {"pictures", "script", "replay"}
 
 
 def draw_findings(run: StoredReport, anchor: str) -> Iterator[Element]:
-    ranks = run.sweep.ranks if run.sweep else 0
-    for role, findings in (("finding", run.findings), ("warning", run.warnings)):
-        cards = [_card(each, role, number, anchor, ranks) for number, each in enumerate(findings, start=1)]
-        yield from cards[:_OPEN]
-        if rest := cards[_OPEN:]:
+    """Draw a run's findings and then its warnings, with all but the first few of each folded away."""
+    ranks = run.report.ranks if isinstance(run.report, SweepReport) else 0
+    for role, findings in (("finding", run.report.findings), ("warning", run.report.warnings)):
+        stored = zip(findings, run.document.get(f"{role}s", ()), strict=True)
+        cards = [
+            _card(finding, document, role, number, anchor, ranks)
+            for number, (finding, document) in enumerate(stored, start=1)
+        ]
+        yield from cards[:_OPEN_CARDS]
+        if rest := cards[_OPEN_CARDS:]:
             yield tag("details.rest", tag("summary", plural(len(rest), f"more {role}")), rest)
 
 
-def _card(finding: StoredFinding, role: str, number: int, anchor: str, ranks: int) -> Element:
-    sweep = finding.sweep
+def _card(finding: Finding, document: Document, role: str, number: int, anchor: str, ranks: int) -> Element:
+    sweep = finding if isinstance(finding, SweepFinding) else None
     token = sweep.replay if sweep else None
-    details = [line for line in finding.details if line != f"replay: rankproof replay {token}"]
-    others = draw_other_fields(finding.document, _DRAWN | _DRAWN_OF_SWEEPS if sweep else _DRAWN)
+    details = [line for line in finding.details if sweep is None or line != sweep.replay_line]
+    items = [tag("li.block", Multiline(line)) if finding.quotes_output else tag("li", line) for line in details]
+    others = draw_other_fields(document, _DRAWN | _DRAWN_OF_SWEEPS if sweep else _DRAWN)
     return tag(
         f"section.card.{role}",
         tag(
@@ -43,7 +50,7 @@ def _card(finding: StoredFinding, role: str, number: int, anchor: str, ranks: in
         ),
         tag("p.what", finding.summary),
         _figures(sweep, ranks) if sweep else None,
-        tag("ul.details", (tag("li.block" if "\n" in line else "li", line) for line in details)) if details else None,
+        tag("ul.details", items) if items else None,
         tag("p.replay", tag("span", "Replay"), " ", tag("code", f"rankproof replay {token}")) if token else None,
         _script(sweep.script, f"{role}_{number}.py") if sweep and sweep.script else None,
         None if others is None else tag("details", tag("summary", "All fields"), others),
@@ -51,7 +58,7 @@ def _card(finding: StoredFinding, role: str, number: int, anchor: str, ranks: in
     )
 
 
-def _figures(sweep: SweepEvidence, ranks: int) -> Iterator[Element]:
+def _figures(sweep: SweepFinding, ranks: int) -> Iterator[Element]:
     if sweep.pictures:
         yield draw_pictures(sweep, ranks)
     if ranks and {*sweep.ranks, *sweep.missing}.difference(picture.rank for picture in sweep.pictures):
@@ -62,6 +69,14 @@ def _script(script: str, name: str) -> Element:
     return tag(
         "details",
         tag("summary", "Stand-alone script for a bug report"),
-        tag("p", tag("a", f"Save as {name}", download=name, href=f"data:text/x-python;charset=utf-8,{quote(script)}")),
-        tag("pre", script),
+        tag(
+            "p",
+            tag(
+                "a",
+                f"Save as {name}",
+                download=name,
+                href=f"data:text/x-python;charset=utf-8,{quote(script, errors='replace')}",
+            ),
+        ),
+        tag("pre", Multiline(script)),
     )

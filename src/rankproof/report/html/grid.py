@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from rankproof.model.sweep import Cell
-from rankproof.report.markup import tag
+from rankproof.report.markup import Multiline, tag
+from rankproof.text import printable
 from rankproof.units import GIB, KIB, MIB, rough_size
 
 
@@ -53,9 +54,9 @@ def _cell(cell: Cell | None) -> Element:
         return tag("td.untested", title="not run")
     state, mark = ("fail", "✕") if cell.failed else ("pass", "✓") if cell.passed else ("unsupported", "/")
     sizes = f"{rough_size(cell.size)} to under {rough_size(2 * cell.size)}" if cell.size > 1 else f"{cell.size} B"
-    tally = f"{cell.passed:,} passed, {cell.failed:,} failed, {cell.unsupported:,} unsupported"
-    text = "\n".join((f"{cell.op}, {sizes}: {tally}", *(f"switch at {name}" for name in cell.switches)))
-    return tag(f"td.{state}.{'switch' * bool(cell.switches)}", mark, title=text)
+    lines = (f"{cell.op}, {sizes}: {cell.counts.describe()}", *(f"switch at {name}" for name in cell.switches))
+    style = f"{state}.switch" if cell.switches else state
+    return tag(f"td.{style}", mark, title=Multiline("\n".join(map(printable, lines))))
 
 
 def _name_switches(cells: Sequence[Cell], size: int) -> str:

@@ -9,6 +9,7 @@ from rankproof.report.markup import tag
 from rankproof.units import Spans, plural, rough_size
 
 _MOST_RANKS = 24
+# A link is slow below this share of the median bandwidth.
 _SLOW = 0.5
 
 
@@ -56,7 +57,7 @@ def draw_links(links: Sequence[Link], hosts: Mapping[str, Spans]) -> Element:
 
 
 def _relative_speeds(links: Sequence[Link], host_of: Mapping[int, str]) -> dict[Link, float]:
-    """Against links of the same kind: beside shared memory, every cable would look slow."""
+    """Compare each link with its own kind, within or between hosts: beside shared memory, any cable is slow."""
     kinds: dict[bool, dict[Link, float]] = {}
     for link in links:
         if link.bytes_per_second and link.bytes_per_second > 0:

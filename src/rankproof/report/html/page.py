@@ -5,16 +5,18 @@ from dataclasses import fields
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
+from rankproof.model.grad import GradReport
 from rankproof.model.report import Report
+from rankproof.model.sweep import SweepReport
 from rankproof.report.html.fields import draw_other_fields, draw_table
 from rankproof.report.html.findings import draw_findings
-from rankproof.report.html.gradients import draw_parameters, draw_weights
+from rankproof.report.html.gradients import draw_checks, draw_parameters, draw_weights
 from rankproof.report.html.grid import draw_grid
 from rankproof.report.html.links import draw_links
 from rankproof.report.html.roster import draw_roster
-from rankproof.report.markup import tag
+from rankproof.report.markup import Multiline, tag
 from rankproof.report.merging import overview
-from rankproof.report.stored import StoredReport, SweepRun
+from rankproof.report.stored import StoredReport
 from rankproof.units import rough_size
 from rankproof.version import __version__
 
@@ -22,6 +24,7 @@ _MARKS = {"pass": "✓", "fail": "✕", "inconclusive": "?"}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _DRAWN = {field.name for field in fields(Report)} | {"merged_from"}
 _DRAWN_OF_SWEEPS = {"grid", "links", "roster", "simulated", "only_rank", "calls", "bytes_checked", "seconds"}
+_ROWS_OF_GRAD = ("checks", "weights", "parameters")
 
 
 def render_html(runs: Sequence[StoredReport]) -> bytes:
@@ -33,7 +36,7 @@ def render_html(runs: Sequence[StoredReport]) -> bytes:
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", f"{whole.verdict.upper()}: {whole.title or whole.summary} · rankproof"),
         tag("link", rel="icon", href="data:,"),
-        tag("style", files(__package__).joinpath("page.css").read_text(encoding="utf-8")),
+        tag("style", Multiline(files(__package__).joinpath("page.css").read_text(encoding="utf-8"))),
     )
     main = tag(
         "main",
@@ -46,7 +49,7 @@ def render_html(runs: Sequence[StoredReport]) -> bytes:
 
 
 def _banner(report: Report, heading: str) -> Element:
-    sweep = report.sweep if isinstance(report, StoredReport) else None
+    sweep = report if isinstance(report, SweepReport) else None
     figures = [(f"{number:,}", name) for name, number in vars(report.counts).items()]
     if sweep and sweep.calls:
         figures.append((rough_size(sweep.bytes_checked), f"in {sweep.calls:,} calls, {sweep.seconds:,.1f} s"))
@@ -59,6 +62,7 @@ def _banner(report: Report, heading: str) -> Element:
                 "p.eyebrow",
                 f"rankproof {report.command}",
                 tag("span.chip", "simulated") if sweep and sweep.simulated else None,
+                tag("time", report.date) if report.date else None,
             ),
             tag(heading, tag("span.verdict", report.verdict.upper()), " ", report.title),
             tag("p.summary", report.summary),
@@ -71,10 +75,10 @@ def _contents(runs: Sequence[StoredReport]) -> Element:
     rows = (
         tag(
             "tr",
-            tag(f"td.outcome.{run.verdict}", f"{_MARKS[run.verdict]} {run.verdict.upper()}"),
+            tag(f"td.outcome.{run.report.verdict}", f"{_MARKS[run.report.verdict]} {run.report.heading}"),
             tag("td", tag("a", run.name, href=f"#report-{number}")),
-            tag("td", run.command),
-            tag("td", run.summary),
+            tag("td", run.report.command),
+            tag("td", run.report.summary),
         )
         for number, run in enumerate(runs, start=1)
     )
@@ -88,33 +92,64 @@ def _run(run: StoredReport, anchor: str, alone: bool) -> Element:
     return tag(
         "article.run",
         None if alone else tag("p.source", run.name),
-        _banner(run, "h1" if alone else "h2"),
+        _banner(run.report, "h1" if alone else "h2"),
         draw_findings(run, anchor),
-        _evidence(run, run.sweep or SweepRun()),
+        _evidence(run),
         id=anchor,
     )
 
 
-def _evidence(run: StoredReport, sweep: SweepRun) -> Iterator[Element]:
-    if sweep.grid:
-        yield _section("Cases by op and size", draw_grid(sweep.grid))
-    if sweep.links:
-        yield _section("Links between ranks", draw_links(sweep.links, sweep.roster.get("host", {})))
-    if run.grad and run.grad.weights:
-        yield _section("Weight of each rank and microbatch", draw_weights(run.grad.weights))
-    if run.grad and run.grad.parameters:
-        yield _section("Scale and residual of each parameter", draw_parameters(run.grad.parameters))
-    if run.notes:
-        yield _section("Notes", tag("ul.notes", (tag("li", note) for note in run.notes)))
-    for table in run.tables:
-        # The terminal's tables of weights and residuals are excerpts of what is drawn above.
-        if not (run.grad and {"weight", "residual"}.intersection(table.columns)):
-            yield _section(table.title or "What was checked", draw_table(table))
-    if sweep.roster:
-        yield _section("Hosts, devices and versions", draw_roster(sweep.roster))
-    origin = {"read from": list(run.files)} | ({"written by": f"rankproof {run.version}"} if run.version else {})
-    drawn = _DRAWN | (_DRAWN_OF_SWEEPS if run.sweep else set(vars(run.grad) if run.grad else ()))
-    yield _section("About this report", draw_other_fields(origin, ()), draw_other_fields(run.document, drawn))
+def _evidence(run: StoredReport) -> Iterator[Element]:
+    """Draw what was checked. Whatever has no drawing of its own is listed at the end, as it is stored."""
+    report, drawn = run.report, set(_DRAWN)
+    if isinstance(report, SweepReport):
+        drawn |= _DRAWN_OF_SWEEPS
+        if report.grid:
+            yield _section("Cases by op and size", draw_grid(report.grid))
+        if report.links:
+            yield _section("Links between ranks", draw_links(report.links, report.roster.get("host", {})))
+    tables = [_section(table.title or "What was checked", draw_table(table)) for table in report.tables]
+    if isinstance(report, GradReport) and _knows_every_column(run):
+        drawn.update(_ROWS_OF_GRAD)
+        yield from _rows_of_grad(report)
+        # They repeat those rows.
+        tables = [tag("details.rest", tag("summary", "The terminal's tables"), tables)] if tables else []
+    if report.notes:
+        yield _section("Notes", tag("ul.notes", (tag("li", note) for note in report.notes)))
+    yield from tables
+    if isinstance(report, SweepReport) and report.roster:
+        yield _section("Hosts, devices and versions", draw_roster(report.roster))
+    yield _section("About this report", _provenance(run), draw_other_fields(run.document, drawn))
+
+
+def _rows_of_grad(report: GradReport) -> Iterator[Element]:
+    if report.checks:
+        yield _section("Checks", draw_checks(report.checks))
+    if report.weights:
+        yield _section("Weight of each rank and microbatch", draw_weights(report.weights))
+    if report.parameters:
+        yield _section("Scale and residual of each parameter", draw_parameters(report.parameters))
+
+
+def _knows_every_column(run: StoredReport) -> bool:
+    """Whether `grad`'s typed rows hold all that the stored ones do. A newer release's may have more columns."""
+    return all(
+        stored.keys() == vars(row).keys()
+        for name in _ROWS_OF_GRAD
+        for stored, row in zip(run.document.get(name, ()), getattr(run.report, name), strict=True)
+    )
+
+
+def _provenance(run: StoredReport) -> Element | None:
+    report = run.report
+    facts = {
+        "read from": list(run.files),
+        "written by": report.version and f"rankproof {report.version}",
+        "date": report.date,
+        "command line": report.command_line,
+        f"{report.launcher or ''} job".strip(): report.job_id,
+    }
+    return draw_other_fields({name: value for name, value in facts.items() if value}, ())
 
 
 def _section(title: str, *content: Element | None) -> Element:

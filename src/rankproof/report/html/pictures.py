@@ -6,10 +6,9 @@ from itertools import groupby
 from xml.etree.ElementTree import Element
 
 from rankproof.model.cases import DTYPES, REDUCING_OPS
-from rankproof.model.sweep import Picture, Piece
+from rankproof.model.sweep import Picture, Piece, SweepFinding
 from rankproof.report.markup import tag
-from rankproof.report.stored import SweepEvidence
-from rankproof.units import name_ranks, plural
+from rankproof.units import format_spans, name_ranks, plural
 
 _HUES = 8
 _TICK_GAP = 0.08
@@ -40,8 +39,7 @@ class _Scale:
         return length / (self.stop - self.start)
 
     def span(self, start: int, stop: int) -> str:
-        first, last = start // self.step, stop // self.step - 1
-        return str(first) if last <= first else f"{first}..{last}"
+        return format_spans([(start // self.step, stop // self.step)])
 
     def hue(self, rank: int | None) -> str:
         if rank is None:
@@ -50,8 +48,8 @@ class _Scale:
         return f"hue{(rank if max(self.sources) < _HUES else self.sources.index(rank)) % _HUES}"
 
 
-def draw_pictures(evidence: SweepEvidence, ranks: int) -> Element:
-    pictures, scale = evidence.pictures, _measure(evidence)
+def draw_pictures(finding: SweepFinding, ranks: int) -> Element:
+    pictures, scale = finding.pictures, _measure(finding)
     wrong = [(picture, piece) for picture in pictures for piece in picture.pieces if piece.kind != "right"]
     drawn = len({picture.rank for picture in pictures})
     return tag(
@@ -67,33 +65,33 @@ def draw_pictures(evidence: SweepEvidence, ranks: int) -> Element:
     )
 
 
-def draw_ranks(evidence: SweepEvidence, ranks: int) -> Element:
-    """One bar of all the ranks, for when there are no buffers to show, or too many."""
-    seen, missing = set(evidence.ranks), set(evidence.missing)
+def draw_ranks(finding: SweepFinding, ranks: int) -> Element:
+    """Draw one bar of all the ranks, for when there are no buffers to show, or too many."""
+    seen, missing = set(finding.ranks), set(finding.missing)
     states = ("never arrived" if rank in missing else "saw it" if rank in seen else "" for rank in range(ranks))
     pieces, at = [], 0
     for state, run in groupby(states):
         width = sum(1 for _ in run)
         name = name_ranks(range(at, at + width))
-        look = {"never arrived": "spoiled.wrong", "saw it": "spoiled", "": "nobody"}[state]
+        look = {"never arrived": "spoiled.wrong.marked", "saw it": "spoiled.marked", "": "nobody"}[state]
         labels = (tag("span.label", _fitting(text)) for text in (name, state) if text)
         style = f"--at:{at / ranks:.4%};--width:{width / ranks:.4%}"
-        pieces.append(tag(f"div.piece.{look}.{'marked' * bool(state)}", labels, style=style, title=f"{name} {state}"))
+        pieces.append(tag(f"div.piece.{look}", labels, style=style, title=f"{name} {state}"))
         at += width
     return tag("figure.buffers.ranks", tag("div.buffer", tag("span.owner", "all ranks"), tag("div.bar", pieces)))
 
 
-def _measure(evidence: SweepEvidence) -> _Scale:
-    pieces = [piece for picture in evidence.pictures for piece in picture.pieces]
-    size = DTYPES[evidence.dtype].size if evidence.dtype in DTYPES else 1
+def _measure(finding: SweepFinding) -> _Scale:
+    pieces = [piece for picture in finding.pictures for piece in picture.pieces]
+    size = DTYPES[finding.dtype].size if finding.dtype in DTYPES else 1
     aligned = not any(edge % size for piece in pieces for edge in (piece.start, piece.stop, piece.source_start or 0))
     return _Scale(
         start=min([0, *(piece.start for piece in pieces)]),
-        stop=max(1, *(picture.length for picture in evidence.pictures), *(piece.stop for piece in pieces)),
+        stop=max(1, *(picture.length for picture in finding.pictures), *(piece.stop for piece in pieces)),
         step=size if aligned else 1,
         source_length=max([1, *((piece.source_start or 0) + piece.stop - piece.start for piece in pieces)]),
         sources=tuple(sorted({piece.source_rank for piece in pieces if piece.source_rank is not None})),
-        unsourced="the reduced result" if evidence.op in REDUCING_OPS else "right",
+        unsourced="the reduced result" if finding.op in REDUCING_OPS else "right",
     )
 
 
@@ -120,22 +118,27 @@ def _piece(piece: Piece, scale: _Scale) -> Element:
         style += ";--from:{:.0f}%;--to:{:.0f}%".format(*shades)
     who, which = _origin(piece, scale)
     placeless = piece.source_rank is None and piece.source_start is None
+    look = "spoiled" if is_wrong and placeless else scale.hue(piece.source_rank)
+    if is_wrong:
+        look, label, letters = f"{look}.wrong", [_fitting("✕"), _fitting(f" {who}", beside=1)], len(f"✕ {who}")
+    else:
+        label, letters = [_fitting(who)], len(who)
     return tag(
-        f"div.piece.{'spoiled' if is_wrong and placeless else scale.hue(piece.source_rank)}.{'wrong' * is_wrong}",
-        tag("span.label", _fitting("✕") if is_wrong else None, _fitting(f" {who}" if is_wrong else who, is_wrong)),
-        tag("span.label", _fitting(which, max(0, len(who) + 2 * is_wrong - len(which)))) if which else None,
+        f"div.piece.{look}",
+        tag("span.label", label),
+        tag("span.label", _fitting(which, max(0, letters - len(which)))) if which else None,
         style=style,
         title=f"{scale.unit}s {scale.span(piece.start, piece.stop)}: {_describe(piece, scale)}",
     )
 
 
 def _fitting(text: str, beside: int = 0) -> Element:
-    """Text that the style sheet hides, rather than cuts, where its piece is too narrow."""
+    """Make text that the style sheet hides, rather than cuts, where its piece is too narrow."""
     return tag("span.fitting", text, style=f"--letters:{len(text) + beside}")
 
 
 def _origin(piece: Piece, scale: _Scale) -> tuple[str, str]:
-    """The two lines of a piece's label."""
+    """Write the two lines of a piece's label."""
     start = piece.source_start
     which = "" if start is None else f"[{scale.span(start, start + piece.stop - piece.start)}]"
     if piece.calls_ago is not None:
@@ -154,8 +157,10 @@ def _describe(piece: Piece, scale: _Scale) -> str:
 
 
 def _ticks(pictures: tuple[Picture, ...], scale: _Scale) -> Iterator[Element]:
-    """The ends, then the edges of wrong pieces, then the others, as far as their numbers fit side by side."""
-    pieces = sorted((piece for each in pictures for piece in each.pieces), key=lambda piece: piece.kind == "right")
+    """Mark the ends, then the edges of wrong pieces, then the others, as far as their numbers fit side by side."""
+    pieces = sorted(
+        (piece for picture in pictures for piece in picture.pieces), key=lambda piece: piece.kind == "right"
+    )
     edges: list[int] = []
     for edge in (scale.start, scale.stop, *(edge for piece in pieces for edge in (piece.start, piece.stop))):
         if all(scale.share(abs(edge - other)) >= _TICK_GAP for other in edges):

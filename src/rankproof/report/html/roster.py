@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from xml.etree.ElementTree import Element
 
 from rankproof.report.markup import tag
-from rankproof.units import Spans
+from rankproof.units import Spans, format_spans
 
 _SHOULD_AGREE = ("plan:", "software:", "variable:")
 _OPEN = 16
@@ -37,6 +37,5 @@ def _count(ranks: Spans) -> int:
 
 
 def _name(ranks: Spans) -> str:
-    """Every rank, where `name_ranks` would cut the list short: this is where one looks a rank up."""
-    spans = ", ".join(str(start) if stop - start == 1 else f"{start}..{stop - 1}" for start, stop in ranks)
-    return f"rank{'' if _count(ranks) == 1 else 's'} {spans}"
+    """Name every rank, where `name_ranks` would cut the list short: this is where one looks a rank up."""
+    return f"{'rank' if _count(ranks) == 1 else 'ranks'} {format_spans(ranks)}"
