@@ -5,11 +5,22 @@ from typing import Literal
 
 from rankproof.model.report import Finding, Report
 
+GradKind = Literal[
+    "crash", "hang", "collective-mismatch", "collective-layout", "parameter-order", "different-parameters",
+    "not-reduced", "microbatch-not-reduced", "replicas-differ", "weights-differ", "taken-for-experts",
+    "mean-of-means", "uneven-weights", "dropped-microbatch", "not-zeroed", "finished-rank-counted",
+    "not-divided", "divided-twice", "wrong-scale", "loss-scale", "scaled-unevenly", "parameter-scale", "expert-scale",
+    "clipped-before-reduction", "clipped-by-local-norm", "clipped-by-wrong-norm", "clipped-unevenly",
+    "gather-without-gradient", "replay-differs",
+    "duplicate-samples", "overlapping-samples", "sampler-padding", "uneven-end",
+]  # fmt: skip
+
 
 @dataclass(frozen=True, kw_only=True)
 class GradFinding(Finding):
     """A fault in a training script. `check` names the check that found it, and `sites` the script's lines."""
 
+    kind: GradKind
     check: str
     step: int | None = None
     ranks: tuple[int, ...] = ()

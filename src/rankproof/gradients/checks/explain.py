@@ -6,7 +6,7 @@ from rankproof.gradients.checks.shares import System
 from rankproof.gradients.checks.steps import Run, at_stage
 from rankproof.gradients.checks.tokens import Counted, Reading
 from rankproof.gradients.checks.words import distinct, percent
-from rankproof.model.grad import GradFinding, Parameter
+from rankproof.model.grad import GradFinding, GradKind, Parameter
 from rankproof.text import some
 from rankproof.units import name_ranks, plural
 
@@ -15,7 +15,7 @@ _MEAN_OF_MEANS = (
     "where the ranks' gradients are averaged, as in DDP and FSDP, multiply by the number of ranks"
 )
 # Each mechanism's kind, wording and repair.
-_MECHANISMS = {
+_MECHANISMS: dict[str, tuple[GradKind, str, str]] = {
     "ranks twice": (
         "divided-twice",
         "divided by the {ranks} ranks twice",
@@ -123,6 +123,7 @@ def uneven(system: System, reading: Reading, off: float, unclipped: bool) -> Gra
     per_rank = {(each.microbatch.ranks, round(each.weight / heavy.weight, 3)) for each in reading.counted}
     gradients = [each for held in system.parameters for each in held.holders.values()]
     clips = distinct(each.clipped_at for each in gradients if at_stage(each, "last read") != each.final)
+    kind: GradKind
     if reading.status == "dropped":
         kind, cause = "dropped-microbatch", "a microbatch's gradient is cleared before the step"
         repair = "repair: call zero_grad() once for each optimizer step, not for each microbatch"
@@ -160,6 +161,7 @@ def some_scaled(run: Run, system: System, wrong: Sequence[Parameter], certain: b
     names = [each.name for each in wrong if abs(each.scale - scale) <= 0.02 * abs(scale)]
     held = [each for each in system.parameters if each.name in names]
     repair: tuple[str, ...]
+    kind: GradKind
     if not certain:
         kind, cause, repair = "parameter-scale", "right only if the script rescales them on purpose", ()
     elif not any(each.everywhere for each in held):

@@ -8,7 +8,7 @@ from rankproof.gradients.checks.steps import Run
 from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.records import Call
 from rankproof.gradients.results import Outcome, not_applied
-from rankproof.model.grad import GradFinding
+from rankproof.model.grad import GradFinding, GradKind
 from rankproof.text import some
 from rankproof.units import plural
 
@@ -59,6 +59,7 @@ def _explain(
     via: str, ranks: tuple[int, int], pairs: list[tuple[str, str]], reordered: bool, sites: tuple[str, ...]
 ) -> GradFinding:
     (a, b), (x, y) = ranks, pairs[0]
+    kind: GradKind
     if reordered:
         kind, cause, repair = "parameter-order", "the ranks list their parameters in different orders", _SAME_ORDER
     elif via:

@@ -15,7 +15,7 @@ from rankproof.gradients.checks.weights import Weighing, weigh
 from rankproof.gradients.checks.words import distinct, percent
 from rankproof.gradients.records import FLOAT32_EPS, Trace, Vector
 from rankproof.gradients.results import Outcome, not_applied
-from rankproof.model.grad import GradFinding, Parameter
+from rankproof.model.grad import GradFinding, GradKind, Parameter
 from rankproof.text import some
 from rankproof.units import plural
 
@@ -200,6 +200,7 @@ def _explain(run: Run, mine: Weighing, wrong: list[str], off: float, scale: floa
     gathers = [call for call in calls if call.drops_graph] or [call for call in calls if call.op == "all_gather"]
     sites = distinct(each.backward.site for each in mine.system.microbatches)
     replicas = len({each.ranks for each in mine.system.microbatches})
+    kind: GradKind
     if gathers:
         kind, sites = "gather-without-gradient", distinct(call.site for call in gathers)
         summary = (

@@ -9,11 +9,11 @@ from rankproof.gradients.checks.shares import compare, fit, systems
 from rankproof.gradients.checks.steps import Held, Run, Stage, Step, at_stage, gap
 from rankproof.gradients.checks.words import distinct, percent
 from rankproof.gradients.results import Outcome, not_applied
-from rankproof.model.grad import GradFinding
+from rankproof.model.grad import GradFinding, GradKind
 from rankproof.text import some
 from rankproof.units import name_ranks, plural
 
-_DDP_CAUSES = {
+_DDP_CAUSES: dict[str, tuple[GradKind, str, str]] = {
     "bypassed": (
         "not-reduced",
         "no all_reduce at all, because the forward pass bypasses the DDP wrapper",
@@ -104,6 +104,7 @@ def _explain(step: Step, differences: list[_Difference]) -> GradFinding:
     sites = distinct(site for each in lasts for site in (each.forward_site, each.site))
     where = f"forward and backward at {some(sites)}"
     modes = [each.ddp for each in lasts if each.ddp in _DDP_CAUSES and worst.held.any.managed == "ddp"]
+    kind: GradKind
     if not _differences(step, "last read"):
         kind, cause = (
             "clipped-unevenly",
@@ -141,7 +142,7 @@ def _factors(difference: _Difference) -> str:
     return " and ".join(said)
 
 
-def _from_shares(step: Step, worst: _Difference) -> tuple[str, str, str]:
+def _from_shares(step: Step, worst: _Difference) -> tuple[GradKind, str, str]:
     """Which microbatches reached one rank's gradient."""
     rank = next(rank for rank in worst.ranks if worst.held.holders[rank].final)
     a, b = (at_stage(worst.held.holders[each], "last read") for each in worst.ranks)

@@ -10,7 +10,7 @@ from rankproof.gradients.checks.weights import Weighing
 from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.records import Epoch
 from rankproof.gradients.results import Outcome, not_applied
-from rankproof.model.grad import GradFinding
+from rankproof.model.grad import GradFinding, GradKind
 from rankproof.text import some
 from rankproof.units import name_ranks, plural
 
@@ -78,7 +78,7 @@ def _one_rank_a_batch(run: Run, epochs: dict[int, Epoch]) -> dict[int, Epoch]:
     return {ranks[0]: epochs[ranks[0]] for ranks in cluster(epochs, are_partners)}
 
 
-def _finding(kind: str, summary: str, epochs: dict[int, Epoch], repair: str, at_end: bool = True) -> GradFinding:
+def _finding(kind: GradKind, summary: str, epochs: dict[int, Epoch], repair: str, at_end: bool = True) -> GradFinding:
     sites = distinct(epoch.site for epoch in epochs.values())
     when = (
         ""
