@@ -138,8 +138,10 @@ class Output(Progress):
         self._latest = report
         try:
             report = self._write_scripts(report)
-        finally:
+        except UsageError:
             self._deliver(report, self.destinations)
+            raise
+        self._deliver(report, self.destinations)
 
     def finish_alone(self, report: Report, rank: int) -> None:
         shared = self.json_file
