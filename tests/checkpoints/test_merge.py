@@ -18,7 +18,7 @@ from rankproof import UsageError
 from rankproof.checkpoints.api import audit, merge
 from rankproof.checkpoints.description import Shard
 from rankproof.checkpoints.dtypes import BY_NAME, count_non_finite
-from rankproof.checkpoints.stream.pieces import pieces, reach
+from rankproof.checkpoints.stream.blocks import pieces, reach
 
 
 def write_grid(folder, full, cuts):

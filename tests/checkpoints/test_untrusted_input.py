@@ -25,7 +25,7 @@ from support.checkpoints import (
 from rankproof import UsageError
 from rankproof.checkpoints.api import audit, merge, seal
 from rankproof.checkpoints.containers import pickles
-from rankproof.checkpoints.results import Damage
+from rankproof.checkpoints.results import DamageError
 
 PLAIN = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -46,7 +46,7 @@ OPERATIONS += [b"ctorch\nSize\n", b"\x8c\1a", b"\x8c\1\xff", b"h\0", b"K\1", b"}
 def test_any_run_of_operations_is_a_value_or_damage_and_never_another_exception():
     rng = random.Random(0)
     for _ in range(50_000):
-        with suppress(Damage):
+        with suppress(DamageError):
             pickles.load(b"".join(rng.choices(OPERATIONS, k=rng.randint(0, 7))) + b".")
 
 

@@ -1,6 +1,6 @@
 """What every format's reader yields: tensors, the boxes that make them up, and where their bytes lie."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
@@ -8,7 +8,7 @@ from math import prod
 from rankproof.aggregate.cover import Box
 from rankproof.checkpoints.dtypes import DType
 from rankproof.checkpoints.folder import Folder
-from rankproof.checkpoints.results import BeyondLimit, Damage
+from rankproof.checkpoints.results import BeyondLimit, DamageError
 from rankproof.model.audit import ShardFinding
 
 Shape = tuple[int, ...]
@@ -16,30 +16,38 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True)
 class Wrapping:
-    """A stream that lies compressed in its file, or that came out of the file's index and is `held` here."""
+    """Where a record's bytes lie if they cannot be read in place: in a zstd stream, or inline in an index."""
 
     start: int
     length: int
     unwrapped_length: int
     zstd: bool
     held: bytes | None = None
+    """The inline bytes, if they came out of the file's index."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Record:
-    """A run of bytes that is read once. With a wrapping, `start` counts within the unwrapped stream."""
+    """A range of a file's bytes, which is read and checksummed once however many shards lie in it.
+
+    With a wrapping, `start` counts within the unwrapped stream.
+    """
 
     file: str
     start: int
     length: int
     crc: int | None = None
+    """The CRC32 that the writer stored, if it stored one."""
     label: str = ""
     wrapping: Wrapping | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Shard:
-    """A box of a tensor. Without a record its values cannot be read, for a reason that the reader has given."""
+    """A box of a tensor, and where its values are stored.
+
+    Without a record the values cannot be read, and the format's reader has reported why.
+    """
 
     offsets: Shape
     sizes: Shape
@@ -52,7 +60,7 @@ class Shard:
 
     @property
     def box(self) -> str:
-        """Nothing for a scalar, or for an empty chunk whose offsets do not fit it."""
+        """The box as text, such as `[8:16, 0:48]`. Empty for a scalar, and where the offsets do not fit the sizes."""
         return str(Box(self.offsets, self.sizes)) if 0 < len(self.sizes) == len(self.offsets) else ""
 
     @property
@@ -62,6 +70,8 @@ class Shard:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
+    """A whole tensor, as the shards that should cover it exactly once."""
+
     name: str
     dtype: DType
     shape: Shape
@@ -71,9 +81,9 @@ class Tensor:
     replicas: tuple[tuple[Shard, Shard], ...] = ()
     """Further copies, each after the shard that it must equal."""
     has_holes: bool = False
-    """The reader has dealt with the boxes that are absent."""
+    """Some shards are known to be missing and have been reported, so gaps are not reported again."""
     widen: bool = False
-    """It is merged as float32."""
+    """Whether `merge` writes it as float32."""
 
     @property
     def extent(self) -> Shape:
@@ -81,21 +91,49 @@ class Tensor:
         return self.shape if self.flat is None else (self.flat,)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A checkpoint format: how to recognise and read it, and every trait that the rest of the audit depends on."""
+
+    looks_for: str
+    """The files that it is recognised by, for the message that no checkpoint was found."""
+    recognise: Callable[[Folder], bool]
+    read: Callable[["Checkpoint"], None]
+    is_part: Callable[[str], bool]
+    """Whether a file of this name, relative to the folder, would be taken for a part of the checkpoint."""
+    is_remnant: Callable[[Folder], bool] = lambda folder: False
+    """Whether only a trace of the format is left in a recognised folder, so that any other format goes first."""
+    may_hold_export: bool = False
+    """It holds training state, beside which a trainer may have saved Hugging Face weights."""
+    may_be_nested: bool = False
+    """Its folder may be a step or an item of a larger folder of the same format."""
+    may_be_sealed_above: bool = False
+    """A seal in the folder above covers it too."""
+    loads_every_part: bool = False
+    """Its loader reads every file that `is_part` accepts, so adding one changes the model."""
+
+
 @dataclass(eq=False)
 class Checkpoint:
-    """Filled in by a reader, which notes all the damage that it meets and describes whatever is left."""
+    """The description of a checkpoint, with the findings made so far.
+
+    A format's reader fills it in. It notes all the damage that it meets, and describes whatever is left.
+    """
 
     folder: Folder
-    format: str = ""
+    format: Format | None = None
+    """None if the folder holds no format that is known."""
+    format_name: str = ""
+    """The format and its variant, as the report shows them. Nothing is decided by it."""
     home: str = ""
     """The subfolder that holds the shards, ending in a slash."""
     tensors: list[Tensor] = field(default_factory=list)
     beside: list[Tensor] = field(default_factory=list)
-    """Checked like the others, but not merged."""
+    """Tensors that are checked like the others, but not merged."""
     shadowed: list[Tensor] = field(default_factory=list)
     """A second set of weights, which loaders pass over for `tensors`. That is harmless only if the two are equal."""
     records: list[Record] = field(default_factory=list)
-    """Those that hold no shard must be listed, or they are not checked."""
+    """Byte ranges to check. One that holds no shard is checked only if it is listed here."""
     members: set[str] = field(default_factory=set)
     """The files that a seal covers: all that is, or looks like, a part of a checkpoint of this format."""
     anonymous: bool = False
@@ -106,28 +144,37 @@ class Checkpoint:
     blind_spots: list[str] = field(default_factory=list)
     """What only a seal could show."""
     unmergeable: str = ""
+    """Why `merge` must refuse, if it must."""
     unsupported: int = 0
     """Tensors, or groups of them, that could not be checked in full; a note says why."""
     beyond_limit: str = ""
     """Why the reading stopped early, if it did. The findings made until then stand, and nothing is described."""
 
+    def is_part(self, name: str) -> bool:
+        """Whether a file belongs to the checkpoint, or would be taken to."""
+        return name in self.members or (self.format is not None and self.format.is_part(name))
+
     @contextmanager
     def reading(self, file: str, *, tensor: str = "", box: str = "") -> Iterator[None]:
-        """Damage ends the block and becomes a finding. A limit ends the whole reading, and learns its file here."""
+        """Turn a `DamageError` in the block into a finding about `file`, and go on after the block.
+
+        `BeyondLimit` ends the whole reading, and is only given the file's name here.
+        """
         try:
             yield
-        except Damage as damage:
+        except DamageError as damage:
             self.findings.append(damage.found_in(file, tensor=tensor, box=box))
         except BeyondLimit as limit:
             limit.file = limit.file or file
             raise
 
     def stop_at(self, limit: BeyondLimit) -> None:
-        """Drops the partial description, in which whatever was not reached would look like a gap."""
+        """Give up at a limit. The partial description is dropped, since what was not reached would look like gaps."""
         self.beyond_limit = self.beyond_limit or str(limit)
         self.tensors, self.beside, self.shadowed, self.records = [], [], [], []
         self.unsupported += 1
 
 
 def row_major(sizes: Shape) -> Shape:
+    """The strides, in elements, of a dense array in C order."""
     return tuple(prod(sizes[axis + 1 :]) for axis in range(len(sizes)))

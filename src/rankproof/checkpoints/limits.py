@@ -1,7 +1,7 @@
-"""How much rankproof will read. The manual lists these.
+"""How much rankproof will read. The manual lists these limits.
 
-Input beyond a limit may be sound, so it is `BeyondLimit` and never `Damage`. Whatever shows damage cheaply, such as a
-length that contradicts the file's size, is checked before the limit.
+Input beyond a limit may be sound, so it raises `BeyondLimit` and never `DamageError`. Whatever shows damage cheaply,
+such as a length that contradicts the file's size, is checked before the limit.
 """
 
 from rankproof.checkpoints.results import BeyondLimit

@@ -48,7 +48,7 @@ def finding(
     )
 
 
-class Damage(Exception):
+class DamageError(Exception):
     """Raised by a parser that cannot go on. `what` completes a sentence that starts with the file's name."""
 
     def __init__(self, what: str, kind: Kind = "metadata", file: str = "") -> None:
@@ -61,7 +61,10 @@ class Damage(Exception):
 
 
 class BeyondLimit(Exception):
-    """Input that is too large for rankproof, and may be sound. It ends the reading; `what` is worded as `Damage`'s."""
+    """Input that is too large for rankproof, and may be sound. It ends the reading.
+
+    `what` completes a sentence that starts with the file's name.
+    """
 
     def __init__(self, what: str, file: str = "") -> None:
         super().__init__(what)

@@ -2,23 +2,35 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from rankproof.checkpoints.description import Checkpoint, Record, Shard, Tensor, row_major
-from rankproof.checkpoints.results import Damage, Kind, finding
-from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader
-from rankproof.checkpoints.stream.pieces import reach
+from rankproof.checkpoints.results import DamageError, Kind, finding
+from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader, reach
 from rankproof.checkpoints.stream.scan import Scan
 from rankproof.model.audit import ShardFinding
 from rankproof.units import MIB
 
-_EXPLAINED = 16
+MOST_EXPLAINED = 16
+"""How many damaged records are searched for the cause. Each search may read the record again."""
 _LONGEST_SEARCHED = 16 * MIB
 """Any damage looks like some single flipped bit by chance: once in 32 at this length, and less in shorter records."""
 _SHORTEST_ZEROS = 16
 _STRIDE = 2048
+
+
+@dataclass(frozen=True)
+class CrcMismatch:
+    """Where a record differs from what was written, and how, as far as its CRC can tell."""
+
+    tensor: str
+    box: str
+    kind: Kind | None = None
+    """None if the difference is neither one flipped bit nor a run of zeros."""
+    evidence: tuple[str, ...] = ()
 
 
 def check_records(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
@@ -27,21 +39,30 @@ def check_records(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
         yield damage.found_in(record.file, tensor=name, box=box)
     wrong = [record for record in scan.holds if record in scan.crcs and not scan.is_sound(record)]
     for number, record in enumerate(wrong):
-        yield explain(checkpoint, scan, record, record.crc or 0, closely=number < _EXPLAINED)
+        expected = record.crc or 0
+        cause = explain(checkpoint, scan, record, expected, closely=number < MOST_EXPLAINED)
+        summary = (
+            f"{cause.tensor}{cause.box} in {record.file} has the CRC {scan.crcs[record]:08x}, "
+            f"but was written with {expected:08x}"
+        )
+        yield finding(
+            cause.kind or "corrupt", summary, *cause.evidence, file=record.file, tensor=cause.tensor, box=cause.box
+        )
 
 
-def explain(checkpoint: Checkpoint, scan: Scan, record: Record, expected: int, *, closely: bool) -> ShardFinding:
-    kind: Kind = "corrupt"
-    at, details = None, []
-    if closely and (flip := _find_flip(scan.crcs[record] ^ expected, record.length)):
-        kind, at = "bit-flip", flip[0]
-        details = [f"flipping bit {flip[1]} of {_place(scan, record, at)} would restore the CRC"]
-    elif closely and (zeros := _longest_zeros(checkpoint, record))[1] >= min(_SHORTEST_ZEROS, record.length):
-        kind, at = "zeroed", zeros[0] + zeros[1] // 2
-        details = [f"{zeros[1]:,} bytes from {_place(scan, record, zeros[0])} are zero, as after an unfinished write"]
-    name, box = locate(scan, record, at)
-    summary = f"{name}{box} in {record.file} has the CRC {scan.crcs[record]:08x}, but was written with {expected:08x}"
-    return finding(kind, summary, *details, file=record.file, tensor=name, box=box)
+def explain(checkpoint: Checkpoint, scan: Scan, record: Record, expected: int, *, closely: bool) -> CrcMismatch:
+    """Say why a record does not have the `expected` CRC. Only `closely` searches for the cause, which takes time."""
+    if not closely:
+        return CrcMismatch(*locate(scan, record))
+    if flip := _find_flip(scan.crcs[record] ^ expected, record.length):
+        at, bit = flip
+        evidence = f"flipping bit {bit} of {_place(scan, record, at)} would restore the CRC"
+        return CrcMismatch(*locate(scan, record, at), "bit-flip", (evidence,))
+    at, length = _longest_zeros(checkpoint, record)
+    if length >= min(_SHORTEST_ZEROS, record.length):
+        evidence = f"{length:,} bytes from {_place(scan, record, at)} are zero, as after an unfinished write"
+        return CrcMismatch(*locate(scan, record, at + length // 2), "zeroed", (evidence,))
+    return CrcMismatch(*locate(scan, record))
 
 
 def locate(scan: Scan, record: Record, at: int | None = None) -> tuple[str, str]:
@@ -88,7 +109,7 @@ def _find_flip(difference: int, length: int) -> tuple[int, int] | None:
 
 def _longest_zeros(checkpoint: Checkpoint, record: Record) -> tuple[int, int]:
     best, last, at = (0, 0), -1, 0
-    with suppress(Damage), checkpoint.folder.descriptor(record.file) as descriptor:
+    with suppress(DamageError), checkpoint.folder.descriptor(record.file) as descriptor:
         for block in BlockReader(descriptor).blocks(record, memoryview(bytearray(BLOCK // 4))):
             marks = np.concatenate([[last], at + np.flatnonzero(np.frombuffer(block, np.uint8)), [at + len(block)]])
             widest = int(np.diff(marks).argmax())

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.folder import Folder, check_name
-from rankproof.checkpoints.results import BeyondLimit, Damage
+from rankproof.checkpoints.results import BeyondLimit, DamageError
 from rankproof.errors import UsageError
 
 MANIFEST = "manifest.ocdbt"
@@ -17,7 +17,7 @@ _UNREADABLE = ("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class StoredValue:
     """Bytes of `file`, unless they were `held` in the node that lies there."""
 
     file: str
@@ -32,7 +32,7 @@ class Value:
             return read(self.start + start, length)
 
 
-class Store:
+class OcdbtStore:
     """`home` is the store's folder within the checkpoint: empty, or ending in a slash."""
 
     def __init__(self, checkpoint: Checkpoint, home: str) -> None:
@@ -51,9 +51,9 @@ class Store:
             raise UsageError(f"tensorstore cannot open {path}: {_reason(error)}") from None
         self._seen: set[str] = set()
 
-    def read_keys(self, *, history: bool = False) -> dict[str, Value]:
+    def read_keys(self, *, history: bool = False) -> dict[str, StoredValue]:
         """Of the latest version. With `history`, the nodes of the earlier ones are checked too."""
-        keys: dict[str, Value] = {}
+        keys: dict[str, StoredValue] = {}
         self._checkpoint.folder.size(self._home + MANIFEST)
         versions = self._decode(None, self._home + MANIFEST).get("versions", [])
         for place, version in enumerate(reversed(versions if history else versions[-1:])):
@@ -61,7 +61,7 @@ class Store:
                 self._walk(location, {} if place else keys)
         return keys
 
-    def _walk(self, root: str, keys: dict[str, Value]) -> None:
+    def _walk(self, root: str, keys: dict[str, StoredValue]) -> None:
         pending = [(root, b"", self._home + MANIFEST)]
         while pending:
             location, prefix, parent = pending.pop()
@@ -70,7 +70,9 @@ class Store:
             self._seen.add(location)
             node = self._locate(location, parent)
             if (size := self._checkpoint.folder.size(node.file)) < node.start + node.length:
-                raise Damage(f"has {size:,} bytes, but {node.start + node.length:,} are needed", "truncated", node.file)
+                raise DamageError(
+                    f"has {size:,} bytes, but {node.start + node.length:,} are needed", "truncated", node.file
+                )
             for entry in self._decode(location, node.file)["entries"]:
                 key = (prefix + entry["key"]).decode(errors="replace")
                 if "location" in entry:
@@ -78,16 +80,16 @@ class Store:
                 elif "indirect_value" in entry:
                     keys[key] = self._locate(entry["indirect_value"], node.file)
                 else:
-                    keys[key] = Value(node.file, 0, len(entry["inline_value"]), entry["inline_value"])
+                    keys[key] = StoredValue(node.file, 0, len(entry["inline_value"]), entry["inline_value"])
             if len(keys) > limits.CHUNKS:
                 raise BeyondLimit(f"lists more chunks than rankproof's limit of {limits.CHUNKS:,}", node.file)
 
-    def _locate(self, location: str, parent: str) -> Value:
+    def _locate(self, location: str, parent: str) -> StoredValue:
         _, base, path, start, length = location.split(":")
         try:
-            return Value(self._home + check_name(unquote(base + path)), int(start), int(length))
-        except Damage as damage:
-            raise Damage(damage.what, damage.kind, parent) from None
+            return StoredValue(self._home + check_name(unquote(base + path)), int(start), int(length))
+        except DamageError as damage:
+            raise DamageError(damage.what, damage.kind, parent) from None
 
     def _decode(self, location: str | None, file: str) -> Any:
         try:
@@ -96,7 +98,7 @@ class Store:
             if (status := str(error).partition(":")[0]) in _UNREADABLE:
                 why = status.lower().replace("_", " ")
                 raise UsageError(f"cannot read {self._checkpoint.folder.path / file}: {why}") from None
-            raise Damage(f"holds a damaged part of the OCDBT index ({_reason(error)})", "corrupt", file) from None
+            raise DamageError(f"holds a damaged part of the OCDBT index ({_reason(error)})", "corrupt", file) from None
 
 
 def _reason(error: Exception) -> str:

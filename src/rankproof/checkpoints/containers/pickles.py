@@ -4,16 +4,17 @@ The standard unpickler is not used even with stand-ins: a few crafted bytes make
 or overflow the C stack while it hashes a key.
 
 Every way in which a pickle can be wrong is tested for, and none is left to an IndexError or the like. Any exception
-but `Damage` and `BeyondLimit` is therefore a bug here, and is not taken for damage.
+but `DamageError` and `BeyondLimit` is therefore a bug here, and is not taken for damage.
 """
 
+import pickle
 import re
 import struct
 from dataclasses import dataclass
 from typing import Any
 
 from rankproof.checkpoints import limits
-from rankproof.checkpoints.results import BeyondLimit, Damage
+from rankproof.checkpoints.results import BeyondLimit, DamageError
 from rankproof.progress import Progress
 
 
@@ -24,7 +25,7 @@ class Global:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Call:
+class PickledCall:
     """The object that `maker(*args)` would have made. A persistent id is a call without a maker."""
 
     maker: Any
@@ -42,35 +43,79 @@ class Pickle:
     names: frozenset[Global]
 
 
+# Only the opcodes are taken from `pickle`, as integers, which is what indexing bytes gives.
+_MEMOIZE = ord(pickle.MEMOIZE)
+_BINGET = ord(pickle.BINGET)
+_LONG_BINGET = ord(pickle.LONG_BINGET)
+_BINPUT = ord(pickle.BINPUT)
+_LONG_BINPUT = ord(pickle.LONG_BINPUT)
+_MARK = ord(pickle.MARK)
+_TUPLE = ord(pickle.TUPLE)
+_EMPTY_DICT = ord(pickle.EMPTY_DICT)
+_EMPTY_LIST = ord(pickle.EMPTY_LIST)
+_EMPTY_SET = ord(pickle.EMPTY_SET)
+_FROZENSET = ord(pickle.FROZENSET)
+_SETITEM = ord(pickle.SETITEM)
+_SETITEMS = ord(pickle.SETITEMS)
+_APPEND = ord(pickle.APPEND)
+_APPENDS = ord(pickle.APPENDS)
+_ADDITEMS = ord(pickle.ADDITEMS)
+_REDUCE = ord(pickle.REDUCE)
+_NEWOBJ = ord(pickle.NEWOBJ)
+_NEWOBJ_EX = ord(pickle.NEWOBJ_EX)
+_BUILD = ord(pickle.BUILD)
+_BINPERSID = ord(pickle.BINPERSID)
+_GLOBAL = ord(pickle.GLOBAL)
+_STACK_GLOBAL = ord(pickle.STACK_GLOBAL)
+_PROTO = ord(pickle.PROTO)
+_FRAME = ord(pickle.FRAME)
+_STOP = ord(pickle.STOP)
+_POP = ord(pickle.POP)
+_POP_MARK = ord(pickle.POP_MARK)
+
 _NUMBERS = {
-    ord(code): struct.Struct(layout) for code, layout in {"K": "B", "M": "<H", "J": "<i", "G": ">d"}.items()
-}  # fmt: skip
-_TEXTS = {0x8C: 1, ord("X"): 4, 0x8D: 8}
-_BYTES = {ord("C"): 1, ord("B"): 4, 0x8E: 8, 0x96: 8, ord("U"): 1, ord("T"): 4}
-_LONGS = {0x8A: 1, 0x8B: 4}
+    ord(pickle.BININT1): struct.Struct("B"),
+    ord(pickle.BININT2): struct.Struct("<H"),
+    ord(pickle.BININT): struct.Struct("<i"),
+    ord(pickle.BINFLOAT): struct.Struct(">d"),
+}
+_TEXTS = {ord(pickle.SHORT_BINUNICODE): 1, ord(pickle.BINUNICODE): 4, ord(pickle.BINUNICODE8): 8}
+_BYTES = {
+    ord(pickle.SHORT_BINBYTES): 1,
+    ord(pickle.BINBYTES): 4,
+    ord(pickle.BINBYTES8): 8,
+    ord(pickle.BYTEARRAY8): 8,
+    ord(pickle.SHORT_BINSTRING): 1,
+    ord(pickle.BINSTRING): 4,
+}
+_LONGS = {ord(pickle.LONG1): 1, ord(pickle.LONG4): 4}
 _COUNTED = _TEXTS | _BYTES | _LONGS
-_CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
-_TUPLES = {0x85: 1, 0x86: 2, 0x87: 3}
-_MEMOIZE, _GET, _LONG_GET, _PUT, _LONG_PUT = 0x94, *b"hjqr"
-_MARK, _TUPLE, _DICT, _LIST, _SET, _FROZENSET = *b"(t}]", 0x8F, 0x91
-_SET_ITEM, _SET_ITEMS, _APPEND, _APPENDS, _ADD_ITEMS = *b"suae", 0x90
-_REDUCE, _NEW, _NEW_EX, _BUILD, _PERSISTENT = ord("R"), 0x81, 0x92, *b"bQ"
-_GLOBAL, _STACK_GLOBAL, _PROTOCOL, _FRAME, _STOP, _POP, _POP_MARK = ord("c"), 0x93, 0x80, 0x95, *b".01"
+"""The opcodes that are followed by a length and then that many bytes, with the width of that length."""
+_CONSTANTS = {
+    ord(pickle.NONE): None,
+    ord(pickle.NEWTRUE): True,
+    ord(pickle.NEWFALSE): False,
+    ord(pickle.EMPTY_TUPLE): (),
+}
+_TUPLES = {ord(pickle.TUPLE1): 1, ord(pickle.TUPLE2): 2, ord(pickle.TUPLE3): 3}
 _OPERANDS = {
     **_TUPLES,
-    **dict.fromkeys((_MEMOIZE, _PUT, _LONG_PUT, _PERSISTENT, _POP), 1),
-    **dict.fromkeys((_REDUCE, _NEW, _BUILD, _APPEND, _STACK_GLOBAL), 2),
-    **dict.fromkeys((_SET_ITEM, _NEW_EX), 3),
+    **dict.fromkeys((_MEMOIZE, _BINPUT, _LONG_BINPUT, _BINPERSID, _POP), 1),
+    **dict.fromkeys((_REDUCE, _NEWOBJ, _BUILD, _APPEND, _STACK_GLOBAL), 2),
+    **dict.fromkeys((_SETITEM, _NEWOBJ_EX), 3),
 }
 _STACK_NEEDED = [_OPERANDS.get(op, 0) for op in range(256)]
 _TWO_LINES = re.compile(rb"([^\n]*)\n([^\n]*)\n")
+_NEWEST_PROTOCOL = 5
+_OPCODES_PER_CHECK = 1 << 14
+"""How often the stack's size is checked and progress is reported. Doing so for each opcode would be slow."""
 _GARBLED = "holds a pickle that is cut short or garbled"
 
 
 def load(data: bytes, progress: Progress | None = None) -> Pickle:
     """Protocols 2 to 5. An operation that lacks what it needs matches no branch, and is reported as garbled."""
     if not data or data[-1] != _STOP:
-        raise Damage(_GARBLED)
+        raise DamageError(_GARBLED)
     stack: list[Any] = []
     marks: list[list[Any]] = []
     memo: dict[int, Any] = {}
@@ -78,14 +123,14 @@ def load(data: bytes, progress: Progress | None = None) -> Pickle:
     at = frame_end = 0
     end = len(data)
     while True:
-        for _ in range(1 << 14):
+        for _ in range(_OPCODES_PER_CHECK):
             if at >= end or len(stack) < _STACK_NEEDED[op := data[at]]:
-                raise Damage(_GARBLED)
+                raise DamageError(_GARBLED)
             at += 1
             # The commonest come first.
             if op == _MEMOIZE:
                 memo[len(memo)] = stack[-1]
-            elif op == _GET and data[at] in memo:
+            elif op == _BINGET and data[at] in memo:
                 stack.append(memo[data[at]])
                 at += 1
             elif op in _TUPLES:
@@ -101,23 +146,23 @@ def load(data: bytes, progress: Progress | None = None) -> Pickle:
                 stack = []
                 if len(marks) > limits.PICKLE_NESTING:
                     raise BeyondLimit(f"holds a pickle nested beyond rankproof's limit of {limits.PICKLE_NESTING:,}")
-            elif op in (_REDUCE, _NEW):
+            elif op in (_REDUCE, _NEWOBJ):
                 args = stack.pop()
                 stack[-1] = _call(stack[-1], args)
-            elif op == _DICT:
+            elif op == _EMPTY_DICT:
                 stack.append({})
             elif op == _BUILD:
                 state = stack.pop()
-                if type(stack[-1]) is Call:
+                if type(stack[-1]) is PickledCall:
                     stack[-1].state = state
-            elif op == _SET_ITEMS and marks and marks[-1]:
+            elif op == _SETITEMS and marks and marks[-1]:
                 items, stack = stack, marks.pop()
                 _set_items(stack[-1], items)
-            elif op == _LONG_GET and (number := int.from_bytes(data[at : at + 4], "little")) in memo:
+            elif op == _LONG_BINGET and (number := int.from_bytes(data[at : at + 4], "little")) in memo:
                 stack.append(memo[number])
                 at += 4
-            elif op in (_PUT, _LONG_PUT):
-                start, at = at, at + (1 if op == _PUT else 4)
+            elif op in (_BINPUT, _LONG_BINPUT):
+                start, at = at, at + (1 if op == _BINPUT else 4)
                 memo[int.from_bytes(data[start:at], "little")] = stack[-1]
             elif op in _COUNTED:
                 start = at + _COUNTED[op]
@@ -126,15 +171,15 @@ def load(data: bytes, progress: Progress | None = None) -> Pickle:
             elif op in (_TUPLE, _FROZENSET) and marks:
                 items, stack = stack, marks.pop()
                 stack.append(tuple(items))
-            elif op in (_LIST, _SET):
+            elif op in (_EMPTY_LIST, _EMPTY_SET):
                 stack.append([])
-            elif op in (_APPENDS, _ADD_ITEMS) and marks and marks[-1]:
+            elif op in (_APPENDS, _ADDITEMS) and marks and marks[-1]:
                 items, stack = stack, marks.pop()
                 _extend(stack[-1], items)
             elif op == _APPEND:
                 items = [stack.pop()]
                 _extend(stack[-1], items)
-            elif op == _SET_ITEM:
+            elif op == _SETITEM:
                 items = [stack.pop(-2), stack.pop()]
                 _set_items(stack[-1], items)
             elif op == _GLOBAL and (lines := _TWO_LINES.match(data, at)):
@@ -145,16 +190,16 @@ def load(data: bytes, progress: Progress | None = None) -> Pickle:
                 name, module = stack.pop(), stack.pop()
                 stack.append(Global(module, name))
                 names.add(stack[-1])
-            elif op == _PERSISTENT:
-                stack[-1] = Call(None, (stack[-1],))
-            elif op == _NEW_EX:
+            elif op == _BINPERSID:
+                stack[-1] = PickledCall(None, (stack[-1],))
+            elif op == _NEWOBJ_EX:
                 _, args = stack.pop(), stack.pop()
                 stack[-1] = _call(stack[-1], args)
             elif op == _POP:
                 stack.pop()
             elif op == _POP_MARK and marks:
                 stack = marks.pop()
-            elif op == _PROTOCOL and data[at] <= 5:
+            elif op == _PROTO and data[at] <= _NEWEST_PROTOCOL:
                 at += 1
             elif op == _FRAME and at > frame_end:
                 frame_end = at + 8 + int.from_bytes(data[at : at + 8], "little")
@@ -162,7 +207,7 @@ def load(data: bytes, progress: Progress | None = None) -> Pickle:
             elif op == _STOP and at == end >= frame_end and len(stack) == 1 and not marks:
                 return Pickle(stack[0], frozenset(names))
             else:
-                raise Damage(f"holds a pickle that is garbled at byte {at - 1:,}")
+                raise DamageError(f"holds a pickle that is garbled at byte {at - 1:,}")
         if len(stack) > limits.PICKLE_STACK:
             raise BeyondLimit(
                 f"holds a pickle with more loose values than rankproof's limit of {limits.PICKLE_STACK:,}"
@@ -181,25 +226,25 @@ def _decode(content: bytes) -> str:
     try:
         return content.decode(errors="surrogatepass")
     except UnicodeDecodeError:
-        raise Damage(_GARBLED) from None
+        raise DamageError(_GARBLED) from None
 
 
 def _call(maker: object, args: object) -> object:
-    if type(args) is not tuple or type(maker) not in (Global, Call):
-        raise Damage(_GARBLED)
+    if type(args) is not tuple or type(maker) not in (Global, PickledCall):
+        raise DamageError(_GARBLED)
     if type(maker) is Global:
         if maker.name == "Size" and maker.module == "torch":
             return args[0] if args else ()
         if maker.name in ("OrderedDict", "defaultdict") and maker.module == "collections":
             return {}
-    return Call(maker, args)
+    return PickledCall(maker, args)
 
 
 def _extend(target: object, items: list[Any]) -> None:
     if type(target) is list:
         target += items
-    elif type(target) is not Call:
-        raise Damage(_GARBLED)
+    elif type(target) is not PickledCall:
+        raise DamageError(_GARBLED)
 
 
 def _set_items(target: object, items: list[Any]) -> None:
@@ -208,8 +253,8 @@ def _set_items(target: object, items: list[Any]) -> None:
             if type(items[place]) in (tuple, list, dict):
                 _check_key(items[place])
             target[items[place]] = items[place + 1]
-    elif type(target) is not Call:
-        raise Damage(_GARBLED)
+    elif type(target) is not PickledCall:
+        raise DamageError(_GARBLED)
 
 
 def _check_key(key: object) -> None:
@@ -217,7 +262,7 @@ def _check_key(key: object) -> None:
     parts = [key]
     for part in parts:
         if type(part) in (list, dict):
-            raise Damage(_GARBLED)
+            raise DamageError(_GARBLED)
         parts += part if type(part) is tuple else ()
         if len(parts) > limits.PICKLE_KEY_PARTS:
             raise BeyondLimit(f"holds a pickle with a key beyond rankproof's limit of {limits.PICKLE_KEY_PARTS} parts")

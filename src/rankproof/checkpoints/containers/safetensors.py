@@ -9,7 +9,7 @@ from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.description import Record, Shape, Shard, Tensor
 from rankproof.checkpoints.dtypes import BY_CODE, PACKED_BITS, DType
 from rankproof.checkpoints.folder import Folder, ReadAt
-from rankproof.checkpoints.results import BeyondLimit, Damage, finding
+from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
 from rankproof.model.audit import ShardFinding
 from rankproof.text import some
 
@@ -18,7 +18,7 @@ _HEADER_TAIL = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredTensor:
     name: str
     dtype: DType
     shape: Shape
@@ -36,7 +36,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Header:
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     metadata: dict[str, str]
     findings: tuple[ShardFinding, ...]
     """Where the header and the file's bytes do not match one to one. The values are then not worth reading."""
@@ -45,11 +45,11 @@ class Header:
         """Where DCP says that each of the file's tensors belongs."""
         places = values.parse_json(values.take(self.metadata, SHARDING_KEY, str), SHARDING_KEY)
         if odd := sorted(places.keys() ^ self.tensors.keys()):
-            raise Damage(f"has {some(odd)} in only one of its header and its {SHARDING_KEY}")
+            raise DamageError(f"has {some(odd)} in only one of its header and its {SHARDING_KEY}")
         offsets = {name: values.point(values.take(places[name], "saved_offsets", list), "offset") for name in places}
         for name, stored in self.tensors.items():
             if len(offsets[name]) != len(stored.shape) or stored.dtype.code in PACKED_BITS:
-                raise Damage(f"has offsets for {name} that do not fit its shape and dtype")
+                raise DamageError(f"has offsets for {name} that do not fit its shape and dtype")
         return offsets
 
 
@@ -57,12 +57,12 @@ def read_header(folder: Folder, file: str, start: int = 0) -> Header:
     with folder.open(file) as (read, size):
         length = int.from_bytes(read(start, 8), "little")
         if not length:
-            raise Damage("has zeros in place of its header, as after an unfinished write", "zeroed")
+            raise DamageError("has zeros in place of its header, as after an unfinished write", "zeroed")
         if length > limits.HEADER_BYTES:
             _refuse_long_header(read, start + 8, length, size)
         text = read(start + 8, length)
     if bytes(8) in text:
-        raise Damage("has a run of zeros in its header, as after an unfinished write", "zeroed")
+        raise DamageError("has a run of zeros in its header, as after an unfinished write", "zeroed")
     entries = values.parse_json(text, "JSON in its header")
     metadata = values.expect(entries.pop("__metadata__", None) or {}, dict, "__metadata__")
     for value in metadata.values():
@@ -75,28 +75,28 @@ def read_header(folder: Folder, file: str, start: int = 0) -> Header:
 def _refuse_long_header(read: ReadAt, start: int, length: int, size: int) -> NoReturn:
     """A damaged length points beyond the file or into its values. A true one points at the end of some JSON."""
     if start + length > size:
-        raise Damage(f"claims a header of {length:,} bytes, but has only {size:,} in all")
+        raise DamageError(f"claims a header of {length:,} bytes, but has only {size:,} in all")
     tail = read(start + length - _HEADER_TAIL, _HEADER_TAIL).rstrip()
     if tail and (not tail.endswith(b"}") or min(b"".join(tail.split())) < ord(" ")):
-        raise Damage(f"claims a header of {length:,} bytes, but no header ends there")
+        raise DamageError(f"claims a header of {length:,} bytes, but no header ends there")
     raise BeyondLimit(f"has a header of {length:,} bytes, above safetensors' own limit of {limits.HEADER_BYTES:,}")
 
 
-def _stored(name: str, entry: object, file: str, base: int) -> Stored:
+def _stored(name: str, entry: object, file: str, base: int) -> StoredTensor:
     try:
         code = values.take(entry, "dtype", str)
         shape = values.shape(values.take(entry, "shape", list))
         span = [values.whole(number, "data offset") for number in values.take(entry, "data_offsets", list)]
         if code not in BY_CODE:
-            raise Damage(f"names the unknown dtype {code[:50]!r}")
+            raise DamageError(f"names the unknown dtype {code[:50]!r}")
         if len(span) != 2 or 8 * (span[1] - span[0]) != prod(shape) * PACKED_BITS.get(code, 8 * BY_CODE[code].size):
-            raise Damage(f"has data offsets that do not fit {code} {list(shape)}")
-    except Damage as damage:
-        raise Damage(f"{damage.what} for {name}") from None
-    return Stored(name, BY_CODE[code], shape, Record(file, base + span[0], span[1] - span[0], label=name))
+            raise DamageError(f"has data offsets that do not fit {code} {list(shape)}")
+    except DamageError as damage:
+        raise DamageError(f"{damage.what} for {name}") from None
+    return StoredTensor(name, BY_CODE[code], shape, Record(file, base + span[0], span[1] - span[0], label=name))
 
 
-def _check_tiling(tensors: list[Stored], file: str, reached: int, size: int) -> tuple[ShardFinding, ...]:
+def _check_tiling(tensors: list[StoredTensor], file: str, reached: int, size: int) -> tuple[ShardFinding, ...]:
     found, previous = [], ""
     tensors.sort(key=lambda stored: (stored.record.start, stored.record.length))
     for stored in tensors:
@@ -119,5 +119,5 @@ def _check_tiling(tensors: list[Stored], file: str, reached: int, size: int) -> 
     return tuple(found)
 
 
-def _box(stored: Stored) -> str:
+def _box(stored: StoredTensor) -> str:
     return stored.at((0,) * len(stored.shape)).box

@@ -7,12 +7,12 @@ from typing import Any
 
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.containers import pickles, values
-from rankproof.checkpoints.containers.pickles import Call, Global
+from rankproof.checkpoints.containers.pickles import Global, PickledCall
 from rankproof.checkpoints.containers.zips import read_archive
 from rankproof.checkpoints.description import Checkpoint, Record, Shape, Shard, Wrapping, row_major
 from rankproof.checkpoints.dtypes import BY_NAME, DType
 from rankproof.checkpoints.folder import ReadAt
-from rankproof.checkpoints.results import BeyondLimit, Damage
+from rankproof.checkpoints.results import BeyondLimit, DamageError
 
 _STORAGES = {
     "Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16",
@@ -26,7 +26,7 @@ _EXOTIC = (
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class StorageView:
     dtype: DType
     shape: Shape
     record: Record
@@ -43,12 +43,12 @@ class View:
     def stretch(self, first: int, count: int, offset: int) -> Shard:
         """Some elements of a flat view, placed at `offset` of a flat tensor."""
         if self.strides is not None or first + count > self.count:
-            raise Damage(f"has a partition of {self.count:,} elements, where {first + count:,} are needed")
+            raise DamageError(f"has a partition of {self.count:,} elements, where {first + count:,} are needed")
         return Shard((offset,), (count,), self.record.file, self.record, self.first + first)
 
 
 @dataclass(frozen=True, slots=True)
-class Saved:
+class TorchFile:
     file: str
     written_as: str
     pickle: bytes
@@ -57,10 +57,10 @@ class Saved:
     def load(self) -> Any:
         return _load_small(self.pickle) if len(self.pickle) < 1024 else pickles.load(self.pickle).value
 
-    def view(self, value: object) -> View | None:
+    def view(self, value: object) -> StorageView | None:
         """None for a tensor that is not a plain array, such as a sparse or quantized one."""
         for _ in range(8):
-            if not isinstance(value, Call) or not value.args:
+            if not isinstance(value, PickledCall) or not value.args:
                 break
             if value.name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3") and len(value.args) > 3:
                 return self._plain(value)
@@ -69,22 +69,22 @@ class Saved:
             if value.name.startswith("_rebuild_parameter"):
                 value = value.args[0]
             elif value.name.startswith("_rebuild_from_type") and len(value.args) > 2:
-                value = Call(value.args[0], values.expect(value.args[2], tuple, "tensor"))
-        raise Damage("has something else where a tensor should be")
+                value = PickledCall(value.args[0], values.expect(value.args[2], tuple, "tensor"))
+        raise DamageError("has something else where a tensor should be")
 
-    def plain_view(self, value: object) -> View:
-        return values.expect(self.view(value), View, "plain tensor")
+    def plain_view(self, value: object) -> StorageView:
+        return values.expect(self.view(value), StorageView, "plain tensor")
 
-    def _plain(self, call: Call) -> View | None:
+    def _plain(self, call: PickledCall) -> StorageView | None:
         storage, first, sizes, strides, *rest = call.args
-        reference = storage.args[0] if isinstance(storage, Call) and storage.args else None
+        reference = storage.args[0] if isinstance(storage, PickledCall) and storage.args else None
         if type(reference) is not tuple or len(reference) != 5:
-            raise Damage("has a tensor without a storage")
+            raise DamageError("has a tensor without a storage")
         _, kind, key, _, count = reference
         stored = BY_NAME.get(_STORAGES.get(values.expect(kind, Global, "storage").name.removesuffix("Storage"), ""))
         record = self.records.get(f"data/{values.expect(key, str, 'storage key')}")
         if stored is None or record is None or record.length != values.whole(count, "storage size") * stored.size:
-            raise Damage("has a tensor whose storage is absent, or not of the size that it declares")
+            raise DamageError("has a tensor whose storage is absent, or not of the size that it declares")
         typed = call.name.endswith("v3") and len(rest) > 2
         dtype = torch_dtype(rest[2]) if typed else stored
         flags = rest[3:] if typed else rest[2:]
@@ -92,12 +92,12 @@ class Saved:
             return None  # The values are stored before their negation or conjugation.
         first, sizes, strides = values.whole(first, "offset"), values.shape(sizes), values.point(strides, "stride")
         if len(strides) != len(sizes):
-            raise Damage("has a tensor whose strides do not match its shape")
+            raise DamageError("has a tensor whose strides do not match its shape")
         if 0 in sizes:
-            return View(dtype, sizes, record, 0, None)
+            return StorageView(dtype, sizes, record, 0, None)
         last = first + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
         if (last + 1) * dtype.size > record.length:
-            raise Damage("has a tensor that reaches beyond its storage")
+            raise DamageError("has a tensor that reaches beyond its storage")
         if prod(sizes) > record.length + limits.REPEATED_ELEMENTS:
             raise BeyondLimit(
                 f"has a tensor that is expanded to {prod(sizes):,} elements, "
@@ -106,25 +106,25 @@ class Saved:
         # An axis of one element may have any stride, even one that numpy could not hold in bytes.
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(sizes, strides, strict=True))
         dense = all(size == 1 or a == b for size, a, b in zip(sizes, strides, row_major(sizes), strict=True))
-        return View(dtype, sizes, record, first, None if dense else strides)
+        return StorageView(dtype, sizes, record, first, None if dense else strides)
 
 
 def torch_dtype(value: object) -> DType:
     name = values.expect(value, Global, "dtype").name
     if name not in BY_NAME:
-        raise Damage(f"names the unknown dtype {name[:50]!r}")
+        raise DamageError(f"names the unknown dtype {name[:50]!r}")
     return BY_NAME[name]
 
 
 def read_saved(
     read: ReadAt, file: str, start: int, length: int, label: str = "", wrapping: Wrapping | None = None
-) -> Saved:
+) -> TorchFile:
     archive = read_archive(read, start, length)
     records = {name: Record(file, *entry, label or name, wrapping) for name, entry in archive.entries.items()}
-    return Saved(file, archive.folder, archive.pickle, records)
+    return TorchFile(file, archive.folder, archive.pickle, records)
 
 
-def open_saved(checkpoint: Checkpoint, file: str) -> Saved:
+def open_saved(checkpoint: Checkpoint, file: str) -> TorchFile:
     """A whole file, whose CRCs will then be checked."""
     with checkpoint.folder.open(file) as (read, size):
         saved = read_saved(read, file, 0, size)

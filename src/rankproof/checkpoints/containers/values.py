@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.folder import Folder
-from rankproof.checkpoints.results import BeyondLimit, Damage
+from rankproof.checkpoints.results import BeyondLimit, DamageError
 
 _T = TypeVar("_T")
 _LARGEST_COUNT = (1 << 63) - 1
@@ -23,10 +23,10 @@ def parse_json(content: bytes | str, what: str = "JSON") -> dict[str, Any]:
     try:
         parsed = json.loads(content, object_pairs_hook=_without_repeats, parse_int=_parse_integer)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise Damage(f"has unreadable {what} ({error})") from None
+        raise DamageError(f"has unreadable {what} ({error})") from None
     except RecursionError:
         if content.rstrip()[-1:] not in ("}", b"}"):
-            raise Damage(f"has unreadable {what} (it does not end as an object does)") from None
+            raise DamageError(f"has unreadable {what} (it does not end as an object does)") from None
         raise BeyondLimit(f"has {what} that is nested beyond Python's recursion limit") from None
     return expect(parsed, dict, "top level")
 
@@ -42,7 +42,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries = dict(pairs)
     if len(entries) < len(pairs):
         ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
-        raise Damage(f"lists {name[:200]} twice, and a loader would keep only one", "duplicate")
+        raise DamageError(f"lists {name[:200]} twice, and a loader would keep only one", "duplicate")
     return entries
 
 
@@ -51,12 +51,12 @@ def check_spelling(words: Iterable[object], known: Collection[str]) -> None:
     for word in words:
         for right in known if isinstance(word, str) and word not in known else ():
             if len(str(word)) == len(right) and sum(a != b for a, b in zip(str(word), right, strict=True)) == 1:
-                raise Damage(f"has {word!r} in place of {right!r}")
+                raise DamageError(f"has {word!r} in place of {right!r}")
 
 
 def expect(value: object, kind: type[_T], what: str) -> _T:
     if not isinstance(value, kind):
-        raise Damage(f"has no valid {what}")
+        raise DamageError(f"has no valid {what}")
     return value
 
 
@@ -67,19 +67,19 @@ def take(entries: object, key: str, kind: type[_T]) -> _T:
 def named(value: object, what: str) -> dict[str, Any]:
     entries = expect(value, dict, what)
     if not all(type(name) is str for name in entries):
-        raise Damage(f"has no valid {what}")
+        raise DamageError(f"has no valid {what}")
     return entries
 
 
 def sequence(value: object, what: str) -> list[Any] | tuple[Any, ...]:
     if not isinstance(value, list | tuple):
-        raise Damage(f"has no valid {what}")
+        raise DamageError(f"has no valid {what}")
     return value
 
 
 def whole(value: object, what: str, largest: int = _LARGEST_COUNT) -> int:
     if type(value) is not int or not 0 <= value <= largest:
-        raise Damage(f"has no valid {what}")
+        raise DamageError(f"has no valid {what}")
     return value
 
 
@@ -97,5 +97,5 @@ def point(value: object, what: str) -> tuple[int, ...]:
 def shape(value: object, what: str = "shape") -> tuple[int, ...]:
     sizes = point(value, what)
     if prod(size for size in sizes if size) > _LARGEST_COUNT:
-        raise Damage(f"claims a {what} of more elements than 64 bits can count")
+        raise DamageError(f"claims a {what} of more elements than 64 bits can count")
     return sizes

@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.folder import ReadAt
-from rankproof.checkpoints.results import Damage, Kind
+from rankproof.checkpoints.results import DamageError, Kind
 from rankproof.errors import UsageError
 
 MAGIC = b"PK\3\4"
@@ -26,7 +26,7 @@ _HAS_TRAILER = 8
 _SMALL = 4096
 
 
-class Entry(NamedTuple):
+class ZipEntry(NamedTuple):
     start: int
     length: int
     crc: int | None
@@ -37,7 +37,7 @@ class Archive:
     folder: str
     """Torch names it after the file that it was told to write."""
     pickle: bytes
-    entries: dict[str, Entry]
+    entries: dict[str, ZipEntry]
     """Those whose content has not been read and checked here."""
 
 
@@ -59,15 +59,15 @@ def read_archive(read: ReadAt, base: int, length: int) -> Archive:
     if listed[0].at:
         raise _garbled(read, base, "first entry")
     if listed[-1].at > end:
-        raise Damage(f"has a zip directory that places an entry beyond byte {base + end:,}", "corrupt")
+        raise DamageError(f"has a zip directory that places an entry beyond byte {base + end:,}", "corrupt")
     for entry, stop in zip(listed, [*(entry.at for entry in listed[1:]), end], strict=True):
         name = entry.name.removeprefix(folder).decode(errors="replace")
         wanted = name == "data.pkl" or (entry.length < _SMALL and not name.startswith("data/"))
         start, content = _read_entry(read, base, entry, stop, wanted)
         if content is None:
-            entries[name] = Entry(start, entry.length, entry.crc if has_crcs else None)
+            entries[name] = ZipEntry(start, entry.length, entry.crc if has_crcs else None)
         elif has_crcs and crc32(content) != entry.crc:
-            raise Damage(f"fails the CRC of its entry {name} at byte {start:,}", _kind(content))
+            raise DamageError(f"fails the CRC of its entry {name} at byte {start:,}", _kind(content))
         elif name == "data.pkl":
             pickle = content
         elif name == "byteorder" and content != b"little":
@@ -75,18 +75,18 @@ def read_archive(read: ReadAt, base: int, length: int) -> Archive:
                 raise UsageError("this checkpoint was saved on a big-endian machine, which rankproof cannot read")
             raise _garbled(read, start, "byte order")
     if pickle is None:
-        raise Damage("holds a zip without data.pkl", "corrupt")
+        raise DamageError("holds a zip without data.pkl", "corrupt")
     return Archive(folder[:-1].decode(errors="replace"), pickle, entries)
 
 
 def _read_directory(read: ReadAt, base: int, length: int) -> tuple[list[_Listed], int]:
     longest = _END64.size + _LOCATOR.size + _END.size
     if length < longest:
-        raise Damage(f"has only {length} bytes where a zip should be", "truncated")
+        raise DamageError(f"has only {length} bytes where a zip should be", "truncated")
     tail = read(base + length - longest, longest)
     magic, disk, first_disk, here, count, size, start, comment = _END.unpack_from(tail, longest - _END.size)
     if magic != b"PK\5\6" and any(tail[-_END.size :]) and read(base, 4) == MAGIC:
-        raise Damage(f"holds a zip that does not end at byte {base + length:,}, where it should", "truncated")
+        raise DamageError(f"holds a zip that does not end at byte {base + length:,}, where it should", "truncated")
     stop = length - _END.size
     sound = magic == b"PK\5\6" and not (disk or first_disk or comment) and here == count
     if tail.startswith(b"PK\6\6"):
@@ -129,7 +129,7 @@ def _read_entry(read: ReadAt, base: int, entry: _Listed, stop: int, wanted: bool
     at, room = base + entry.at, stop - entry.at - entry.stored
     fixed = _LOCAL.size + len(entry.name)
     if not fixed <= room <= fixed + 0xFFFF + 24:
-        raise Damage(f"has a zip directory that does not match the entries near byte {base + stop:,}", "corrupt")
+        raise DamageError(f"has a zip directory that does not match the entries near byte {base + stop:,}", "corrupt")
     if wanted:
         limits.check_size("pickle", entry.stored, limits.PICKLE_BYTES)
     trailed = entry.method[2] & _HAS_TRAILER
@@ -170,7 +170,9 @@ def _kind(content: bytes) -> Kind:
     return "zeroed" if content and (bytes(32) in content or not any(content)) else "corrupt"
 
 
-def _garbled(read: ReadAt, at: int, part: str, length: int = 4) -> Damage:
+def _garbled(read: ReadAt, at: int, part: str, length: int = 4) -> DamageError:
     if _kind(read(at, length)) == "zeroed":
-        return Damage(f"has zeros in place of a zip's {part} near byte {at:,}, as after an unfinished write", "zeroed")
-    return Damage(f"has a garbled zip {part} near byte {at:,}", "corrupt")
+        return DamageError(
+            f"has zeros in place of a zip's {part} near byte {at:,}, as after an unfinished write", "zeroed"
+        )
+    return DamageError(f"has a garbled zip {part} near byte {at:,}", "corrupt")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankproof.checkpoints.folder import ReadAt
-from rankproof.checkpoints.results import BeyondLimit, Damage
+from rankproof.checkpoints.results import BeyondLimit, DamageError
 from rankproof.units import KIB, MIB, rough_size
 
 _KEPT = 64 * KIB
@@ -27,7 +27,7 @@ def unpack(read: ReadAt, start: int, length: int) -> Iterator[bytes]:
             while block := stream.read(256 * KIB):
                 yield block
     except zstandard.ZstdError as error:
-        raise Damage(f"holds compressed data that cannot be unpacked ({error})", "corrupt") from None
+        raise DamageError(f"holds compressed data that cannot be unpacked ({error})", "corrupt") from None
 
 
 def open_unpacked(read: ReadAt, start: int, length: int, limit: int) -> tuple[ReadAt, int]:
@@ -42,7 +42,7 @@ def open_unpacked(read: ReadAt, start: int, length: int, limit: int) -> tuple[Re
 
     def read_unpacked(at: int, count: int) -> bytes:
         if at < 0 or not 0 <= count <= size - at:
-            raise Damage("holds compressed data that ends too early", "corrupt")
+            raise DamageError("holds compressed data that ends too early", "corrupt")
         if at + count <= len(head):
             return head[at : at + count]
         if at >= size - len(tail):

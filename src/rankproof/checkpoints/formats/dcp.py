@@ -5,15 +5,13 @@ from collections import defaultdict
 
 from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.containers.torch_files import is_before_zips, open_saved
-from rankproof.checkpoints.description import Checkpoint, Shape, Shard, Tensor
-from rankproof.checkpoints.folder import Folder
-from rankproof.checkpoints.formats.dcp_files import Item, read_files
-from rankproof.checkpoints.formats.dcp_metadata import Declared, Metadata, read_metadata
-from rankproof.checkpoints.formats.numbering import absent
-from rankproof.checkpoints.results import BeyondLimit, Damage, finding
+from rankproof.checkpoints.description import Checkpoint, Format, Shape, Shard, Tensor
+from rankproof.checkpoints.folder import Folder, missing_numbers
+from rankproof.checkpoints.formats.dcp_files import StoredChunk, read_files
+from rankproof.checkpoints.formats.dcp_metadata import DeclaredTensor, Metadata, read_metadata
+from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
 from rankproof.text import some
 
-LOOKS_FOR = ".metadata or *.distcp (PyTorch DCP, Megatron)"
 _GLOBAL = ".metadata"
 _LOCAL = re.compile(r"__([0-9]{1,9})\.metadata")
 _DATA = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
@@ -29,8 +27,12 @@ def recognise(folder: Folder) -> bool:
     try:  # Other programs use that name too.
         with folder.open(_GLOBAL) as (read, size):
             return b"torch.distributed" in read(0, min(size, 100))
-    except Damage:
+    except DamageError:
         return False
+
+
+def _is_part(name: str) -> bool:
+    return name.endswith(".distcp") or name == _GLOBAL or bool(_LOCAL.fullmatch(name))
 
 
 def rank_of(file: str) -> int | None:
@@ -42,8 +44,8 @@ def read(checkpoint: Checkpoint) -> None:
     names = checkpoint.folder.names()
     local = [name for name in names if _LOCAL.fullmatch(name)]
     is_local = bool(local) and _GLOBAL not in names
-    checkpoint.format = "PyTorch DCP, rank-local" if is_local else "PyTorch DCP"
-    checkpoint.members |= {name for name in names if name.endswith(".distcp") or name == _GLOBAL} | set(local)
+    checkpoint.format_name = "PyTorch DCP, rank-local" if is_local else "PyTorch DCP"
+    checkpoint.members |= set(filter(_is_part, names))
     _read_megatron(checkpoint, names)
     before = len(checkpoint.findings)
     if is_local:
@@ -54,7 +56,7 @@ def read(checkpoint: Checkpoint) -> None:
             metadata = read_metadata(checkpoint.folder, file)
             ranks = {rank_of(place.file) for _, place in metadata.places} - {None, rank_of(file)}
             if is_local and ranks:
-                raise Damage(f"describes the files of rank {ranks.pop()}, not those of its own", "misplaced")
+                raise DamageError(f"describes the files of rank {ranks.pop()}, not those of its own", "misplaced")
             metadatas.append(metadata)
     complete = len(checkpoint.findings) == before
     used = {place.file for metadata in metadatas for _, place in metadata.places}
@@ -69,7 +71,7 @@ def _read_megatron(checkpoint: Checkpoint, names: list[str]) -> None:
     if _BACKEND in names:
         try:
             backend = values.read_json(checkpoint.folder, _BACKEND)
-        except Damage as damage:
+        except DamageError as damage:
             if _COMMON in names:
                 checkpoint.findings.append(damage.found_in(_BACKEND))
         except BeyondLimit as limit:  # Other programs use that name too.
@@ -77,13 +79,13 @@ def _read_megatron(checkpoint: Checkpoint, names: list[str]) -> None:
                 raise BeyondLimit(limit.what, _BACKEND) from None
     if _COMMON not in names and "sharded_backend" not in (backend or {}):
         return
-    checkpoint.format = "Megatron torch_dist"
+    checkpoint.format_name = "Megatron torch_dist"
     checkpoint.members |= {_COMMON, _BACKEND} & set(names)
     with checkpoint.reading(_BACKEND):
         if _BACKEND not in names:
-            raise Damage("is missing, and Megatron knows its checkpoints by it", "missing")
+            raise DamageError("is missing, and Megatron knows its checkpoints by it", "missing")
         if backend is not None and not values.take(backend, "sharded_backend", str).endswith("torch_dist"):
-            raise Damage("does not name torch_dist as the back end of these files")
+            raise DamageError("does not name torch_dist as the back end of these files")
     with checkpoint.reading(_COMMON):
         expected = _COMMON in names or not _holds_common_state(checkpoint)
         if expected and not is_before_zips(checkpoint, _COMMON):
@@ -94,7 +96,7 @@ def _holds_common_state(checkpoint: Checkpoint) -> bool:
     """Whether the common state was saved among the shards instead of in a file of its own."""
     try:
         return any(name.startswith("common_state") for name in read_metadata(checkpoint.folder, _GLOBAL).others)
-    except Damage:
+    except DamageError:
         return False
     except BeyondLimit as limit:
         raise BeyondLimit(limit.what, _GLOBAL) from None
@@ -103,8 +105,8 @@ def _holds_common_state(checkpoint: Checkpoint) -> bool:
 def _check_ranks(checkpoint: Checkpoint, names: list[str]) -> None:
     described = {rank for name in names if _LOCAL.fullmatch(name) and (rank := rank_of(name)) is not None}
     last = max(rank_of(name) or 0 for name in names)
-    for rank in absent(described, range(last + 1)):
-        damage = Damage(f"is missing, so nothing says what rank {rank} saved", "missing")
+    for rank in missing_numbers(described, range(last + 1)):
+        damage = DamageError(f"is missing, so nothing says what rank {rank} saved", "missing")
         checkpoint.findings.append(damage.found_in(f"__{rank}.metadata"))
     checkpoint.notes.append(
         "each rank saved by itself: torch's own converter would return one rank's part alone, and `merge` returns all"
@@ -112,7 +114,7 @@ def _check_ranks(checkpoint: Checkpoint, names: list[str]) -> None:
     checkpoint.blind_spots.append("the loss of the last ranks if they held only replicas or tensors of their own")
 
 
-def _match(checkpoint: Checkpoint, metadata: Metadata) -> list[Item]:
+def _match(checkpoint: Checkpoint, metadata: Metadata) -> list[StoredChunk]:
     """Pairs each declared chunk with its storage entry, and reports whatever is left over on either side."""
     file, items = metadata.file, []
     chunks: dict[tuple[str, Shape | None], Shape] = {(name, None): () for name in metadata.others}
@@ -128,9 +130,11 @@ def _match(checkpoint: Checkpoint, metadata: Metadata) -> list[Item]:
     for key, place in metadata.places:
         name, at = key
         if key in chunks and key not in stored:
-            items.append(Item(name, place, at, chunks[key], None if at is None else metadata.tensors[name].dtype))
+            items.append(
+                StoredChunk(name, place, at, chunks[key], None if at is None else metadata.tensors[name].dtype)
+            )
         else:
-            items.append(Item(name, place, at))
+            items.append(StoredChunk(name, place, at))
             what = name if at is None else f"a chunk of {name} at {list(at)}"
             problem = "stores twice" if key in stored else "stores but does not declare, so that no loader reads it"
             summary = f"{place.file} holds {what}, which {file} {problem}"
@@ -149,7 +153,7 @@ def _match(checkpoint: Checkpoint, metadata: Metadata) -> list[Item]:
 def _read_tensors(checkpoint: Checkpoint, metadatas: list[Metadata], is_local: bool, complete: bool) -> None:
     matched = [_match(checkpoint, metadata) for metadata in metadatas]
     contents = read_files(checkpoint, [item for items in matched for item in items])
-    first: dict[str, tuple[Declared, str]] = {}
+    first: dict[str, tuple[DeclaredTensor, str]] = {}
     shards: dict[str, dict[tuple[Shape, Shape], Shard]] = defaultdict(dict)
     replicas: dict[str, list[tuple[Shard, Shard]]] = defaultdict(list)
     for metadata, items in zip(metadatas, matched, strict=True):
@@ -171,7 +175,7 @@ def _read_tensors(checkpoint: Checkpoint, metadatas: list[Metadata], is_local: b
     _note_limits(checkpoint, {name for metadata in metadatas for name in metadata.others}, sorted(contents.exotic))
 
 
-def _kind(declared: Declared) -> str:
+def _kind(declared: DeclaredTensor) -> str:
     return f"{declared.dtype.name} {list(declared.shape)}"
 
 
@@ -205,5 +209,14 @@ def _has_bytes(checkpoint: Checkpoint, name: str) -> bool:
     """A rank with nothing to write leaves an empty file, or a safetensors header without tensors."""
     try:
         return checkpoint.folder.size(name) > 128
-    except Damage:
+    except DamageError:
         return True
+
+
+FORMAT = Format(
+    looks_for=".metadata or *.distcp (PyTorch DCP, Megatron)",
+    recognise=recognise,
+    read=read,
+    is_part=_is_part,
+    may_hold_export=True,
+)

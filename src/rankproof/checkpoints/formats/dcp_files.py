@@ -11,8 +11,8 @@ from rankproof.checkpoints.containers.torch_files import read_saved
 from rankproof.checkpoints.description import Checkpoint, Record, Shape, Shard, Wrapping
 from rankproof.checkpoints.dtypes import DType
 from rankproof.checkpoints.folder import Folder, ReadAt
-from rankproof.checkpoints.formats.dcp_metadata import Place
-from rankproof.checkpoints.results import Damage, finding
+from rankproof.checkpoints.formats.dcp_metadata import ChunkLocation
+from rankproof.checkpoints.results import DamageError, finding
 from rankproof.model.audit import ShardFinding
 
 _MOST_PER_FILE = 3
@@ -20,11 +20,11 @@ _MOST_GUESSES = 16
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Item:
+class StoredChunk:
     """One stored chunk. Without a dtype it is not a tensor, or not one that the metadata declares."""
 
     name: str
-    place: Place
+    place: ChunkLocation
     offsets: Shape | None = None
     sizes: Shape = ()
     dtype: DType | None = None
@@ -32,21 +32,21 @@ class Item:
     def unread(self) -> Shard:
         return Shard(self.offsets or (), self.sizes, self.place.file)
 
-    def blame(self, damage: Damage, file: str) -> ShardFinding:
+    def blame(self, damage: DamageError, file: str) -> ShardFinding:
         return damage.found_in(file, tensor=self.name, box=self.unread().box)
 
 
 @dataclass
 class Contents:
-    shards: dict[Item, Shard] = field(default_factory=dict)
+    shards: dict[StoredChunk, Shard] = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)
     findings: list[ShardFinding] = field(default_factory=list)
     exotic: set[str] = field(default_factory=set)
     is_safetensors: bool = False
 
 
-def read_files(checkpoint: Checkpoint, items: list[Item]) -> Contents:
-    by_file: dict[str, list[Item]] = defaultdict(list)
+def read_files(checkpoint: Checkpoint, items: list[StoredChunk]) -> Contents:
+    by_file: dict[str, list[StoredChunk]] = defaultdict(list)
     for item in sorted(items, key=lambda item: (item.place.start, item.place.length)):
         by_file[item.place.file].append(item)
     everything, done, guessed = Contents(), 0, 0
@@ -67,23 +67,25 @@ def read_files(checkpoint: Checkpoint, items: list[Item]) -> Contents:
     return everything
 
 
-def _owner(folder: Folder, file: str, by_file: dict[str, list[Item]]) -> str | None:
+def _owner(folder: Folder, file: str, by_file: dict[str, list[StoredChunk]]) -> str | None:
     """Another file whose description fits this one's bytes."""
     size, safetensors = folder.size(file), any(not item.place.start for item in by_file[file][1:])
     others = [name for name, items in by_file.items() if name != file and (safetensors or _end(items) == size)]
     return next((name for name in others[:_MOST_GUESSES] if not _read_file(folder, file, by_file[name]).findings), None)
 
 
-def _end(items: list[Item]) -> int:
+def _end(items: list[StoredChunk]) -> int:
     return max((item.place.start + item.place.length for item in items), default=0)
 
 
-def _read_file(folder: Folder, file: str, items: list[Item], progress: tuple[int, int] | None = None) -> Contents:
+def _read_file(
+    folder: Folder, file: str, items: list[StoredChunk], progress: tuple[int, int] | None = None
+) -> Contents:
     contents = Contents()
     tensors = [item for item in items if item.offsets is not None]
     with folder.open(file) as (read, size):
         if not size and _end(items):
-            raise Damage("is empty", "truncated")
+            raise DamageError("is empty", "truncated")
         # The safetensors payload follows the other state, and the metadata gives all its tensors that one offset.
         others = [item for item in items if item.offsets is None]
         start = _end(others)
@@ -93,7 +95,7 @@ def _read_file(folder: Folder, file: str, items: list[Item], progress: tuple[int
             contents.is_safetensors, items, size = True, others, min(start, size)
             try:
                 _read_safetensors(folder, file, start, tensors, contents)
-            except Damage as damage:
+            except DamageError as damage:
                 contents.findings.append(damage.found_in(file))
         contents.findings += _check_tiling(file, items, size)
         if contents.findings and _end(items) != size:
@@ -101,7 +103,7 @@ def _read_file(folder: Folder, file: str, items: list[Item], progress: tuple[int
         for done, item in enumerate(items):
             try:
                 _read_item(read, file, item, contents)
-            except Damage as damage:
+            except DamageError as damage:
                 contents.findings.append(item.blame(damage, file))
             if len(contents.findings) >= _MOST_PER_FILE:
                 break
@@ -110,30 +112,34 @@ def _read_file(folder: Folder, file: str, items: list[Item], progress: tuple[int
     return contents
 
 
-def _is_bare(item: Item) -> bool:
+def _is_bare(item: StoredChunk) -> bool:
     bare = item.dtype is not None and item.place.length == prod(item.sizes) * item.dtype.size
     return bare and not item.place.zstd
 
 
-def _check_tiling(file: str, items: list[Item], size: int) -> list[ShardFinding]:
+def _check_tiling(file: str, items: list[StoredChunk], size: int) -> list[ShardFinding]:
     found, reached = [], 0
     for item in items:
         start = item.place.start
         if start + item.place.length > size:
-            damage = Damage(f"has {size:,} bytes, but the metadata needs {_end(items):,}", "truncated")
+            damage = DamageError(f"has {size:,} bytes, but the metadata needs {_end(items):,}", "truncated")
             return [item.blame(damage, file)]
         if start > reached:
-            found.append(Damage(f"has bytes {reached:,}..{start - 1:,}, which no chunk claims", "gap").found_in(file))
+            found.append(
+                DamageError(f"has bytes {reached:,}..{start - 1:,}, which no chunk claims", "gap").found_in(file)
+            )
         elif start < reached:
-            found.append(item.blame(Damage(f"has its bytes from {start:,} claimed by two chunks", "overlap"), file))
+            found.append(
+                item.blame(DamageError(f"has its bytes from {start:,} claimed by two chunks", "overlap"), file)
+            )
         reached = max(reached, start + item.place.length)
     if reached < size:
-        damage = Damage(f"has {size:,} bytes, but the metadata accounts for only {reached:,}", "extra-bytes")
+        damage = DamageError(f"has {size:,} bytes, but the metadata accounts for only {reached:,}", "extra-bytes")
         found.append(damage.found_in(file, "it is from another save or rank, or the metadata has lost entries"))
     return found[:_MOST_PER_FILE]
 
 
-def _read_item(read: ReadAt, file: str, item: Item, contents: Contents) -> None:
+def _read_item(read: ReadAt, file: str, item: StoredChunk, contents: Contents) -> None:
     start, length, wrapping = item.place.start, item.place.length, None
     if item.place.zstd:
         limit = limits.UNPACKED_EXTRA_BYTES + (2 * prod(item.sizes) * item.dtype.size if item.dtype else 0)
@@ -160,12 +166,14 @@ def _looks_like_zip(read: ReadAt, start: int, length: int) -> bool:
     return head.startswith(zips.MAGIC) or not any(head) or read(start + length - 22, 4) == b"PK\5\6"
 
 
-def _compare(item: Item, dtype: DType, sizes: Shape) -> None:
+def _compare(item: StoredChunk, dtype: DType, sizes: Shape) -> None:
     if item.dtype is not None and (dtype, sizes) != (item.dtype, item.sizes):
-        raise Damage(f"holds {dtype.name} {list(sizes)} where the metadata says {item.dtype.name} {list(item.sizes)}")
+        raise DamageError(
+            f"holds {dtype.name} {list(sizes)} where the metadata says {item.dtype.name} {list(item.sizes)}"
+        )
 
 
-def _read_safetensors(folder: Folder, file: str, start: int, items: list[Item], contents: Contents) -> None:
+def _read_safetensors(folder: Folder, file: str, start: int, items: list[StoredChunk], contents: Contents) -> None:
     header = read_header(folder, file, start)
     contents.findings += header.findings
     if header.findings:
@@ -178,13 +186,13 @@ def _read_safetensors(folder: Folder, file: str, start: int, items: list[Item], 
     for item in items:
         try:
             if (stored := header.tensors.get(item.name)) is None:
-                raise Damage("lacks this chunk, which the metadata places there", "missing")
+                raise DamageError("lacks this chunk, which the metadata places there", "missing")
             if offsets[item.name] != item.offsets:
-                raise Damage(f"holds {stored.at(offsets[item.name]).box} in place of this chunk", "misplaced")
+                raise DamageError(f"holds {stored.at(offsets[item.name]).box} in place of this chunk", "misplaced")
             _compare(item, stored.dtype, stored.shape)
             if item.dtype and (item.place.start, item.place.length) != (start, stored.record.length):
-                raise Damage("holds this chunk at another offset or length than the metadata says")
+                raise DamageError("holds this chunk at another offset or length than the metadata says")
             contents.shards[item] = stored.at(offsets[item.name])
-        except Damage as damage:
+        except DamageError as damage:
             contents.findings.append(item.blame(damage, file))
     del contents.findings[_MOST_PER_FILE:]

@@ -5,12 +5,12 @@ from typing import Any
 
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.containers import pickles, values
-from rankproof.checkpoints.containers.pickles import Call
+from rankproof.checkpoints.containers.pickles import PickledCall
 from rankproof.checkpoints.containers.torch_files import torch_dtype
 from rankproof.checkpoints.description import Shape
 from rankproof.checkpoints.dtypes import DType
 from rankproof.checkpoints.folder import Folder, check_name
-from rankproof.checkpoints.results import Damage
+from rankproof.checkpoints.results import DamageError
 from rankproof.errors import UsageError
 
 Key = tuple[str, Shape | None]
@@ -26,14 +26,14 @@ _GROWTH = 24
 
 
 @dataclass(frozen=True, slots=True)
-class Declared:
+class DeclaredTensor:
     dtype: DType
     shape: Shape
     chunks: tuple[tuple[Shape, Shape], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class ChunkLocation:
     file: str
     start: int
     length: int
@@ -43,9 +43,9 @@ class Place:
 @dataclass(frozen=True)
 class Metadata:
     file: str
-    tensors: dict[str, Declared]
+    tensors: dict[str, DeclaredTensor]
     others: tuple[str, ...]
-    places: tuple[tuple[Key, Place], ...]
+    places: tuple[tuple[Key, ChunkLocation], ...]
 
 
 def read_metadata(folder: Folder, file: str) -> Metadata:
@@ -55,13 +55,13 @@ def read_metadata(folder: Folder, file: str) -> Metadata:
     values.check_spelling(top, ("planner_data", "storage_meta"))
     tensors, others = {}, []
     for name, entry in values.named(top.get("state_dict_metadata"), "state_dict_metadata").items():
-        if isinstance(entry, Call) and entry.name == "BytesStorageMetadata":
+        if isinstance(entry, PickledCall) and entry.name == "BytesStorageMetadata":
             others.append(name)
             continue
         try:
             tensors[name] = _declared(_fields(entry, "TensorStorageMetadata"))
-        except Damage as damage:
-            raise Damage(f"{damage.what} for {name}") from None
+        except DamageError as damage:
+            raise DamageError(f"{damage.what} for {name}") from None
     _check_paths(top.get("planner_data"), {*tensors, *others})
     files: dict[str, str] = {}
     places = tuple((_key(index), _place(info, files)) for index, info in values.take(top, "storage_data", dict).items())
@@ -70,17 +70,17 @@ def read_metadata(folder: Folder, file: str) -> Metadata:
 
 def _fields(value: object, name: str = "") -> dict[str, Any]:
     """Without a name any class will do, since storage writers bring their own."""
-    if not isinstance(value, Call) or not isinstance(value.state, dict) or name not in ("", value.name):
-        raise Damage(f"has no valid {name or 'storage entry'}")
+    if not isinstance(value, PickledCall) or not isinstance(value.state, dict) or name not in ("", value.name):
+        raise DamageError(f"has no valid {name or 'storage entry'}")
     return value.state
 
 
-def _declared(entry: dict[str, Any]) -> Declared:
-    properties = values.take(entry, "properties", Call).state
+def _declared(entry: dict[str, Any]) -> DeclaredTensor:
+    properties = values.take(entry, "properties", PickledCall).state
     dtype = properties.get("dtype") if isinstance(properties, dict) else None
     if isinstance(properties, tuple) and properties:
         dtype = properties[0]
-        layouts = [part.args[0] for part in properties[1:2] if isinstance(part, Call) and part.args]
+        layouts = [part.args[0] for part in properties[1:2] if isinstance(part, PickledCall) and part.args]
         values.check_spelling(layouts, ("torch.strided",))
     shape = values.shape(entry.get("size"))
     chunks = []
@@ -88,16 +88,16 @@ def _declared(entry: dict[str, Any]) -> Declared:
         fields = _fields(chunk, "ChunkStorageMetadata")
         offsets, sizes = values.point(fields.get("offsets"), "chunk offset"), values.shape(fields.get("sizes"))
         if 0 not in sizes and not len(offsets) == len(sizes) == len(shape):
-            raise Damage("has a chunk with another number of dimensions than its tensor")
+            raise DamageError("has a chunk with another number of dimensions than its tensor")
         chunks.append((offsets, sizes))
-    return Declared(torch_dtype(dtype), shape, tuple(chunks))
+    return DeclaredTensor(torch_dtype(dtype), shape, tuple(chunks))
 
 
 def _check_paths(paths: object, names: set[str]) -> None:
     """The converter nests the state by these paths, and each name is its path joined with dots."""
     for name, path in paths.items() if isinstance(paths, dict) else ():
         if name in names and type(path) is tuple and all(type(part) is str for part in path) and ".".join(path) != name:
-            raise Damage(f"files {name} under another name, {'.'.join(path)[:200]}")
+            raise DamageError(f"files {name} under another name, {'.'.join(path)[:200]}")
 
 
 def _key(index: object) -> Key:
@@ -106,7 +106,7 @@ def _key(index: object) -> Key:
     return values.take(fields, "fqn", str), None if offset is None else values.point(offset, "chunk offset")
 
 
-def _place(info: object, checked: dict[str, str]) -> Place:
+def _place(info: object, checked: dict[str, str]) -> ChunkLocation:
     fields = _fields(info)
     path = values.take(fields, "relative_path", str)
     if path not in checked:
@@ -116,4 +116,4 @@ def _place(info: object, checked: dict[str, str]) -> Place:
     if names and (len(names) > 1 or not names[0].startswith("stream.zstd/1")):
         raise UsageError(f"{path} was written through {', '.join(names)[:200]}; rankproof can undo only stream.zstd/1")
     start, length = values.whole(fields.get("offset"), "offset"), values.whole(fields.get("length"), "length")
-    return Place(checked[path], start, length, bool(names))
+    return ChunkLocation(checked[path], start, length, bool(names))

@@ -7,14 +7,12 @@ from math import prod
 
 from rankproof.aggregate.cover import check_cover
 from rankproof.checkpoints.containers import values
-from rankproof.checkpoints.containers.safetensors import SHARDING_KEY, Stored, read_header
-from rankproof.checkpoints.description import Checkpoint, Shard, Tensor
-from rankproof.checkpoints.folder import Folder
-from rankproof.checkpoints.formats.numbering import absent
-from rankproof.checkpoints.results import Damage, finding
+from rankproof.checkpoints.containers.safetensors import SHARDING_KEY, StoredTensor, read_header
+from rankproof.checkpoints.description import Checkpoint, Format, Shard, Tensor
+from rankproof.checkpoints.folder import Folder, missing_numbers
+from rankproof.checkpoints.results import DamageError, finding
 from rankproof.text import some
 
-LOOKS_FOR = "shard-*.safetensors (DCP safetensors)"
 _NAME = re.compile(r"shard-([0-9]{1,9})-model-([0-9]{1,9})-of-([0-9]{1,9})\.safetensors")
 
 
@@ -27,10 +25,10 @@ def recognise(folder: Folder) -> bool:
 
 
 def read(checkpoint: Checkpoint) -> None:
-    checkpoint.format = "DCP safetensors"
+    checkpoint.format_name = "DCP safetensors"
     files = [name for name in checkpoint.folder.names() if name.endswith(".safetensors")]
     checkpoint.members |= set(files)
-    held: dict[str, list[tuple[Stored, Shard]]] = defaultdict(list)
+    held: dict[str, list[tuple[StoredTensor, Shard]]] = defaultdict(list)
     for file in filter(_NAME.fullmatch, files):
         with checkpoint.reading(file):
             header = read_header(checkpoint.folder, file)
@@ -57,12 +55,14 @@ def read(checkpoint: Checkpoint) -> None:
     ]
 
 
-def _join(name: str, parts: list[tuple[Stored, Shard]], complete: bool) -> Tensor:
+def _join(name: str, parts: list[tuple[StoredTensor, Shard]], complete: bool) -> Tensor:
     first = parts[0][0]
     for stored, shard in parts:
         if stored.dtype != first.dtype or len(stored.shape) != len(first.shape):
             mine, theirs = (f"{each.dtype.name} {list(each.shape)}" for each in (stored, first))
-            raise Damage(f"holds {mine} of {name}, but {first.record.file} holds {theirs}", "disagreement", shard.file)
+            raise DamageError(
+                f"holds {mine} of {name}, but {first.record.file} holds {theirs}", "disagreement", shard.file
+            )
     ends = [[at + size for at, size in zip(shard.offsets, shard.sizes, strict=True)] for _, shard in parts]
     shape = values.shape([max(axis) for axis in zip(*ends, strict=True)])
     shards = tuple(shard for _, shard in parts if shard.count)
@@ -100,17 +100,17 @@ def _check_numbers(checkpoint: Checkpoint, names: list[re.Match[str]]) -> None:
             checkpoint.findings.append(finding("leftover", summary, file=name[0]))
     # A rank that holds only replicas writes nothing, so a hole in the numbers proves nothing by itself.
     ranks = {int(name[1]) for name in names}
-    if holes := absent(ranks, range(1, max(ranks))):
+    if holes := missing_numbers(ranks, range(1, max(ranks))):
         checkpoint.notes.append(f"there is no file for {some([f'shard-{rank:05}' for rank in holes])}")
-    for part in absent({int(name[2]) for name in names}, range(1, int(count) + 1)):
+    for part in missing_numbers({int(name[2]) for name in names}, range(1, int(count) + 1)):
         file = f"shard-*-model-{part:05}-of-{count}.safetensors"
-        checkpoint.findings.append(Damage("is missing for every rank", "missing").found_in(file))
+        checkpoint.findings.append(DamageError("is missing for every rank", "missing").found_in(file))
 
 
 def _report_stranger(checkpoint: Checkpoint, file: str, names: set[str]) -> None:
     try:
         header = read_header(checkpoint.folder, file)
-    except Damage as damage:
+    except DamageError as damage:
         checkpoint.findings.append(damage.found_in(file, "DCP's loader opens every safetensors file in the folder"))
         return
     if shared := sorted(names & header.tensors.keys()):
@@ -119,3 +119,12 @@ def _report_stranger(checkpoint: Checkpoint, file: str, names: set[str]) -> None
         checkpoint.findings.append(finding("leftover", summary, file=file, tensor=shared[0]))
     else:
         checkpoint.notes.append(f"{file} holds other tensors than the shards, and was not audited")
+
+
+FORMAT = Format(
+    looks_for="shard-*.safetensors (DCP safetensors)",
+    recognise=recognise,
+    read=read,
+    is_part=lambda name: name.endswith(".safetensors"),
+    loads_every_part=True,
+)

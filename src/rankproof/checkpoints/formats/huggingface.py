@@ -2,21 +2,20 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 
 from rankproof.checkpoints.containers import values
-from rankproof.checkpoints.containers.pickles import Call
+from rankproof.checkpoints.containers.pickles import PickledCall
 from rankproof.checkpoints.containers.safetensors import read_header
 from rankproof.checkpoints.containers.torch_files import is_before_zips, open_saved
-from rankproof.checkpoints.description import Checkpoint, Tensor
-from rankproof.checkpoints.folder import Folder, check_name
-from rankproof.checkpoints.formats.numbering import absent
-from rankproof.checkpoints.results import BeyondLimit, Damage, finding
+from rankproof.checkpoints.description import Checkpoint, Format, Tensor
+from rankproof.checkpoints.folder import Folder, check_name, missing_numbers
+from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
 from rankproof.errors import UsageError
 from rankproof.text import some
 
-LOOKS_FOR = "*.safetensors, their index or pytorch_model.bin (Hugging Face)"
-_FORMAT = "Hugging Face"
+_NAME = "Hugging Face"
 _WEIGHTS = re.compile(r".*\.safetensors|(adapter_model|(diffusion_)?pytorch_model).*\.bin", re.IGNORECASE)
 _INDEX = re.compile(r"(.*\.(?:safetensors|bin))((?:\.\w+)?)\.index((?:\.\w+)?)\.json")
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})(\..*)")
@@ -47,8 +46,32 @@ def has_model(folder: Folder) -> bool:
     return any(name in _PREFERRED for name in _find_sets(folder))
 
 
+def is_default_name(name: str) -> bool:
+    """Whether from_pretrained looks for a file of this name without being told to."""
+    return name in (*_PREFERRED, *_PREFERRED_LAST)
+
+
+def is_numbered(name: str) -> bool:
+    """Whether the name is that of one shard of a series, such as `model-00001-of-00004.safetensors`."""
+    return bool(_NUMBERED.fullmatch(name))
+
+
+def indexed_files(folder: Folder) -> set[str]:
+    """Every index in the folder, and every file that a readable one names."""
+    files = set(filter(_INDEX.fullmatch, folder.names()))
+    for index in list(files):
+        with suppress(DamageError, BeyondLimit, UsageError):
+            files.update(_weight_map(values.read_json(folder, index)).values())
+    return files
+
+
+def _weight_map(index: dict[str, object]) -> dict[str, str]:
+    listed = values.take(index, "weight_map", dict)
+    return {name: check_name(values.expect(file, str, "weight_map")) for name, file in listed.items()}
+
+
 def read(checkpoint: Checkpoint) -> None:
-    checkpoint.format = _FORMAT
+    checkpoint.format_name = _NAME
     sets = _find_sets(checkpoint.folder)
     checkpoint.members |= {name for name in checkpoint.folder.names() if is_weights_file(name)}
     chosen = [name for name in (*_PREFERRED, *_PREFERRED_LAST) if name in sets][:1]
@@ -76,7 +99,7 @@ def read(checkpoint: Checkpoint) -> None:
 
 def read_file(checkpoint: Checkpoint, name: str) -> None:
     """One file or one index, whatever lies beside it."""
-    checkpoint.format = _FORMAT
+    checkpoint.format_name = _NAME
     checkpoint.members.add(name)
     if _INDEX.fullmatch(name):
         tensors, files = _read_indexed(checkpoint, name, ())
@@ -116,7 +139,7 @@ def _read_set(checkpoint: Checkpoint, weights: _Weights) -> set[str]:
         for file in weights.numbered:
             tensors += _read_tensors(checkpoint, file) or []
         index = f"{weights.name}.index.json"
-        lost = Damage("is missing, and without it no loader finds the numbered files", "missing").found_in(index)
+        lost = DamageError("is missing, and without it no loader finds the numbered files", "missing").found_in(index)
         alone = len(files) == 1 and re.search(r"-of-0*1\.", weights.numbered[0])
         (checkpoint.warnings if alone else checkpoint.findings).append(lost)
     checkpoint.tensors += tensors
@@ -127,7 +150,7 @@ def _read_set(checkpoint: Checkpoint, weights: _Weights) -> set[str]:
 
 def _describe(checkpoint: Checkpoint, files: set[str]) -> None:
     zips = bool(files) and all(file.endswith(".bin") for file in files)
-    checkpoint.format = f"{_FORMAT}, torch files" if zips else _FORMAT
+    checkpoint.format_name = f"{_NAME}, torch files" if zips else _NAME
     checkpoint.blind_spots += [*([] if zips else ["changed values (no checksum)"]), "a file from another step"]
 
 
@@ -162,7 +185,7 @@ def _read_torch_file(checkpoint: Checkpoint, file: str) -> list[Tensor]:
     saved = open_saved(checkpoint, file)
     tensors = []
     for name, value in values.named(saved.load(), "state dict").items():
-        if isinstance(value, Call) and value.name.startswith("_rebuild"):
+        if isinstance(value, PickledCall) and value.name.startswith("_rebuild"):
             if view := saved.view(value):
                 tensors.append(Tensor(name, view.dtype, view.shape, (view.at((0,) * len(view.shape)),)))
             else:
@@ -173,10 +196,9 @@ def _read_torch_file(checkpoint: Checkpoint, file: str) -> list[Tensor]:
 def _read_indexed(checkpoint: Checkpoint, index: str, on_disk: tuple[str, ...]) -> tuple[list[Tensor], set[str]]:
     with checkpoint.reading(index):
         content = values.read_json(checkpoint.folder, index)
-        listed = values.take(content, "weight_map", dict)
-        homes = {name: check_name(values.expect(file, str, "weight_map")) for name, file in listed.items()}
+        homes = _weight_map(content)
         if not homes:
-            raise Damage("lists no tensors", "gap")
+            raise DamageError("lists no tensors", "gap")
         before = len(checkpoint.findings)
         tensors = _match_index(checkpoint, index, homes)
         _check_series(checkpoint, set(homes.values()), on_disk)
@@ -231,11 +253,11 @@ def _check_series(checkpoint: Checkpoint, files: set[str], on_disk: tuple[str, .
     lacking = set()
     for (stem, count, ending), numbers in series.items():
         start = 0 if 0 in numbers else 1
-        for number in absent(numbers, range(start, start + int(count))):
+        for number in missing_numbers(numbers, range(start, start + int(count))):
             file = f"{stem}-{number:0{len(count)}}-of-{count}{ending}"
             lacking.add(file)
             if not checkpoint.folder.has(file):
-                damage = Damage(f"is missing from a series of {int(count):,} files", "missing")
+                damage = DamageError(f"is missing from a series of {int(count):,} files", "missing")
                 checkpoint.findings.append(damage.found_in(file))
             elif held := _read_tensors(checkpoint, file):
                 summary = f"{file} belongs to the series, but the index lists none of its tensors"
@@ -257,3 +279,11 @@ def _check_total(checkpoint: Checkpoint, index: str, total: object, is_exact: bo
     summary = f"{index} gives a total_size of {total!s:.30}, but the tensors have {stored:,} bytes"
     found = finding("metadata", summary, "a file may be from a save with other shapes or dtypes", file=index)
     (checkpoint.findings if is_exact else checkpoint.warnings).append(found)
+
+
+FORMAT = Format(
+    looks_for="*.safetensors, their index or pytorch_model.bin (Hugging Face)",
+    recognise=recognise,
+    read=read,
+    is_part=lambda name: "/" not in name and is_weights_file(name),
+)

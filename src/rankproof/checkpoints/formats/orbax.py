@@ -9,19 +9,19 @@ from typing import Any
 
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.containers import values
-from rankproof.checkpoints.containers.ocdbt import MANIFEST, Store, Value
-from rankproof.checkpoints.description import Checkpoint, Shape, Shard, Tensor
-from rankproof.checkpoints.folder import Folder, check_name
-from rankproof.checkpoints.formats.numbering import absent
-from rankproof.checkpoints.formats.zarr import Array, parse_array, read_chunk, unravel
-from rankproof.checkpoints.results import BeyondLimit, Damage, finding
+from rankproof.checkpoints.containers.ocdbt import MANIFEST, OcdbtStore, StoredValue
+from rankproof.checkpoints.description import Checkpoint, Format, Shape, Shard, Tensor
+from rankproof.checkpoints.folder import Folder, check_name, missing_numbers
+from rankproof.checkpoints.formats.zarr import ZarrArray, parse_array, read_chunk, unravel
+from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
 from rankproof.errors import UsageError
 from rankproof.text import some
 
-LOOKS_FOR = "_METADATA or _CHECKPOINT_METADATA (Orbax)"
-_TREE, _STEP, _SHARDING, _STRINGS, _WRITES = (
-    "_METADATA _CHECKPOINT_METADATA _sharding _strings.json array_metadatas".split()
-)
+_TREE = "_METADATA"
+_STEP = "_CHECKPOINT_METADATA"
+_SHARDING = "_sharding"
+_STRINGS = "_strings.json"
+_WRITES = "array_metadatas"
 _TREE_HANDLERS = ("PyTreeCheckpointHandler", "StandardCheckpointHandler", "PyTreeHandler")
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 
@@ -32,7 +32,7 @@ class _Tree:
     version: int = 2
     stores_all: bool = False
     """Chunks that equal the fill value were written too."""
-    keys: dict[str, dict[str, Value]] = field(default_factory=lambda: defaultdict(dict))
+    keys: dict[str, dict[str, StoredValue]] = field(default_factory=lambda: defaultdict(dict))
     """By array, then by the key within it."""
     chunks: dict[str, Shape] = field(default_factory=dict)
     cuts: dict[str, Shape] = field(default_factory=dict)
@@ -53,7 +53,7 @@ def _is_tree(folder: Folder, home: str) -> bool:
 
 def read(checkpoint: Checkpoint) -> None:
     folder = checkpoint.folder
-    checkpoint.format, checkpoint.anonymous = "Orbax", True
+    checkpoint.format_name, checkpoint.anonymous = "Orbax", True
     homes = [""] if _is_tree(folder, "") else [f"{name}/" for name in folder.names() if _is_tree(folder, name)]
     if ".orbax-checkpoint-tmp" in folder.path.resolve().name:
         checkpoint.findings.append(
@@ -64,7 +64,7 @@ def read(checkpoint: Checkpoint) -> None:
         with checkpoint.reading(_STEP):
             step = values.read_json(folder, _STEP)
             if step.get("commit_timestamp_nsecs", 0) is None:
-                raise Damage("has no time of commit: the save did not finish", "unfinished")
+                raise DamageError("has no time of commit: the save did not finish", "unfinished")
             handlers = step.get("item_handlers")
             items = handlers.items() if isinstance(handlers, dict) else [(".", handlers)]
             for item, handler in items if homes != [""] else ():
@@ -91,7 +91,7 @@ def _read_tree(checkpoint: Checkpoint, tree: _Tree, prefix: str) -> None:
     in_store = values.expect(fields.get("use_ocdbt", folder.has(home + MANIFEST)), bool, "use_ocdbt")
     tree.version = 3 if fields.get("use_zarr3") else 2
     tree.stores_all = bool(fields.get("store_array_data_equal_to_fill_value"))
-    checkpoint.format = f"Orbax, zarr {tree.version}" + (" in OCDBT" if in_store else "")
+    checkpoint.format_name = f"Orbax, zarr {tree.version}" + (" in OCDBT" if in_store else "")
     _read_writes(checkpoint, tree)
     _read_strings(checkpoint, home, [name for name, kind in leaves.items() if kind == "string"])
     if not in_store:
@@ -147,7 +147,7 @@ def _read_writes(checkpoint: Checkpoint, tree: _Tree) -> None:
         with checkpoint.reading(file):
             for key, text in values.read_json(folder, file).items():
                 sharding = values.parse_json(values.expect(text, str, "sharding"))
-                with suppress(Damage):  # Only evidence: a form that is not known here proves nothing.
+                with suppress(DamageError):  # Only evidence: a form that is not known here proves nothing.
                     tree.cuts[_decode_name(key)] = _cuts(sharding)
 
 
@@ -155,14 +155,14 @@ def _decode_name(key: str) -> str:
     try:
         return base64.urlsafe_b64decode(key).decode()
     except ValueError:
-        raise Damage("has a name that is not base64") from None
+        raise DamageError("has a name that is not base64") from None
 
 
 def _cuts(sharding: dict[str, Any]) -> Shape:
     names = [values.expect(name, str, "axis") for name in values.take(sharding, "axis_names", list)]
     sizes = values.shape(sharding.get("shape"))
     if len(sizes) != len(names):
-        raise Damage("has a mesh whose axes do not match its shape")
+        raise DamageError("has a mesh whose axes do not match its shape")
     mesh = dict(zip(names, sizes, strict=True))
     axes = [part if isinstance(part, list) else [part] for part in values.take(sharding, "partition_spec", list)]
     return tuple(prod(mesh.get(axis) or 1 for axis in part[:32] if isinstance(axis, str)) for part in axes)
@@ -171,7 +171,7 @@ def _cuts(sharding: dict[str, Any]) -> Shape:
 def _read_strings(checkpoint: Checkpoint, home: str, names: list[str]) -> None:
     with checkpoint.reading(home + _STRINGS):
         if names and (lost := sorted(set(names) - values.read_json(checkpoint.folder, home + _STRINGS).keys())):
-            raise Damage(f"lacks {some(lost)}", "missing")
+            raise DamageError(f"lacks {some(lost)}", "missing")
 
 
 def _list_folders(checkpoint: Checkpoint, tree: _Tree, names: list[str]) -> None:
@@ -180,7 +180,7 @@ def _list_folders(checkpoint: Checkpoint, tree: _Tree, names: list[str]) -> None
     for name in dict.fromkeys([*names, *others]):
         root = home + name or "."
         for file in folder.walk(root, limits.DIMENSIONS + 2):
-            tree.keys[name][file[len(root) + 1 :]] = Value(file, 0, -1)
+            tree.keys[name][file[len(root) + 1 :]] = StoredValue(file, 0, -1)
 
 
 def _list_store(checkpoint: Checkpoint, tree: _Tree) -> None:
@@ -188,8 +188,8 @@ def _list_store(checkpoint: Checkpoint, tree: _Tree) -> None:
     for name in folder.names(home):
         if name.startswith("ocdbt.process_"):
             with checkpoint.reading(f"{home}{name}/{MANIFEST}"):
-                Store(checkpoint, f"{home}{name}/").read_keys(history=True)
-    keys = Store(checkpoint, home).read_keys()
+                OcdbtStore(checkpoint, f"{home}{name}/").read_keys(history=True)
+    keys = OcdbtStore(checkpoint, home).read_keys()
     arrays = {key.removesuffix(tree.header).removesuffix("/") for key in keys if key.rpartition("/")[2] == tree.header}
     for key, value in keys.items():
         name = key
@@ -199,21 +199,21 @@ def _list_store(checkpoint: Checkpoint, tree: _Tree) -> None:
         tree.keys[name][key[len(name) :].removeprefix("/")] = value
 
 
-def _measure(folder: Folder, value: Value) -> Value:
+def _measure(folder: Folder, value: StoredValue) -> StoredValue:
     """A whole file with its length, or a part of one that is known to be there."""
     if value.held is not None:
         return value
     size = folder.size(value.file)
     if not size or size < value.start + value.length:
         needs = f", but {value.start + value.length:,} are needed" if value.length > 0 else ""
-        raise Damage(f"has {size:,} bytes{needs}", "truncated", value.file)
-    return Value(value.file, 0, size) if value.length < 0 else value
+        raise DamageError(f"has {size:,} bytes{needs}", "truncated", value.file)
+    return StoredValue(value.file, 0, size) if value.length < 0 else value
 
 
 def _read_array(checkpoint: Checkpoint, tree: _Tree, name: str, full_name: str, in_store: bool) -> Tensor:
     folder, keys = checkpoint.folder, dict(tree.keys[name])
     if (header := keys.pop(tree.header, None)) is None:
-        raise Damage(f"lacks {name}/{tree.header}" if in_store else "is missing", "missing")
+        raise DamageError(f"lacks {name}/{tree.header}" if in_store else "is missing", "missing")
     header = _measure(folder, header)
     limits.check_size("metadata", header.length, limits.JSON_BYTES)
     array = parse_array(values.parse_json(header.read(folder, 0, header.length)), tree.version)
@@ -236,27 +236,42 @@ def _read_array(checkpoint: Checkpoint, tree: _Tree, name: str, full_name: str, 
         summary = f"{len(strays):,} of the chunks of {full_name} lie outside its shape {list(array.shape)}"
         stray = finding("overrun" if in_store else "leftover", summary, file=strays[0], tensor=full_name)
         (checkpoint.findings if in_store else checkpoint.warnings).append(stray)
-    lost = absent(present, range(prod(array.grid)))
+    lost = missing_numbers(present, range(prod(array.grid)))
     for number in lost[: None if tree.stores_all else 1]:
         cell = unravel(number, array.grid)
         file = f"{tree.home}{name}/{array.key(cell)}"
         box = Shard(array.corner(cell), array.clip(array.corner(cell), array.chunk), file).box
         if tree.stores_all:
-            damage = Damage("is missing from the OCDBT store" if in_store else "is missing", "missing")
+            damage = DamageError("is missing from the OCDBT store" if in_store else "is missing", "missing")
             checkpoint.findings.append(damage.found_in(file, tensor=full_name, box=box))
         else:
-            damage = Damage("is absent: either it was all zeros, which this save leaves out, or it is lost", "missing")
+            damage = DamageError(
+                "is absent: either it was all zeros, which this save leaves out, or it is lost", "missing"
+            )
             checkpoint.warnings.append(damage.found_in(file, tensor=full_name, box=box))
     if not tree.stores_all and not array.fills_with_zero:
         checkpoint.unmergeable = f"{full_name} fills absent chunks with something other than zero"
     return Tensor(full_name, array.dtype, array.shape, tuple(shards), has_holes=bool(lost) or not tree.stores_all)
 
 
-def _check_against_writers(array: Array, chunk: Shape | None, cuts: Shape) -> None:
+def _check_against_writers(array: ZarrArray, chunk: Shape | None, cuts: Shape) -> None:
     if chunk is not None and len(chunk) == len(array.shape) and chunk not in (array.chunk, array.inner):
-        raise Damage(f"has chunks of {list(array.chunk)}, but they were written as {list(chunk)}")
+        raise DamageError(f"has chunks of {list(array.chunk)}, but they were written as {list(chunk)}")
     # JAX cuts evenly, and Orbax picks chunks that divide a shard.
     cuts = (*cuts, *[1] * len(array.shape))
     for size, part, cut in zip(array.shape, array.chunk, cuts, strict=False):
         if size and (part > size or (chunk is not None and size % (part * cut))):
-            raise Damage(f"has the shape {list(array.shape)}, which its shards of {list(array.chunk)} do not make up")
+            raise DamageError(
+                f"has the shape {list(array.shape)}, which its shards of {list(array.chunk)} do not make up"
+            )
+
+
+FORMAT = Format(
+    looks_for="_METADATA or _CHECKPOINT_METADATA (Orbax)",
+    recognise=recognise,
+    read=read,
+    # Arrays and stores are subfolders, under any name.
+    is_part=lambda name: "/" in name or name in (_TREE, _STEP, _SHARDING, _STRINGS, MANIFEST),
+    may_hold_export=True,
+    may_be_nested=True,
+)

@@ -7,11 +7,11 @@ from math import prod
 from typing import Any
 
 from rankproof.checkpoints.containers import values
-from rankproof.checkpoints.containers.ocdbt import Value
+from rankproof.checkpoints.containers.ocdbt import StoredValue
 from rankproof.checkpoints.description import Record, Shape, Shard, Wrapping, row_major
 from rankproof.checkpoints.dtypes import BY_NAME, DType
 from rankproof.checkpoints.folder import Folder
-from rankproof.checkpoints.results import Damage
+from rankproof.checkpoints.results import DamageError
 from rankproof.errors import UsageError
 
 _KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
@@ -20,7 +20,7 @@ _ABSENT = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
-class Array:
+class ZarrArray:
     dtype: DType
     shape: Shape
     chunk: Shape
@@ -60,57 +60,57 @@ def unravel(number: int, grid: Shape) -> Shape:
     return tuple(number // stride % size for stride, size in zip(row_major(grid), grid, strict=True))
 
 
-def parse_array(fields: dict[str, Any], version: int) -> Array:
+def parse_array(fields: dict[str, Any], version: int) -> ZarrArray:
     if fields.get("zarr_format") != version:
-        raise Damage(f"does not say that it is zarr {version}")
+        raise DamageError(f"does not say that it is zarr {version}")
     values.check_spelling(fields, ("dimension_separator", "fill_value"))
     array = _parse_three(fields) if version == 3 else _parse_two(fields)
     for sizes in (array.chunk, array.chunk if array.inner is None else array.inner):
         if len(sizes) != len(array.shape) or 0 in sizes:
-            raise Damage("has a chunk shape that does not fit the array")
+            raise DamageError("has a chunk shape that does not fit the array")
     if array.inner and any(outer % inner for outer, inner in zip(array.chunk, array.inner, strict=True)):
-        raise Damage("has inner chunks that do not divide the outer ones")
+        raise DamageError("has inner chunks that do not divide the outer ones")
     return array
 
 
-def _parse_two(fields: dict[str, Any]) -> Array:
+def _parse_two(fields: dict[str, Any]) -> ZarrArray:
     name = values.take(fields, "dtype", str)
     if match := re.fullmatch(r"[<|]([fiuc])([0-9]{1,2})", name):
         name = f"{_KINDS[match[1]]}{8 * int(match[2])}"
     if not fields.keys() >= {"compressor", "fill_value", "filters"}:
-        raise Damage("lacks a field that zarr requires")
+        raise DamageError("lacks a field that zarr requires")
     if fields.get("order") == "F" or name.startswith(">") or fields["filters"]:
         raise UsageError("an array is stored in Fortran order, big-endian or filtered, which rankproof cannot read")
     separator = fields.get("dimension_separator", ".")
     if fields.get("order") != "C" or separator not in (".", "/"):
-        raise Damage("has no valid order or dimension_separator")
+        raise DamageError("has no valid order or dimension_separator")
     codecs = [] if fields["compressor"] is None else [values.take(fields["compressor"], "id", str)]
     values.check_spelling(fields["compressor"] or (), ("level",))
     shape, chunk = values.shape(fields.get("shape")), values.shape(fields.get("chunks"), "chunk shape")
     dtype = _dtype("bool" if name == "|b1" else name)
-    return Array(dtype, shape, chunk, None, _is_zstd(codecs), "", separator, not fields["fill_value"])
+    return ZarrArray(dtype, shape, chunk, None, _is_zstd(codecs), "", separator, not fields["fill_value"])
 
 
-def _parse_three(fields: dict[str, Any]) -> Array:
+def _parse_three(fields: dict[str, Any]) -> ZarrArray:
     codecs, inner = values.take(fields, "codecs", list), None
     if _names(codecs) == ["sharding_indexed"]:
         sharding = values.take(codecs[0], "configuration", dict)
         if _names(values.take(sharding, "index_codecs", list)) != ["bytes", "crc32c"]:
-            raise Damage("has no valid index_codecs")
+            raise DamageError("has no valid index_codecs")
         if sharding.get("index_location") == "start":
             raise UsageError("an array has its chunk index at the start, which rankproof cannot read")
         codecs, inner = values.take(sharding, "codecs", list), values.shape(sharding.get("chunk_shape"), "chunk shape")
     zstd = _is_zstd([name for name in _names(codecs) if name != "bytes"])
     if _names(codecs)[:1] != ["bytes"] or _setting(codecs[0], "endian", "little") != "little":
-        raise Damage("does not store its values as little-endian bytes")
+        raise DamageError("does not store its values as little-endian bytes")
     encoding = values.take(fields, "chunk_key_encoding", dict)
     prefix = {"default": "c", "v2": ""}.get(values.take(encoding, "name", str))
     separator = _setting(encoding, "separator", "/" if prefix else ".")
     if prefix is None or separator not in (".", "/") or fields.get("node_type") != "array":
-        raise Damage("has no valid chunk_key_encoding or node_type")
+        raise DamageError("has no valid chunk_key_encoding or node_type")
     chunk = values.shape(_setting(fields.get("chunk_grid"), "chunk_shape", None), "chunk shape")
     dtype, shape = _dtype(values.take(fields, "data_type", str)), values.shape(fields.get("shape"))
-    return Array(dtype, shape, chunk, inner, zstd, prefix, separator, not fields.get("fill_value"))
+    return ZarrArray(dtype, shape, chunk, inner, zstd, prefix, separator, not fields.get("fill_value"))
 
 
 def _names(codecs: list[Any]) -> list[str]:
@@ -123,7 +123,7 @@ def _setting(part: object, key: str, default: object) -> Any:
 
 def _dtype(name: str) -> DType:
     if name not in BY_NAME:
-        raise Damage(f"names the unknown dtype {name[:50]!r}")
+        raise DamageError(f"names the unknown dtype {name[:50]!r}")
     return BY_NAME[name]
 
 
@@ -131,11 +131,11 @@ def _is_zstd(codecs: list[str]) -> bool:
     if other := next((codec for codec in codecs if codec in _OTHER_CODECS), None):
         raise UsageError(f"an array is stored with the codec {other}; rankproof reads Orbax's own, zstd or none")
     if codecs not in ([], ["zstd"]):
-        raise Damage(f"names the unknown codec {codecs[-1][:50]!r}")
+        raise DamageError(f"names the unknown codec {codecs[-1][:50]!r}")
     return bool(codecs)
 
 
-def read_chunk(folder: Folder, array: Array, cell: Shape, value: Value, label: str) -> list[Shard]:
+def read_chunk(folder: Folder, array: ZarrArray, cell: Shape, value: StoredValue, label: str) -> list[Shard]:
     """Inner chunks that are absent are left out."""
     corner = array.corner(cell)
     if array.inner is None:
@@ -143,28 +143,32 @@ def read_chunk(folder: Folder, array: Array, cell: Shape, value: Value, label: s
     grid = tuple(outer // inner for outer, inner in zip(array.chunk, array.inner, strict=True))
     end = value.length - 16 * prod(grid) - 4
     if end < 0:
-        raise Damage("is too short for the index that a chunk ends in", "truncated")
+        raise DamageError("is too short for the index that a chunk ends in", "truncated")
     index = value.read(folder, end, value.length - end)
     if _crc32c(index[:-4]) != int.from_bytes(index[-4:], "little"):
-        raise Damage(
+        raise DamageError(
             "has a chunk whose index fails its CRC: cut short, or changed", "corrupt" if any(index) else "zeroed"
         )
     shards = []
     for number, (start, length) in enumerate(struct.iter_unpack("<2Q", index[:-4])):
         if (start, length) != (_ABSENT, _ABSENT):
             if start + length > end:
-                raise Damage("has a chunk whose index points beyond its end", "truncated")
+                raise DamageError("has a chunk whose index points beyond its end", "truncated")
             steps = zip(corner, unravel(number, grid), array.inner, strict=True)
             place = tuple(at + step * size for at, step, size in steps)
             shards.append(_shard(array, place, array.inner, value, start, length, label))
     return shards
 
 
-def _shard(array: Array, corner: Shape, stored: Shape, value: Value, start: int, length: int, label: str) -> Shard:
+def _shard(
+    array: ZarrArray, corner: Shape, stored: Shape, value: StoredValue, start: int, length: int, label: str
+) -> Shard:
     """A chunk at the array's edge is stored at full size."""
     size, sizes = prod(stored) * array.dtype.size, array.clip(corner, stored)
     if not array.zstd and length != size:
-        raise Damage(f"has a chunk of {length:,} bytes, not {size:,}", "truncated" if length < size else "extra-bytes")
+        raise DamageError(
+            f"has a chunk of {length:,} bytes, not {size:,}", "truncated" if length < size else "extra-bytes"
+        )
     if value.held is not None:
         record = Record(value.file, 0, size, None, label, Wrapping(start, length, size, array.zstd, value.held))
     elif array.zstd:

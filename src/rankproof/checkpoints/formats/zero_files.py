@@ -7,18 +7,22 @@ from typing import Any
 import numpy as np
 
 from rankproof.checkpoints.containers import values
-from rankproof.checkpoints.containers.pickles import Call
-from rankproof.checkpoints.containers.torch_files import Saved, View, open_saved
+from rankproof.checkpoints.containers.pickles import PickledCall
+from rankproof.checkpoints.containers.torch_files import StorageView, TorchFile, open_saved
 from rankproof.checkpoints.description import Checkpoint, Shape
 from rankproof.checkpoints.dtypes import WIDENS, to_float32
-from rankproof.checkpoints.results import Damage
+from rankproof.checkpoints.results import DamageError
 
-STATES = re.compile(r"(bf16_|)(?:zero_pp_rank_([0-9]{1,9})_)?mp_rank_([0-9]{1,9})_(model|optim)_states\.pt")
+STATES = re.compile(
+    r"(?P<prefix>bf16_|)(?:zero_pp_rank_(?P<rank>[0-9]{1,9})_)?"
+    r"mp_rank_(?P<slice>[0-9]{1,9})_(?P<kind>model|optim)_states\.pt"
+)
+"""The name of a model or optimizer file. `rank` is data-parallel, and `slice` is the model-parallel rank."""
 
 
 @dataclass(frozen=True)
 class ModelStates:
-    saved: Saved
+    saved: TorchFile
     module: dict[str, Any]
     groups: tuple[dict[str, Shape], ...] | None
     """None without ZeRO."""
@@ -39,7 +43,7 @@ class OptimizerStates:
     stage: int
     ranks: tuple[int, ...]
     """For each group, or one for all."""
-    partitions: tuple[View, ...]
+    partitions: tuple[StorageView, ...]
     paddings: tuple[Shape, ...]
     fragments: tuple[dict[str, tuple[int, int]], ...] | None
     """For each group, the start and length of each parameter's part in this rank's partition."""
@@ -75,11 +79,11 @@ def read_optimizer_states(checkpoint: Checkpoint, file: str) -> OptimizerStates:
     saved = _open(checkpoint, file)
     state = values.take(saved.load(), "optimizer_state_dict", dict)
     stage = state.get("zero_stage", 1)  # The bf16 optimizer names none, and cuts as stage 1 does.
-    stage = values.whole(stage.args[0] if isinstance(stage, Call) and stage.args else stage, "zero_stage", 3)
+    stage = values.whole(stage.args[0] if isinstance(stage, PickledCall) and stage.args else stage, "zero_stage", 3)
     counts = state.get("partition_count")
     ranks = tuple(values.whole(n, "partition_count") for n in (counts if type(counts) is list else [counts]))
     if not ranks or 0 in ranks:
-        raise Damage("has no valid partition_count")
+        raise DamageError("has no valid partition_count")
     key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
     partitions = tuple(map(saved.plain_view, values.sequence(state.get(key), key)))
     paddings = tuple(
@@ -92,11 +96,11 @@ def read_optimizer_states(checkpoint: Checkpoint, file: str) -> OptimizerStates:
     return OptimizerStates(file, stage, ranks, partitions, paddings, fragments, _steps(checkpoint, saved, inner))
 
 
-def _open(checkpoint: Checkpoint, file: str) -> Saved:
+def _open(checkpoint: Checkpoint, file: str) -> TorchFile:
     saved = open_saved(checkpoint, file)
     written, named = STATES.match(f"{saved.written_as}.pt"), STATES.fullmatch(file.rpartition("/")[2])
-    if written and named and written.groups()[1:] != named.groups()[1:]:
-        raise Damage(f"was written as {written[0]}, and has been copied or renamed", "misplaced")
+    if written and named and written.group("rank", "slice", "kind") != named.group("rank", "slice", "kind"):
+        raise DamageError(f"was written as {written[0]}, and has been copied or renamed", "misplaced")
     return saved
 
 
@@ -111,12 +115,12 @@ def _shapes(group: object) -> dict[str, Shape]:
 def _fragments(group: object) -> dict[str, tuple[int, int]]:
     fragments = {}
     for name, address in values.named(group, "param_slice_mappings").items():
-        fields = values.expect(values.expect(address, Call, "fragment").state, dict, "fragment")
+        fields = values.expect(values.expect(address, PickledCall, "fragment").state, dict, "fragment")
         fragments[name] = (values.whole(fields.get("start"), "start"), values.whole(fields.get("numel"), "numel"))
     return fragments
 
 
-def _steps(checkpoint: Checkpoint, saved: Saved, optimizer: object) -> tuple[float, ...]:
+def _steps(checkpoint: Checkpoint, saved: TorchFile, optimizer: object) -> tuple[float, ...]:
     """Torch's optimizers count in each parameter's state, and fused ones in each group."""
     if not isinstance(optimizer, dict):
         return ()
@@ -126,12 +130,12 @@ def _steps(checkpoint: Checkpoint, saved: Saved, optimizer: object) -> tuple[flo
     for step in (holder.get("step") for holder in holders if isinstance(holder, dict)):
         if (count := _count(step)) is not None:
             steps.append(count)
-        elif isinstance(step, Call) and (view := saved.view(step)) and view.count == 1:
+        elif isinstance(step, PickledCall) and (view := saved.view(step)) and view.count == 1:
             steps += sample(checkpoint, view, 0, 1)
     return tuple(steps)
 
 
-def sample(checkpoint: Checkpoint, view: View, first: int, count: int) -> list[float]:
+def sample(checkpoint: Checkpoint, view: StorageView, first: int, count: int) -> list[float]:
     """A few values of a floating tensor, or none."""
     if view.dtype.name not in ("float32", *WIDENS) or view.strides is not None or first + count > view.count:
         return []

@@ -4,9 +4,12 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rankproof.checkpoints.containers import zstd
-from rankproof.checkpoints.description import Record, Wrapping
-from rankproof.checkpoints.results import Damage
+from rankproof.checkpoints.description import Record, Shape, Shard, Wrapping, row_major
+from rankproof.checkpoints.results import DamageError
 from rankproof.units import MIB
 
 BLOCK = MIB
@@ -46,7 +49,7 @@ class BlockReader:
             rest = memoryview(part)[max(record.start - at, 0) : max(record.start + record.length - at, 0)]
             at += len(part)
             if at > wrapping.unwrapped_length:
-                raise Damage(f"unpacks to more than the {wrapping.unwrapped_length:,} bytes needed", "corrupt")
+                raise DamageError(f"unpacks to more than the {wrapping.unwrapped_length:,} bytes needed", "corrupt")
             while rest:
                 taken = min(len(rest), len(buffer) - filled)
                 buffer[filled : filled + taken] = rest[:taken]
@@ -54,7 +57,7 @@ class BlockReader:
                 if not filled:
                     yield buffer
         if at < wrapping.unwrapped_length:
-            raise Damage(f"unpacks to {at:,} bytes, but {wrapping.unwrapped_length:,} are needed", "truncated")
+            raise DamageError(f"unpacks to {at:,} bytes, but {wrapping.unwrapped_length:,} are needed", "truncated")
         if filled:
             yield buffer[:filled]
 
@@ -69,7 +72,7 @@ class BlockReader:
         filled = 0
         while filled < len(block):
             if not (count := os.preadv(self._descriptor, [block[filled:]], start + filled)):
-                raise Damage(f"ends before byte {start + len(block):,}, which is needed", "truncated")
+                raise DamageError(f"ends before byte {start + len(block):,}, which is needed", "truncated")
             filled += count
         if self._hash is not None and start + filled > self._hashed:
             self._hash.update(block[self._hashed - start :])
@@ -81,3 +84,36 @@ class BlockReader:
             buffer = memoryview(bytearray(min(BLOCK, stop - self._hashed)))
             while self._hashed < stop:
                 self._fill(buffer[: stop - self._hashed], self._hashed)
+
+
+def reach(shard: Shard) -> int:
+    """The element of the record after the shard's last."""
+    if shard.strides is None:
+        return shard.first + shard.count
+    return shard.first + 1 + sum((size - 1) * stride for size, stride in zip(shard.sizes, shard.strides, strict=True))
+
+
+def pieces(shard: Shard, block: NDArray[np.void], low: int) -> Iterator[tuple[Shape, NDArray[np.void]]]:
+    """Boxes, as their place in the tensor and their values. `block` holds the record's elements from `low` on."""
+    strides = shard.strides or row_major(shard.sizes)
+    steps = tuple(stride * block.itemsize for stride in strides)
+    high = low + len(block)
+    pending = [(shard.offsets, shard.sizes, shard.first)]
+    while pending:
+        corner, sizes, first = pending.pop()
+        span = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        if first >= high or first + span < low:
+            continue
+        if low <= first and first + span < high:
+            yield corner, np.ndarray(sizes, block.dtype, block.data, (first - low) * block.itemsize, steps)
+            continue
+        # Cut along the widest stride: the slices wholly inside make one box, and those at the edges are cut further.
+        axis = max((axis for axis, size in enumerate(sizes) if size > 1), key=strides.__getitem__)
+        stride, count = strides[axis], sizes[axis]
+        inner = span - (count - 1) * stride
+        touched = range(max(0, -((first + inner - low) // stride)), min(count, (high - 1 - first) // stride + 1))
+        inside = range(max(0, -((first - low) // stride)), min(count, (high - 1 - first - inner) // stride + 1))
+        edges = [*range(touched.start, inside.start), *range(inside.stop, touched.stop)] if inside else touched
+        for start, length in [(edge, 1) for edge in edges] + ([(inside.start, len(inside))] if inside else []):
+            moved = (*corner[:axis], corner[axis] + start, *corner[axis + 1 :])
+            pending.append((moved, (*sizes[:axis], length, *sizes[axis + 1 :]), first + start * stride))

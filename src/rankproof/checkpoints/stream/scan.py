@@ -12,10 +12,9 @@ from zlib_ng.zlib_ng import crc32
 
 from rankproof.checkpoints.description import Checkpoint, Record, Shard, Tensor
 from rankproof.checkpoints.dtypes import count_non_finite
-from rankproof.checkpoints.results import Damage
-from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader
+from rankproof.checkpoints.results import DamageError
+from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader, pieces, reach
 from rankproof.checkpoints.stream.output import MergedFile
-from rankproof.checkpoints.stream.pieces import pieces, reach
 from rankproof.units import KIB, MIB, rough_size
 
 _MOST_THREADS = 8
@@ -31,7 +30,7 @@ class Scan:
     crcs: dict[Record, int] = field(default_factory=dict)
     openings: dict[Record, bytes] = field(default_factory=dict)
     """The first bytes of each."""
-    unreadable: dict[Record, Damage] = field(default_factory=dict)
+    unreadable: dict[Record, DamageError] = field(default_factory=dict)
     non_finite: dict[tuple[Tensor, Shard], int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
 
@@ -112,7 +111,7 @@ class _Work:
                 for record in records:
                     try:
                         self._read(reader, record, buffer)
-                    except Damage as damage:
+                    except DamageError as damage:
                         self.result.unreadable[record] = damage
                 if file in self.digested:
                     with self.checkpoint.reading(file):
