@@ -14,7 +14,7 @@ from rankproof.contracts.calling.outcome import observe
 from rankproof.contracts.catalogue import CONTRACTS
 from rankproof.contracts.check import generated_cases, name_mistake, named_cases
 from rankproof.contracts.record import make_record
-from rankproof.contracts.trial import Trial, judge
+from rankproof.contracts.trial import JudgedCase, judge
 
 HERE = Path(__file__).parent
 FACTS = json.loads((HERE / "cases.json").read_text())
@@ -72,7 +72,7 @@ def test_every_known_mistake_fails_and_is_told_from_the_others(name, seed):
     for mistake in contract.mistakes:
         for version in mistake.versions if seed else mistake.versions[:1]:
             outcomes = ((case, observe(version, case.args)) for case in cases)
-            trials = [Trial(case, outcome, judge(contract, case, outcome)) for case, outcome in outcomes]
+            trials = [JudgedCase(case, outcome, judge(contract, case, outcome)) for case, outcome in outcomes]
             named = name_mistake(contract, trials, len(trials))
             assert named and named.name == mistake.name, (mistake.name, mistake.versions.index(version))
 

@@ -1,4 +1,4 @@
-"""The aggregation contracts, done right. Needs numpy only."""
+"""Reference implementations of the three aggregation contracts. They are exact, and need only numpy."""
 
 from rankproof.aggregate.cover import Box, Cover, Overlap, Overrun, check_cover
 from rankproof.aggregate.mean import replica_mean

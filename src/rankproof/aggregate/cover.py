@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rankproof.aggregate.cover_search import Cells, search
+from rankproof.aggregate.values import as_whole
 from rankproof.errors import UsageError
 
 __all__ = ["Box", "Cover", "Overlap", "Overrun", "check_cover"]
@@ -19,6 +20,8 @@ _Point = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Box:
+    """A block of an N-dimensional array, given by its first index and its length along each axis."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -28,7 +31,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Overlap:
-    """`box` is all that the boxes numbered `first` and `second` share inside the shape; `first < second`."""
+    """Two boxes that meet. `box` is all that those numbered `first` and `second` share; `first < second`."""
 
     box: Box
     first: int
@@ -37,7 +40,7 @@ class Overlap:
 
 @dataclass(frozen=True)
 class Overrun:
-    """The box numbered `index`, as it was given, which leaves the shape or has a negative size."""
+    """A box that leaves the shape or has a negative size, with its number, as it was given."""
 
     index: int
     box: Box
@@ -45,7 +48,7 @@ class Overrun:
 
 @dataclass(frozen=True)
 class Cover:
-    """The gaps are disjoint, and the overlaps are one for each pair of boxes that meet."""
+    """What `check_cover` found. The gaps are disjoint, and there is one overlap for each pair of boxes that meet."""
 
     gaps: tuple[Box, ...] = ()
     overlaps: tuple[Overlap, ...] = ()
@@ -60,6 +63,7 @@ class Cover:
 
 _EXACT = Cover()
 _FEW = 256
+"""Up to this many boxes are checked faster in plain Python than with numpy."""
 
 
 def check_cover(shape: Sequence[int], offsets: ArrayLike, sizes: ArrayLike, *, limit: int = 20) -> Cover:
@@ -71,6 +75,7 @@ def check_cover(shape: Sequence[int], offsets: ArrayLike, sizes: ArrayLike, *, l
     (extent,) = _points("shape", [shape], None)
     if extent and min(extent) < 0:
         raise UsageError(f"shape must not be negative: {extent}")
+    limit = as_whole(limit, "limit")
     if limit < 0:
         raise UsageError(f"limit must not be negative: {limit}")
     starts, lengths = _table(offsets, len(extent)), _table(sizes, len(extent))
@@ -80,7 +85,7 @@ def check_cover(shape: Sequence[int], offsets: ArrayLike, sizes: ArrayLike, *, l
         raise UsageError(f"there are {len(starts)} offsets but {len(lengths)} sizes: each box needs one of each")
     if isinstance(starts, list) and is_grid(extent, starts, lengths):
         return _EXACT
-    return _examine(extent, starts, lengths, limit)
+    return _find_faults(extent, starts, lengths, limit)
 
 
 def _table(rows: Any, ndim: int) -> Any:
@@ -94,6 +99,7 @@ def _table(rows: Any, ndim: int) -> Any:
 
 
 def _points(name: str, rows: Any, ndim: int | None) -> list[_Point]:
+    """Each row as a tuple of integers, of length `ndim` if that is given."""
     try:
         points = [tuple(map(index, row)) for row in (rows.tolist() if isinstance(rows, np.ndarray) else rows)]
     except TypeError as error:
@@ -105,7 +111,10 @@ def _points(name: str, rows: Any, ndim: int | None) -> list[_Point]:
 
 
 def is_grid(extent: _Point, starts: Sequence[_Point], lengths: Sequence[_Point]) -> bool:
-    """The usual case, without numpy's overhead: each axis is cut into pieces, and each combination appears once."""
+    """Whether the boxes form a regular grid: each axis is cut into pieces, and each combination appears once.
+
+    That is the usual exact cover, and is recognised here without numpy's overhead.
+    """
     boxes = list(zip(starts, lengths, strict=True))
     if any(0 in length for length in lengths):
         empty = [(start, length) for start, length in boxes if 0 in length]
@@ -132,7 +141,8 @@ def _within(at: int, end: int) -> bool:
     return 0 <= at <= end
 
 
-def _examine(extent: _Point, starts: Any, lengths: Any, limit: int) -> Cover:
+def _find_faults(extent: _Point, starts: Any, lengths: Any, limit: int) -> Cover:
+    """The general case: find overruns directly, and gaps and overlaps by a search over the boxes' edges."""
     end, low, length = _arrays(extent, starts, lengths)
     high = low + length
     empty = (length == 0).any(axis=1, keepdims=True)
@@ -162,7 +172,10 @@ def _examine(extent: _Point, starts: Any, lengths: Any, limit: int) -> Cover:
 
 
 def _arrays(extent: _Point, starts: Any, lengths: Any) -> list[Any]:
-    """As int64 where no sum of two can overflow, else as Python integers. A scalar becomes one element."""
+    """The shape, offsets and sizes as arrays, with a scalar taken as one element.
+
+    They are int64 where no sum of two can overflow, and hold Python integers otherwise.
+    """
     parts = [[extent], starts, lengths] if extent else [[(1,)], [(0,)] * len(starts), [(1,)] * len(starts)]
     ndim = len(extent) or 1
     try:

@@ -13,9 +13,16 @@ import numpy as np
 
 _SMALL_GRID = 1 << 15
 _CELLS_PER_BOX = 16
+"""A region is counted cell by cell once it has at most `_SMALL_GRID` cells, and this many more for each box."""
 _CORNERS_PER_BOX = 16
+"""The test for cancelling corners gives up beyond this, since their number can double with each axis."""
+_WORK_EXPONENT = 1.2
+"""Above 1, so that of two cuts that split equally many boxes, the more even one is chosen."""
+_LOPSIDED = 0.95
+"""A cut that leaves more than this share of the boxes on one side makes too little progress."""
 
 Hole = tuple[list[int], list[int]]
+"""The low and high corners of a gap."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Cells:
     end: Any
 
     def meeting(self, low: Any, high: Any) -> Any:
+        """A mask of the boxes that share a cell with the box from `low` to `high`."""
         return ((self.low < high[:, None]) & (self.high > low[:, None])).all(axis=0)
 
 
@@ -54,7 +62,7 @@ class _Grid:
 
 
 def search(cells: Cells, enough: int) -> tuple[list[Hole], list[tuple[int, int]]]:
-    """Disjoint gaps, and pairs of boxes that meet: all of each, or at least `enough`."""
+    """Find disjoint gaps, and pairs of boxes that meet: all of each, or at least `enough`."""
     holes: list[Hole] = []
     pairs: set[tuple[int, int]] = set()
     seen: set[int] = set()
@@ -77,7 +85,7 @@ def search(cells: Cells, enough: int) -> tuple[list[Hole], list[tuple[int, int]]
 
 
 def _find_pairs(cells: Cells, boxes: list[int], seen: set[int], pairs: set[tuple[int, int]], enough: int) -> None:
-    """Follows each box to all that it meets, so no pair can hide under a box that is done."""
+    """Add the pairs that these boxes are in, following each to all that it meets so that none stays hidden."""
     for box in boxes:
         if len(pairs) >= enough:
             return
@@ -89,7 +97,10 @@ def _find_pairs(cells: Cells, boxes: list[int], seen: set[int], pairs: set[tuple
 
 
 def _find_holes(cells: Cells, grid: _Grid, bare: Any, holes: list[Hole], enough: int) -> None:
-    """Holes grow beyond the region, so that one missing box is one gap wherever space was halved."""
+    """Add the gaps that a grid's bare cells lie in.
+
+    Holes grow beyond the region, so that one missing box is one gap wherever space was halved.
+    """
     while len(holes) < enough and bare.any():
         low, high = grid.first(bare)
         grid.clear(bare, low, high)
@@ -108,6 +119,7 @@ def _free_point(low: Any, high: Any, holes: list[Hole]) -> Any:
 
 
 def _subtract(box: Hole, hole: Hole) -> Iterator[Hole]:
+    """The parts of a box that lie outside a hole, as disjoint boxes."""
     low, high = list(box[0]), list(box[1])
     if any(b <= c or d <= a for a, b, c, d in zip(low, high, *hole, strict=True)):
         yield box
@@ -151,7 +163,10 @@ def _faulty_grids(cells: Cells, skip: Callable[[Cells], bool]) -> Iterator[_Grid
 
 
 def _count(region: Cells) -> Any:
-    """Each box adds +1 or -1 at its corners, and running sums fill it in. Axes of one cell are left out."""
+    """How many boxes cover each cell of a region. Axes of one cell are left out.
+
+    Each box adds +1 or -1 at its corners, and running sums fill it in.
+    """
     cut = region.end > 1
     shape = region.end[cut].tolist()
     boxes = np.arange(region.low.shape[1])
@@ -234,11 +249,11 @@ def _best_cut(region: Cells) -> tuple[int, int]:
         if end > 1:
             before = np.bincount(region.low[axis], minlength=end).cumsum()[:-1]
             after = region.low.shape[1] - np.bincount(region.high[axis], minlength=end + 1).cumsum()[1:-1]
-            work = before**1.2 + after**1.2
+            work = before**_WORK_EXPONENT + after**_WORK_EXPONENT
             at = int(work.argmin())
             choices.append((work[at], max(before[at], after[at]), axis, at + 1))
     _, larger_side, axis, at = min(choices)
-    if larger_side > 0.95 * region.low.shape[1]:
+    if larger_side > _LOPSIDED * region.low.shape[1]:
         # Among nested boxes the best cut peels off one at a time. Halving the space bounds the depth.
         axis = int(region.end.argmax())
         at = int(region.end[axis]) // 2
@@ -251,10 +266,10 @@ def _part(region: Cells, edges: list[Any], axis: int, start: int, stop: int) -> 
     low, high = region.low[:, inside], region.high[:, inside]
     low[axis], high[axis] = np.maximum(low[axis], start), np.minimum(high[axis], stop)
     kept = []
-    for each, edge in enumerate(edges):
+    for dim, edge in enumerate(edges):
         used = np.zeros(len(edge), bool)
-        used[low[each]] = used[high[each]] = used[[start, stop] if each == axis else [0, -1]] = True
+        used[low[dim]] = used[high[dim]] = used[[start, stop] if dim == axis else [0, -1]] = True
         places = used.cumsum() - 1
-        low[each], high[each] = places[low[each]], places[high[each]]
+        low[dim], high[dim] = places[low[dim]], places[high[dim]]
         kept.append(edge[used])
     return Cells(low, high, np.array([len(edge) - 1 for edge in kept])), kept

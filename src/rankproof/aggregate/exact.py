@@ -11,6 +11,7 @@ Weight = int | float | Fraction
 
 
 def sum_numbers(numbers: Sequence[Any]) -> Number:
+    """The exact sum: an integer or a fraction if every term is one, and otherwise the nearest float or complex."""
     kinds = set(map(type, numbers))
     if complex in kinds:
         return complex(*(sum_numbers([*part, 0.0]) for part in _parts(numbers)))
@@ -27,7 +28,7 @@ def sum_numbers(numbers: Sequence[Any]) -> Number:
 
 
 def mean_numbers(numbers: Sequence[Any], weights: Sequence[Weight] | None) -> Number:
-    """There is at least one number, and the weights are above zero."""
+    """The exact weighted mean, rounded once. There must be a number, and the weights must be above zero."""
     kinds = set(map(type, numbers))
     if complex in kinds:
         return complex(*(mean_numbers([*part], weights) for part in _parts(numbers)))
@@ -53,6 +54,7 @@ def _not_finite(numbers: Sequence[Any]) -> float | None:
 
 
 def _total(numbers: Sequence[Any]) -> Fraction:
+    """The sum of finite real numbers, with no rounding at all."""
     total = Fraction(sum(number for number in numbers if type(number) is not float))
     floats = [number for number in numbers if type(number) is float]
     try:
@@ -66,6 +68,7 @@ def _total(numbers: Sequence[Any]) -> Fraction:
 
 
 def _rounded(exact: Fraction) -> float:
+    """The nearest float, or an infinity beyond their range. Adding 0.0 turns -0.0 into 0.0."""
     try:
         return float(exact) + 0.0
     except OverflowError:

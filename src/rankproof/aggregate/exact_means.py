@@ -16,6 +16,8 @@ from rankproof.aggregate.values import EXACT_IN_FLOAT, largest, objects
 # Within these bounds no product or remainder below can overflow or lose bits to underflow.
 _VALUE_RANGE = 2.0**400
 _WEIGHT_RANGE = 2.0**60
+_STEP_ERROR = 2.0**-48
+"""A generous bound on the relative error of the correction, which has been rounded only a few times."""
 
 
 def mean_columns(table: Any, weights: Sequence[Weight] | None) -> Any:
@@ -45,6 +47,7 @@ def _as_floats(exact: Fraction) -> Any:
 
 
 def _mean_floats(table: Any, weights: Sequence[Weight] | None, divisor: Any) -> Any:
+    """Each column's correctly rounded mean. `divisor` is the total weight, as `_as_floats` gives it."""
     finite, size = np.isfinite(table), np.abs(table)
     usable = (size < _VALUE_RANGE) & (size > 1 / _VALUE_RANGE)
     terms = np.where(usable, table, 0)
@@ -54,7 +57,7 @@ def _mean_floats(table: Any, weights: Sequence[Weight] | None, divisor: Any) -> 
     terms = np.vstack([terms, _products(-guess, divisor)])
     step = sum_columns(terms) / divisor[0]
     means = guess + step
-    unsure = guess + step * (1 - 2.0**-48) != guess + step * (1 + 2.0**-48)
+    unsure = guess + step * (1 - _STEP_ERROR) != guess + step * (1 + _STEP_ERROR)
     # Most of those are exact ties, which the addition has rounded rightly.
     unsure[unsure] = sum_columns(np.vstack([terms[:, unsure], _products(-step[unsure], divisor)])) != 0
     unsure |= (~usable & (size != 0)).any(axis=0)
@@ -66,13 +69,14 @@ def _mean_floats(table: Any, weights: Sequence[Weight] | None, divisor: Any) -> 
 
 
 def _products(a: Any, b: Any) -> Any:
-    """Dekker's: rows of rounded products, then rows of exactly what the rounding lost."""
+    """Dekker's exact product: rows of rounded products, then rows of exactly what the rounding lost."""
     rounded = a * b
     (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
     return np.vstack([rounded, ((a_high * b_high - rounded) + a_high * b_low + a_low * b_high) + a_low * b_low])
 
 
 def _halves(numbers: Any) -> tuple[Any, Any]:
+    """Veltkamp's split of each float into two of 26 bits, whose products are exact."""
     scaled = numbers * (2.0**27 + 1)
     high = scaled - (scaled - numbers)
     return high, numbers - high

@@ -23,13 +23,17 @@ _EXPONENT = np.int64(0x7FF << 52)
 
 @dataclass(frozen=True)
 class _Columns:
-    """Each column of a table is a group."""
+    """Groups of terms that are the columns of a table.
+
+    `add` sums each group, `spread` repeats one value per group for its terms, `keep` selects groups, and `split` lists
+    them.
+    """
 
     def add(self, terms: Any) -> Any:
         return terms.sum(axis=0)
 
-    def spread(self, each: Any) -> Any:
-        return each
+    def spread(self, per_group: Any) -> Any:
+        return per_group
 
     def keep(self, terms: Any, wanted: Any) -> tuple[Any, "_Columns"]:
         return terms.compress(wanted, axis=1), self
@@ -39,8 +43,8 @@ class _Columns:
         return groups
 
 
-class _Runs:
-    """Groups that follow each other in a flat array. None is empty."""
+class _Segments:
+    """Groups of terms that follow each other in a flat array, with the methods of `_Columns`. None is empty."""
 
     def __init__(self, lengths: Any) -> None:
         self._lengths = lengths
@@ -49,11 +53,11 @@ class _Runs:
     def add(self, terms: Any) -> Any:
         return np.add.reduceat(terms, self._starts)
 
-    def spread(self, each: Any) -> Any:
-        return each.repeat(self._lengths)
+    def spread(self, per_group: Any) -> Any:
+        return per_group.repeat(self._lengths)
 
-    def keep(self, terms: Any, wanted: Any) -> tuple[Any, "_Runs"]:
-        return terms.compress(self.spread(wanted)), _Runs(self._lengths.compress(wanted))
+    def keep(self, terms: Any, wanted: Any) -> tuple[Any, "_Segments"]:
+        return terms.compress(self.spread(wanted)), _Segments(self._lengths.compress(wanted))
 
     def split(self, terms: Any) -> list[list[Any]]:
         flat = terms.tolist()
@@ -67,16 +71,17 @@ def sum_columns(table: Any) -> Any:
 
 
 def by_blocks(work: Callable[[Any], Any], table: Any) -> Any:
+    """Apply `work` to a few columns at a time, and join the results."""
     step = max(_BLOCK // len(table), 16)
     return np.concatenate([work(table[:, at : at + step]) for at in range(0, table.shape[1] or 1, step)])
 
 
-def sum_runs(terms: Any, starts: Any) -> Any:
-    """The sum of each run of a flat array from `as_numeric`. There is at least one run."""
+def sum_segments(terms: Any, starts: Any) -> Any:
+    """The sum of each segment of a flat array from `as_numeric`. There is at least one segment."""
     bounds = np.append(starts, len(terms))
     cuts = np.unique(np.append(bounds.searchsorted(np.arange(0, len(terms), _BLOCK)), len(starts))).tolist()
     blocks = (bounds[first : last + 1] for first, last in pairwise(cuts))
-    return np.concatenate([_sum(terms[block[0] : block[-1]], _Runs(np.diff(block))) for block in blocks])
+    return np.concatenate([_sum(terms[block[0] : block[-1]], _Segments(np.diff(block))) for block in blocks])
 
 
 def join_complex(real: Any, imaginary: Any) -> Any:
@@ -84,7 +89,7 @@ def join_complex(real: Any, imaginary: Any) -> Any:
     return np.stack([real, imaginary], axis=-1).view(np.complex128)[..., 0]
 
 
-def _sum(terms: Any, groups: _Columns | _Runs) -> Any:
+def _sum(terms: Any, groups: _Columns | _Segments) -> Any:
     if terms.dtype == object:
         return objects(map(sum_numbers, groups.split(terms)))
     if terms.dtype.kind == "c":
@@ -98,7 +103,8 @@ def _sum(terms: Any, groups: _Columns | _Runs) -> Any:
     return sums.astype(np.int64) if -(2**63) <= sums.min() <= sums.max() < 2**63 else sums
 
 
-def _sum_floats(terms: Any, groups: _Columns | _Runs) -> Any:
+def _sum_floats(terms: Any, groups: _Columns | _Segments) -> Any:
+    """Each group's correctly rounded sum, by rounds of extraction over the groups that are still open."""
     left = groups.add(np.abs(terms))
     sums, unsure = np.zeros(len(left)), ~(left < _NEAR_OVERFLOW)
     # For each open group, the true sum is within `lost` of high + low + the sum of `rest`.
@@ -108,7 +114,7 @@ def _sum_floats(terms: Any, groups: _Columns | _Runs) -> Any:
     while going.any():
         if not going.all():
             rest, open_groups = open_groups.keep(rest, going)
-            places, left, high, low, lost = (each.compress(going) for each in (places, left, high, low, lost))
+            places, left, high, low, lost = (column.compress(going) for column in (places, left, high, low, lost))
         pivot = open_groups.spread(_power_of_two(left) * 4)
         leading = (rest + pivot) - pivot
         rest = rest - leading
@@ -128,8 +134,8 @@ def _sum_floats(terms: Any, groups: _Columns | _Runs) -> Any:
     return sums
 
 
-def _sum_rare(terms: Any, groups: _Columns | _Runs) -> Any:
-    """Groups that hold a NaN or an infinity, come near overflow, or land too near a tie."""
+def _sum_rare(terms: Any, groups: _Columns | _Segments) -> Any:
+    """The sums of groups that hold a NaN or an infinity, come near overflow, or land too near a tie."""
     sums = groups.add(np.where(np.isfinite(terms), 0, terms))
     sums[np.isnan(sums)] = np.nan
     finite = sums == 0
@@ -139,12 +145,12 @@ def _sum_rare(terms: Any, groups: _Columns | _Runs) -> Any:
 
 
 def _power_of_two(numbers: Any) -> Any:
-    """The greatest that is no more than each magnitude; 0 for a subnormal, whose sums are exact anyway."""
+    """The greatest power of two within each magnitude; 0 for a subnormal, whose sums are exact anyway."""
     return (numbers.view(np.int64) & _EXPONENT).view(np.float64)
 
 
 def _two_sum(a: Any, b: Any) -> tuple[Any, Any]:
-    """Knuth's: the rounded sum, and exactly what the rounding lost."""
+    """Knuth's two-sum: the rounded sum, and exactly what the rounding lost."""
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)

@@ -9,8 +9,9 @@ import numpy as np
 
 from rankproof.aggregate.exact import Weight, mean_numbers
 from rankproof.aggregate.exact_means import mean_columns
-from rankproof.aggregate.values import PLAIN, as_list, as_numeric, as_value, brief, stack
+from rankproof.aggregate.values import PLAIN, as_list, as_numeric, as_value, stack
 from rankproof.errors import UsageError
+from rankproof.typechecks import brief
 
 
 def replica_mean(values: Iterable[Any], weights: Iterable[Any] | None = None) -> Any:
@@ -35,6 +36,7 @@ def replica_mean(values: Iterable[Any], weights: Iterable[Any] | None = None) ->
 
 
 def as_weight(weight: Any, what: str) -> Weight:
+    """A replica's weight, checked to be one finite number that is not negative."""
     number = as_value(weight, what)
     if not isinstance(number, int | float | Fraction) or not 0 <= number < math.inf:
         raise UsageError(f"{what} must be one finite number, zero or more, not {brief(weight)}")
@@ -42,6 +44,7 @@ def as_weight(weight: Any, what: str) -> Weight:
 
 
 def _read(items: Any, noun: str) -> list[Any]:
+    """An iterable's items as Python numbers or numeric arrays. `noun` names an item in errors."""
     if isinstance(items, np.ndarray) and items.ndim == 1 and items.dtype != object:
         numbers: list[Any] = as_numeric(items, f"each {noun}").tolist()
         return numbers

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from rankproof.aggregate.cover import Box, Cover, check_cover, is_grid
-from rankproof.aggregate.values import as_array, as_list, as_record, as_whole, brief
+from rankproof.aggregate.values import as_array, as_list, as_record, as_whole
 from rankproof.errors import RankproofError, UsageError
+from rankproof.typechecks import as_flag, brief
 
 _NAMED = 1000
+"""How many gaps, overlaps and overruns a `CoverError` lists of each kind."""
 
 
 class CoverError(RankproofError, ValueError):
@@ -23,8 +25,8 @@ class CoverError(RankproofError, ValueError):
     def __str__(self) -> str:
         cover = self.cover
         faults = [f"gap at {gap}" for gap in cover.gaps]
-        faults += [f"overlap at {each.box} between shards {each.first} and {each.second}" for each in cover.overlaps]
-        faults += [f"overrun by shard {each.index} at {each.box}" for each in cover.overruns]
+        faults += [f"overlap at {pair.box} between shards {pair.first} and {pair.second}" for pair in cover.overlaps]
+        faults += [f"overrun by shard {overrun.index} at {overrun.box}" for overrun in cover.overruns]
         more = "; and more" if cover.truncated else ""
         return f"the shards do not cover {Box((0,), (self.total,))} exactly once: {'; '.join(faults)}{more}"
 
@@ -35,7 +37,7 @@ def assemble_shards(shards: Iterable[Any], total: int, *, strict: bool = False) 
     Lists give a list, and arrays give an array, joined along their first axis. With `strict`, a bad cover raises
     CoverError, which names each gap, overlap and overrun.
     """
-    total = as_whole(total, "total")
+    total, strict = as_whole(total, "total"), as_flag(strict, "strict")
     if total < 0:
         raise UsageError(f"total must not be negative: {total}")
     read = read_shards(shards)
@@ -54,7 +56,7 @@ def assemble_shards(shards: Iterable[Any], total: int, *, strict: bool = False) 
 
 
 def read_shards(shards: Any) -> list[tuple[int, Any]]:
-    """Each start as an integer, and its values as a list or an array."""
+    """Check the shards, and return each start as an integer with its values as a list or an array."""
     read = []
     for place, shard in enumerate(as_list(shards, "the shards")):
         try:
@@ -70,6 +72,7 @@ def read_shards(shards: Any) -> list[tuple[int, Any]]:
 
 
 def _join(pieces: list[Any]) -> Any:
+    """Concatenate arrays, and refuse if their common dtype would change a value."""
     shapes = sorted({piece.shape[1:] for piece in pieces})
     if len(shapes) > 1:
         raise UsageError(f"the shards have different shapes past their first axis, {shapes[0]} and {shapes[1]}")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rankproof.aggregate.exact import sum_numbers
-from rankproof.aggregate.exact_sums import sum_columns, sum_runs
+from rankproof.aggregate.exact_sums import sum_columns, sum_segments
 from rankproof.aggregate.values import (
     PLAIN,
     as_array,
@@ -18,15 +18,15 @@ from rankproof.aggregate.values import (
     as_record,
     as_value,
     as_whole,
-    brief,
     objects,
     stack,
 )
-from rankproof.aggregate.workers import Expected, check_attendance
+from rankproof.aggregate.workers import ExpectedWorkers, check_workers
 from rankproof.errors import UsageError
+from rankproof.typechecks import brief
 
 
-def reduce_slots(rows: Iterable[Any], *, workers: Expected | None = None) -> list[list[Any]]:
+def reduce_slots(rows: Iterable[Any], *, workers: ExpectedWorkers | None = None) -> list[list[Any]]:
     """`[slot, sum]` for every slot that a `[slot, worker, value]` row declares, in slot order.
 
     Each sum is exact and rounded once, so the order of the rows cannot change a bit of it. With `workers`, a list or
@@ -42,14 +42,14 @@ def reduce_slots(rows: Iterable[Any], *, workers: Expected | None = None) -> lis
     if len(set(map(type, groups))) > 1:
         raise UsageError("the slots mix numbers and strings, which have no order between them")
     if workers is not None:
-        check_attendance(declared, senders, workers)
+        check_workers(declared, senders, workers)
     if set(map(type, values)) <= PLAIN:
         return [[slot, sum_numbers(groups[slot])] for slot in sorted(groups)]
     return [[slot, _sum_values(groups[slot], slot)] for slot in sorted(groups)]
 
 
 def reduce_slot_arrays(
-    slots: ArrayLike, senders: ArrayLike | None, values: ArrayLike, *, workers: Expected | None = None
+    slots: ArrayLike, senders: ArrayLike | None, values: ArrayLike, *, workers: ExpectedWorkers | None = None
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """`reduce_slots` for rows held as three columns. Returns the slots and their sums as two arrays.
 
@@ -62,7 +62,7 @@ def reduce_slot_arrays(
         names = as_array(senders, "the senders")
         if names.shape != declared.shape:
             raise UsageError(f"there are {len(declared)} slots but the senders have shape {names.shape}")
-        check_attendance(declared.tolist(), names.tolist(), workers)
+        check_workers(declared.tolist(), names.tolist(), workers)
     if not len(declared):
         return declared, terms
     order, ordered = _sort(declared)
@@ -70,14 +70,14 @@ def reduce_slot_arrays(
     shape = (len(starts), *terms.shape[1:])
     if not terms.size:
         return declared[order[starts]], np.zeros(shape, terms.dtype)
-    # Each element of an array value makes a run of its own.
+    # Each element of an array value makes a segment of its own.
     lanes = terms.reshape(len(terms), -1).T.take(order, axis=1)
-    sums = sum_runs(lanes.ravel(), (np.arange(len(lanes))[:, None] * len(terms) + starts).ravel())
+    sums = sum_segments(lanes.ravel(), (np.arange(len(lanes))[:, None] * len(terms) + starts).ravel())
     return declared[order[starts]], sums.reshape(len(lanes), -1).T.reshape(shape)
 
 
 def read_rows(rows: Any) -> tuple[list[Any], list[Any], list[Any]]:
-    """The slots, the workers and the values, each checked."""
+    """Check the rows, and return their slots, workers and values as three lists."""
     slots, workers, values = [], [], []
     for place, row in enumerate(as_list(rows, "the rows")):
         try:
@@ -125,6 +125,7 @@ def _columns(rows: Any) -> tuple[Any, Any, Any] | None:
 
 
 def _slot_column(slots: Any) -> Any:
+    """The slots as a flat array of whole numbers or of strings."""
     column = as_array(slots, "the slots")
     if column.ndim != 1:
         raise UsageError(f"the slots must have one dimension, not the shape {column.shape}")

@@ -1,6 +1,5 @@
 """Reads what callers pass as numbers and arrays, without losing a bit."""
 
-import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
@@ -11,20 +10,16 @@ from typing import Any
 import numpy as np
 
 from rankproof.errors import UsageError
+from rankproof.typechecks import brief
 
 Number = int | float | complex | Fraction
 PLAIN = frozenset({int, float, complex, Fraction})
+"""The types that need no conversion."""
 EXACT_IN_FLOAT = 2**53
 
 
-def brief(value: object) -> str:
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # Python refuses to print an integer of thousands of digits.
-        return f"<a huge {type(value).__name__}>"
-
-
 def as_list(items: Any, what: str) -> list[Any]:
+    """The items of an iterable. Strings and mappings iterate too, but are surely a mistake."""
     if isinstance(items, list):
         return items
     if not isinstance(items, str | bytes | Mapping):
@@ -38,12 +33,12 @@ def as_list(items: Any, what: str) -> list[Any]:
 
 
 def as_record(record: Any) -> Any:
-    """Something to unpack by position. A string, dict or set would unpack into nonsense, so it has no fields."""
+    """A row or shard to unpack by position. A string, dict or set would unpack into nonsense, so it is empty."""
     return () if isinstance(record, (str, bytes, dict, set)) else record
 
 
 def as_whole(value: Any, what: str) -> int:
-    """Also takes 2.0, which is how a whole number arrives in an array of floats."""
+    """An integer. It also takes 2.0, which is how a whole number arrives in an array of floats."""
     try:
         return index(value)
     except TypeError:
@@ -53,6 +48,7 @@ def as_whole(value: Any, what: str) -> int:
 
 
 def as_array(value: Any, what: str) -> Any:
+    """A numpy array with the values of a nested list, or of any framework's array on any device."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise UsageError(f"{what} has masked elements: fill them or leave them out")
     if hasattr(value, "detach") and hasattr(value, "cpu"):
@@ -109,6 +105,7 @@ def _as_number(item: Any, what: str) -> Number:
 
 
 def objects(items: Iterable[Any]) -> Any:
+    """A flat array of Python objects, which numpy does not look into or convert."""
     return np.fromiter(items, object)
 
 

@@ -11,6 +11,8 @@ Args = list[Any]
 
 @dataclass(frozen=True)
 class NamedCase:
+    """A fixed case, which every report and case record shows."""
+
     check: str
     args: Args
     expected: Any
@@ -18,7 +20,7 @@ class NamedCase:
 
 @dataclass(frozen=True)
 class Family:
-    """A kind of generated case."""
+    """A kind of generated case. `draw` makes one from a seeded generator."""
 
     check: str
     draw: Callable[[Random], Args]
@@ -35,25 +37,49 @@ class Mistake:
     versions: tuple[Callable[..., Any], ...]
 
 
+@dataclass(frozen=True)
+class AsArray:
+    """Marks a number, or a list of them, that is to reach the function as one array."""
+
+    numbers: Any
+
+
+@dataclass(frozen=True)
+class ArrayLayout:
+    """One way to pass a contract's values as arrays."""
+
+    description: str
+    """Says which values become arrays. `{}` stands for the kind of array."""
+    mark: Callable[[Args], Args]
+    """Returns the arguments with those values wrapped in `AsArray`."""
+    boxed: bool = False
+    """Each number goes in an array of one element, so each number of the result may come back in one."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contract:
+    """An aggregation rule, with all that is needed to test a function against it."""
+
     name: str
     parameters: str
     rule: str
     root_cause: str
     cases: tuple[NamedCase, ...]
+    """The first has several values and a result, since it also shows which form of input a function takes."""
+    array_layouts: tuple[ArrayLayout, ...]
     families: tuple[Family, ...]
     strict_families: tuple[Family, ...]
     borderline_families: tuple[Family, ...] = ()
     """Inputs that the rule covers but many callers never have. They warn, and bind only a strict check."""
     is_borderline: Callable[[Args], bool] = lambda args: False
     answer: Callable[..., Any]
+    """The reference implementation."""
     agree: Callable[[Args, Any, Any], bool]
     """Whether a result for these arguments is the expected one, allowing for rounding."""
     tiny: Callable[[], Iterable[Args]]
-    """Every input up to some very small size."""
+    """Gives every input up to some very small size, for shrinking."""
     simpler: Callable[[Args], Iterator[Args]]
-    """Steps towards a smaller input, the boldest first."""
+    """Gives steps towards a smaller input, the boldest first."""
     mistakes: tuple[Mistake, ...]
     """The case record's failure comes first, and its fix that does not work second."""
     repair: Callable[..., Any]

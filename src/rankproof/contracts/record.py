@@ -8,7 +8,7 @@ from dataclasses import asdict
 from rankproof.contracts.calling.outcome import observe
 from rankproof.contracts.check import named_cases
 from rankproof.contracts.contract import Contract
-from rankproof.contracts.trial import Trial, judge
+from rankproof.contracts.trial import JudgedCase, judge
 from rankproof.contracts.verdict import COLUMNS
 from rankproof.errors import describe_internal_error
 from rankproof.model.contract import RECORD_FORMAT, CaseRecord, Implementation, RecordReport
@@ -16,6 +16,7 @@ from rankproof.model.report import Counts, Table
 
 
 def make_record(contract: Contract) -> RecordReport:
+    """Run a contract's first two mistakes and its repair on the named cases, and record their source and results."""
     failure, fix = contract.mistakes[:2]
     versions = (
         ("failure", "The failure", failure.mechanism, failure.versions[0]),
@@ -26,7 +27,7 @@ def make_record(contract: Contract) -> RecordReport:
     implementations, surprises = [], []
     for role, title, mechanism, function in versions:
         outcomes = ((case, observe(function, case.args)) for case in named_cases(contract))
-        trials = [Trial(case, outcome, judge(contract, case, outcome)) for case, outcome in outcomes]
+        trials = [JudgedCase(case, outcome, judge(contract, case, outcome)) for case, outcome in outcomes]
         source = inspect.getsource(function)
         sha256, passed = _sha256(source), not any(trial.faults for trial in trials)
         observations = tuple(trial.observation for trial in trials)

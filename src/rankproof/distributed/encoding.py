@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy as np
 from msgspec import msgpack
 
-from rankproof.aggregate.values import as_array, brief, objects
+from rankproof.aggregate.values import as_array, objects
 from rankproof.errors import UsageError
+from rankproof.typechecks import brief
 
 _INTEGER, _FRACTION, _COMPLEX, _TUPLE, _DICT, _ARRAY, _SCALAR = range(7)
 _NATIVE = frozenset({type(None), bool, float, str, bytes})
@@ -23,6 +24,7 @@ def decode(message: Any) -> Any:
 
 
 def _pack(value: Any) -> Any:
+    """A value in the types that MessagePack has, with an extension type for each that it would change."""
     if type(value) in _NATIVE or (type(value) is int and -(2**63) <= value < 2**63):
         return value
     if isinstance(value, list):

@@ -1,4 +1,7 @@
-"""Calls a function in this process, where a test's closures and patches are. Forking would hang torch and JAX."""
+"""Calls a function in this process, where a test's closures and patches are.
+
+It runs in a thread, so that a hang can be given up on. Forking would hang torch and JAX.
+"""
 
 import ctypes
 import sys
@@ -15,6 +18,8 @@ from rankproof.errors import describe_internal_error
 
 
 class ThreadCaller:
+    """A `Caller` that starts a thread for each call, and waits longer while that thread is importing modules."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 

@@ -44,6 +44,7 @@ def main() -> None:
 
 
 def _serve(receive: Callable[[], Any], send: Callable[[object], None]) -> None:
+    """Import the function that the first message names, and then answer each further message with an `Outcome`."""
     module, name, sys.path[:] = receive()
     send(ENTERING)
     try:
@@ -76,6 +77,7 @@ def _watch(parent: int, send: Callable[[object], None]) -> None:
 
 
 def _find(module_name: str, name: str) -> Callable[..., Any]:
+    """Import a module and look a function up in it. Any failure is a `UsageError` that says why."""
     try:
         module = _load(module_name)
     except BaseException as error:
@@ -94,6 +96,7 @@ def _find(module_name: str, name: str) -> Callable[..., Any]:
 
 
 def _load(name: str) -> ModuleType:
+    """Import a module by its name or by the path of its file."""
     if name.endswith(".py") and (os.sep in name or os.path.exists(name)):
         path = Path(name).resolve()
         sys.path.insert(0, str(path.parent))

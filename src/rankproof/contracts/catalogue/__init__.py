@@ -2,4 +2,6 @@
 
 from rankproof.contracts.catalogue import assemble_shards, reduce_slots, replica_mean
 
-CONTRACTS = {each.name: each for each in (reduce_slots.CONTRACT, assemble_shards.CONTRACT, replica_mean.CONTRACT)}
+CONTRACTS = {
+    contract.name: contract for contract in (reduce_slots.CONTRACT, assemble_shards.CONTRACT, replica_mean.CONTRACT)
+}

@@ -9,13 +9,13 @@ from rankproof.aggregate import assemble_shards
 from rankproof.contracts.catalogue import arithmetic
 from rankproof.contracts.catalogue.arithmetic import draw_float, draw_integer, replaced, shuffled
 from rankproof.contracts.catalogue.assemble_shards_mistakes import MISTAKES, check_each_start
-from rankproof.contracts.contract import Args, Contract, Family, NamedCase
+from rankproof.contracts.contract import Args, ArrayLayout, AsArray, Contract, Family, NamedCase
 
 _Draw = Callable[[Random], Args]
 
 
-def _whole(rng: Random, value: Callable[[Random], float] = draw_integer, least: int = 1, most: int = 5) -> Args:
-    """An exact cover, in order."""
+def _exact_cover(rng: Random, value: Callable[[Random], float] = draw_integer, least: int = 1, most: int = 5) -> Args:
+    """Shards that cover their range exactly once, in order."""
     shards: list[Any] = []
     total, width = 0, rng.choice([None, None, 1, 2, 3])
     for _ in range(rng.randint(least, most)):
@@ -33,14 +33,14 @@ def _shuffle(draw: _Draw) -> _Draw:
 
 
 def _gap(rng: Random) -> Args:
-    shards, total = _whole(rng)
+    shards, total = _exact_cover(rng)
     values = rng.choice(shards)[1]
     del values[rng.randrange(len(values)) :]
     return [[shard for shard in shards if shard[1]], total]
 
 
 def _overlap(rng: Random) -> Args:
-    shards, total = _whole(rng, least=2)
+    shards, total = _exact_cover(rng, least=2)
     place = rng.randrange(len(shards) - 1)
     start, values = shards[place]
     if rng.random() < 0.5:
@@ -51,13 +51,14 @@ def _overlap(rng: Random) -> Args:
 
 
 def _repeat(rng: Random) -> Args:
-    shards, total = _whole(rng)
+    shards, total = _exact_cover(rng)
     start, values = rng.choice(shards)
     return [[*shards, [start, rng.choice([values.copy(), [value + 1 for value in values]])]], total]
 
 
 def _gap_and_overlap(rng: Random) -> Args:
-    shards, total = _whole(rng, least=2, most=6)
+    """A cover with the right number of values, in the wrong places."""
+    shards, total = _exact_cover(rng, least=2, most=6)
     moved = rng.choice(shards)
     moved[0] = rng.choice([start for start in range(total - len(moved[1]) + 1) if start != moved[0]])
     if len(shards) > 3 and rng.random() < 0.5:
@@ -69,7 +70,7 @@ def _gap_and_overlap(rng: Random) -> Args:
 
 
 def _out_of_range(rng: Random) -> Args:
-    shards, total = _whole(rng)
+    shards, total = _exact_cover(rng)
     step = rng.choice([1, 2])
     choices = [
         [shards, max(total - step, 0)],
@@ -80,7 +81,7 @@ def _out_of_range(rng: Random) -> Args:
 
 
 def _negative_start(rng: Random) -> Args:
-    shards, total = _whole(rng)
+    shards, total = _exact_cover(rng)
     choices = [
         [[[start - 1, values] for start, values in shards], rng.choice([total, total - 1])],
         [[*shards[:-1], [shards[-1][0] - total, shards[-1][1]]], total],
@@ -90,22 +91,24 @@ def _negative_start(rng: Random) -> Args:
 
 
 def _empty_last(rng: Random) -> Args:
-    """What a rank gets when there are fewer rows than ranks."""
-    shards, total = rng.choice([_whole, _whole, _gap])(rng)
+    """A cover that ends in an empty shard, as a rank has when there are fewer rows than ranks."""
+    shards, total = rng.choice([_exact_cover, _exact_cover, _gap])(rng)
     return [[*shards, [total, []]], total]
 
 
 def _empty_anywhere(rng: Random) -> Args:
-    shards, total = _whole(rng)
+    shards, total = _exact_cover(rng)
     return [[*shards, [rng.choice(shards)[0], []]], total]
 
 
 def _is_borderline(args: Args) -> bool:
+    """Whether an empty shard lies anywhere but at the end."""
     shards, total = args
     return any(not values and start != total for start, values in shards)
 
 
 def _agree(args: Args, actual: Any, expected: Any) -> bool:
+    """Assembling does no arithmetic, so values must be equal. Python's True equals 1, and is refused."""
     if isinstance(actual, list) and any(isinstance(value, bool) for value in actual):
         return False
     return bool(actual == expected)
@@ -121,6 +124,7 @@ def _tiny() -> Iterator[Args]:
 
 
 def _simpler(args: Args) -> Iterator[Args]:
+    """Smaller inputs: fewer shards, fewer positions, neighbours joined, and last of all simpler values."""
     shards, total = args
     candidates: list[Args] = [[fewer, total] for fewer in arithmetic.shorter_lists(shards)]
     for start, values in shards:
@@ -174,11 +178,19 @@ CONTRACT = Contract(
         NamedCase("nothing expected", [[], 0], []),
         NamedCase("no shards, one value expected", [[], 1], None),
     ),
+    array_layouts=(
+        ArrayLayout(
+            "each shard's values as one {}",
+            lambda args: [[[start, AsArray(values)] for start, values in args[0]], args[1]],
+        ),
+    ),
     families=(
-        Family("shuffled shards", _shuffle(_whole)),
-        Family("zeros and equal values", _shuffle(lambda rng: _whole(rng, lambda rng: rng.choice([0, 0, -1, 7])))),
-        Family("fractions", _shuffle(lambda rng: _whole(rng, draw_float))),
-        Family("many shards", _shuffle(lambda rng: _whole(rng, least=6, most=70))),
+        Family("shuffled shards", _shuffle(_exact_cover)),
+        Family(
+            "zeros and equal values", _shuffle(lambda rng: _exact_cover(rng, lambda rng: rng.choice([0, 0, -1, 7])))
+        ),
+        Family("fractions", _shuffle(lambda rng: _exact_cover(rng, draw_float))),
+        Family("many shards", _shuffle(lambda rng: _exact_cover(rng, least=6, most=70))),
         Family("gaps", _shuffle(_gap)),
         Family("overlaps", _shuffle(_overlap)),
         Family("repeated shards", _shuffle(_repeat)),
@@ -189,7 +201,8 @@ CONTRACT = Contract(
     ),
     strict_families=(
         Family(
-            "values keep every bit", _shuffle(lambda rng: _whole(rng, lambda rng: rng.choice([0.1, 2**63 + 1, 1e308])))
+            "values keep every bit",
+            _shuffle(lambda rng: _exact_cover(rng, lambda rng: rng.choice([0.1, 2**63 + 1, 1e308]))),
         ),
     ),
     borderline_families=(Family("an empty shard between others", _shuffle(_empty_anywhere)),),

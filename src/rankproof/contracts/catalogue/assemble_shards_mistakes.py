@@ -64,6 +64,7 @@ def _length(spans: list) -> Any:
 
 
 def _placed(shards: list) -> list:
+    """Each value with the position that its shard gives it."""
     return [(start + offset, value) for start, values in shards for offset, value in enumerate(values)]
 
 
@@ -73,7 +74,7 @@ def _overwrite(order: Callable[[list], Any], clip: bool, shards: list, total: in
 
 
 def _fill_once(move: Callable[[int, int], int | None], shards: list, total: int) -> list | None:
-    """`move` gives the position that is really written, or None if the value is dropped."""
+    """Assemble with each value written where `move` puts it, or dropped if that gives None."""
     moved = [[move(at, total), [value]] for at, value in _placed(shards)]
     return check_each_start([shard for shard in moved if shard[0] is not None], total)
 
@@ -89,6 +90,7 @@ def _in_arrival_order(shards: list, total: int) -> list | None:
 
 
 def _only_if(test: Callable[[list], bool], shards: list, total: int) -> list | None:
+    """The right answer for shards that pass `test`, and None for any others."""
     return check_each_start(shards, total) if test(shards) else None
 
 

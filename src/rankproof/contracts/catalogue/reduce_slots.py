@@ -9,13 +9,13 @@ from rankproof.aggregate import reduce_slots
 from rankproof.contracts.catalogue import arithmetic
 from rankproof.contracts.catalogue.arithmetic import draw_float, draw_integer, draw_number, replaced, shuffled
 from rankproof.contracts.catalogue.reduce_slots_mistakes import MISTAKES, sum_by_declared_slot
-from rankproof.contracts.contract import Args, Contract, Family, NamedCase
+from rankproof.contracts.contract import Args, ArrayLayout, AsArray, Contract, Family, NamedCase
 
 _WORKERS = "abcdefgh"
 
 
 def _rows(rng: Random, slots: Sequence[int], value: Callable[[Random], float] = draw_integer) -> list[Any]:
-    """One to four different workers in each slot."""
+    """Rows from one to four different workers for each slot."""
     return [[slot, worker, value(rng)] for slot in slots for worker in rng.sample(_WORKERS, rng.randint(1, 4))]
 
 
@@ -44,6 +44,7 @@ def _zeros(rng: Random) -> Args:
 
 
 def _spread(rng: Random, values: Sequence[float], slots: int) -> Args:
+    """One row for each value, each from a worker of its own, in slots chosen at random."""
     return [[[rng.randrange(slots), f"w{place}", value] for place, value in enumerate(values)]]
 
 
@@ -83,6 +84,7 @@ def _tiny() -> Iterator[Args]:
 
 
 def _simpler(args: Args) -> Iterator[Args]:
+    """Smaller inputs: fewer rows, then simpler slots, values and workers."""
     (rows,) = args
     for fewer in arithmetic.shorter_lists(rows):
         yield [fewer]
@@ -112,6 +114,17 @@ CONTRACT = Contract(
         NamedCase("values that cancel", [[[1, "a", -1], [1, "b", 1]]], [[1, 0]]),
         NamedCase("sparse slots", [[[5, "a", 2], [2, "b", 4]]], [[2, 4], [5, 2]]),
         NamedCase("three workers in one slot", [[[1, "a", 1], [1, "b", 2], [1, "c", 3]]], [[1, 6]]),
+    ),
+    array_layouts=(
+        ArrayLayout(
+            "each value as a {} with no dimensions",
+            lambda args: [[[slot, worker, AsArray(value)] for slot, worker, value in args[0]]],
+        ),
+        ArrayLayout(
+            "each value as a {} of one element",
+            lambda args: [[[slot, worker, AsArray([value])] for slot, worker, value in args[0]]],
+            boxed=True,
+        ),
     ),
     families=(
         Family("shuffled rows", _dense(draw_integer)),

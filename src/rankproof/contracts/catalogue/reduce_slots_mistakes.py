@@ -29,15 +29,18 @@ def use_position_as_slot(rows: list) -> list:
 
 
 def _fold(fold: Callable[[list], Any], rows: list) -> list:
+    """Combine each slot's values with `fold` in place of a sum."""
     return [[slot, fold([row[2] for row in rows if row[0] == slot])] for slot in sorted({row[0] for row in rows})]
 
 
 def _list_slots(choose: Callable[[list], Iterable[int]], rows: list) -> list:
+    """The right sums, for the slots and in the order that `choose` gives."""
     sums = dict(sum_by_declared_slot(rows))
     return [[slot, sums.get(slot, 0)] for slot in choose([row[0] for row in rows])]
 
 
 def _sum_only(keep: Callable[[list], Iterable], rows: list) -> list:
+    """The right sums of only the rows that `keep` leaves."""
     return sum_by_declared_slot(list(keep(rows)))
 
 

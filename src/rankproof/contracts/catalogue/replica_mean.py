@@ -9,7 +9,7 @@ from rankproof.aggregate import replica_mean
 from rankproof.contracts.catalogue import arithmetic
 from rankproof.contracts.catalogue.arithmetic import draw_float, draw_integer, draw_number, replaced, shuffled
 from rankproof.contracts.catalogue.replica_mean_mistakes import MISTAKES, divide_by_replica_count
-from rankproof.contracts.contract import Args, Contract, Family, NamedCase
+from rankproof.contracts.contract import Args, ArrayLayout, AsArray, Contract, Family, NamedCase
 
 
 def _values(value: Callable[[Random], float], least: int = 1, most: int = 8) -> Callable[[Random], Args]:
@@ -42,6 +42,7 @@ def _tiny() -> Iterator[Args]:
 
 
 def _simpler(args: Args) -> Iterator[Args]:
+    """Smaller inputs: fewer values, then simpler ones, with equal values changed together first."""
     (values,) = args
     for fewer in arithmetic.shorter_lists(values):
         yield [fewer]
@@ -65,6 +66,13 @@ CONTRACT = Contract(
         NamedCase("one value", [[1]], 1),
         NamedCase("three unequal values", [[1, 2, 6]], 3),
         NamedCase("mixed signs", [[-1, 1, 2]], 0.6666666666666666),
+    ),
+    array_layouts=(
+        ArrayLayout("each value as a {} with no dimensions", lambda args: [[AsArray(value) for value in args[0]]]),
+        ArrayLayout(
+            "each value as a {} of one element", lambda args: [[AsArray([value]) for value in args[0]]], boxed=True
+        ),
+        ArrayLayout("all values as one {}", lambda args: [AsArray(args[0])]),
     ),
     families=(
         Family("shuffled values", _values(draw_integer)),

@@ -31,11 +31,12 @@ def leave_out_zeros(values: list) -> float | None:
 
 
 def _guarded(*means: Callable[[list], Any]) -> tuple[Callable[[list], Any], ...]:
+    """Each of the means, returning None when there are no values."""
     return tuple(partial(lambda mean, values: mean(values) if values else None, mean) for mean in means)
 
 
 def _mean_of(keep: Callable[[list], Iterable]) -> tuple[Callable[[list], Any], ...]:
-    """With each of the things that people do when nothing is kept."""
+    """The mean of the values that `keep` leaves, in each way that people handle it leaving none."""
 
     def mean(values: list) -> Any:
         return divide_by_replica_count(list(keep(values)))

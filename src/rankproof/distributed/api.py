@@ -1,7 +1,8 @@
-"""Every rank gathers all the parts and runs the single-process function on them, so all get the same bits.
+"""The three contracts across the ranks of a group.
 
-`group` is an mpi4py communicator, a torch.distributed group, an MLX group or one of our back ends. Every rank in it
-must make the same call.
+Every rank gathers all the parts and runs the single-process function on them, so all get the same bits. `group` is an
+mpi4py communicator, a torch.distributed group, an MLX group or one of our back ends. Every rank in it must make the
+same call.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,13 +13,14 @@ from rankproof.aggregate.mean import as_weight
 from rankproof.aggregate.shards import read_shards
 from rankproof.aggregate.slots import read_rows
 from rankproof.aggregate.values import as_list, as_value, as_whole
-from rankproof.aggregate.workers import Expected
+from rankproof.aggregate.workers import ExpectedWorkers
 from rankproof.distributed.sharing import share
 from rankproof.errors import UsageError
+from rankproof.typechecks import as_flag
 from rankproof.units import name_ranks
 
 
-def reduce_slots(rows: Iterable[Any] | None, group: Any, *, workers: Expected | None = None) -> list[list[Any]]:
+def reduce_slots(rows: Iterable[Any] | None, group: Any, *, workers: ExpectedWorkers | None = None) -> list[list[Any]]:
     """The sums of every rank's `[slot, worker, value]` rows. A rank with none passes None or []."""
 
     def prepare() -> tuple[Any, Any]:
@@ -32,16 +34,15 @@ def assemble_shards(shards: Iterable[Any] | None, total: int, group: Any, *, str
     """Every rank's `[start, values]` shards, joined. A CoverError numbers the shards in the order of their ranks."""
 
     def prepare() -> tuple[Any, Any]:
-        return {"total": as_whole(total, "total"), "strict": bool(strict)}, read_shards(
-            () if shards is None else shards
-        )
+        settings = {"total": as_whole(total, "total"), "strict": as_flag(strict, "strict")}
+        return settings, read_shards(() if shards is None else shards)
 
     settings, parts = share(group, "assemble_shards", prepare)
     return aggregate.assemble_shards([shard for part in parts for shard in part], **settings)
 
 
 def replica_mean(value: Any, group: Any, *, weight: Any = None) -> Any:
-    """The mean of one value a rank, a number or an array. A rank that passes None is left out of the divisor."""
+    """The mean of one value per rank, a number or an array. A rank that passes None is left out of the divisor."""
 
     def prepare() -> tuple[Any, Any]:
         if value is None:
@@ -57,7 +58,7 @@ def replica_mean(value: Any, group: Any, *, weight: Any = None) -> Any:
 
 
 def _listed(workers: Any) -> Any:
-    """In one order on every rank, which a set of strings does not have."""
+    """The expected workers in the same order on every rank, which a set of strings does not have."""
     if workers is None:
         return None
     if isinstance(workers, Mapping):
