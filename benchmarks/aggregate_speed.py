@@ -41,7 +41,7 @@ def slot_sums(rows, repeat):
             partial(reduce_slot_arrays, slots, workers, values[name]),
             partial(reduce_slots, np.rec.fromarrays([slots, workers, values[name]])),
         )
-        cells = " | ".join(f"{each * 1000:.0f} ms | {each / sort:.2f}" for each in (arrays, lists))
+        cells = " | ".join(f"{seconds * 1000:.0f} ms | {seconds / sort:.2f}" for seconds in (arrays, lists))
         print(f"| {name} | {len(np.unique(slots)):,} | {sort * 1000:.0f} ms | {cells} |")
 
 
@@ -49,7 +49,7 @@ def grid(count, ndim):
     side = round(count ** (1 / ndim))
     counts = [*[side] * (ndim - 1), count // side ** (ndim - 1)]
     offsets = np.random.default_rng(0).permutation(np.indices(counts).reshape(ndim, -1).T * 128)
-    return [128 * each for each in counts], offsets, np.full_like(offsets, 128)
+    return [128 * count for count in counts], offsets, np.full_like(offsets, 128)
 
 
 def one_moved(shape, offsets, sizes):
@@ -71,7 +71,7 @@ def irregular(count, ndim):
             boxes.append((start.copy(), size.copy()))
             boxes[-1][0][axis] += shift
             boxes[-1][1][axis] = length
-    return [2**40] * ndim, *(np.array(each) for each in zip(*boxes[count - 1 :], strict=True))
+    return [2**40] * ndim, *(np.array(column) for column in zip(*boxes[count - 1 :], strict=True))
 
 
 def covers(boxes, repeat):
@@ -89,9 +89,10 @@ def covers(boxes, repeat):
     print("|---|--:|--:|--:|--:|")
     for name, (exact, build) in layouts.items():
         inputs = [build(count) for count in counts]
-        assert all(check_cover(*each).exact == exact for each in inputs)
-        times = best(repeat, *(partial(check_cover, *each) for each in inputs))
-        print(f"| {name} | {' | '.join(f'{each * 1000:.1f} ms' for each in times)} | {times[2] / times[1]:.1f} |")
+        assert all(check_cover(*boxes).exact == exact for boxes in inputs)
+        times = best(repeat, *(partial(check_cover, *boxes) for boxes in inputs))
+        cells = " | ".join(f"{seconds * 1000:.1f} ms" for seconds in times)
+        print(f"| {name} | {cells} | {times[2] / times[1]:.1f} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Element types, and their NaNs and infinities told from the bits, so that no type needs a library that knows it."""
+"""Element types. NaNs and infinities are told from their bits, so that no type needs a library that knows it."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,19 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class DType:
+    """An element type, of `size` bytes."""
+
     name: str
-    """As torch and numpy spell it."""
+    """The name in torch and numpy."""
     size: int
     code: str | None = None
-    """As safetensors spells it, if it can."""
+    """The name in safetensors, if that has the type."""
     infinity: int | None = None
     """The lowest bit pattern, sign aside, that is not finite."""
     nan: int | None = None
-    """For types that have a single pattern that is not finite."""
+    """The bit pattern of NaN, for types that have no other that is not finite."""
     lanes: int = 1
+    """The number of floats in an element: 2 for a complex type."""
 
     @property
     def is_float(self) -> bool:
@@ -55,6 +58,7 @@ BY_CODE = {dtype.code: dtype for dtype in _ALL if dtype.code} | {code: DType(cod
 
 
 def count_non_finite(dtype: DType, elements: NDArray[np.void]) -> int:
+    """Count the NaNs and infinities among raw elements of a floating type."""
     width = dtype.size // dtype.lanes
     bits = (np.ascontiguousarray(elements) if dtype.lanes > 1 else elements).view(f"<u{width}")
     if dtype.infinity is None:
@@ -67,7 +71,7 @@ def count_non_finite(dtype: DType, elements: NDArray[np.void]) -> int:
 
 
 def to_float32(dtype: DType, elements: NDArray[np.void]) -> NDArray[np.float32]:
-    """Of the types in `WIDENS`, and float32 itself."""
+    """Convert raw elements of float32, or of a type in `WIDENS`, to float32."""
     if dtype.name == "bfloat16":
         return np.asarray(elements.view("<u2").astype("<u4") << 16).view(np.float32)
     return elements.view(f"<f{dtype.size}").astype(np.float32)

@@ -11,13 +11,13 @@ from rankproof.units import GIB, MIB, rough_size
 DIMENSIONS = 32
 """The most that numpy 1 can hold."""
 CHUNKS = 50_000_000
-"""Of one zarr array or OCDBT store."""
+"""The chunks of one zarr array or OCDBT store."""
 REPEATED_ELEMENTS = 1 << 28
 """The elements that an expanded view may have beyond those stored."""
 DCP_METADATA_BYTES = 16 * GIB
 """A chunk takes 132 bytes, so 3,400 tensors (Llama 405B and Adam's moments) cut among 16,384 ranks take 7 GiB."""
 PICKLE_BYTES = GIB
-"""Inside a torch file. Also of that file's zip directory."""
+"""The size of the pickle inside a torch file, and also of that file's zip directory."""
 PICKLE_NESTING = 1_000
 PICKLE_STACK = 10_000_000
 PICKLE_KEY_PARTS = 256
@@ -25,9 +25,9 @@ UNPACKED_EXTRA_BYTES = GIB
 """What a compressed DCP item may unpack to, beyond twice its tensor's size."""
 JSON_BYTES = 256 * MIB
 HEADER_BYTES = 100_000_000
-"""Of a safetensors file; the format's own limit."""
+"""The size of a safetensors header. This is the format's own limit."""
 FINDINGS = 1_000
-"""Listed in a report. Any more are counted."""
+"""The findings that a report lists. Any more are only counted."""
 
 
 def check_size(what: str, size: int, limit: int, file: str = "") -> None:
@@ -36,7 +36,7 @@ def check_size(what: str, size: int, limit: int, file: str = "") -> None:
 
 
 def check_memory(needed: int, file: str) -> None:
-    """Refuses now what the system would kill us for minutes later."""
+    """Stop now if reading a file would need more memory than is available, and get us killed minutes later."""
     if needed > (available := available_memory()):
         raise BeyondLimit(
             f"would take about {rough_size(needed)} of memory to read, "

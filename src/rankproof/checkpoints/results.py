@@ -1,4 +1,4 @@
-"""What an audit finds."""
+"""The kinds of finding that an audit makes, their advice, and the two exceptions that end a parse."""
 
 from typing import Literal
 
@@ -37,6 +37,7 @@ _ADVICE: dict[Kind, str] = {
 def finding(
     kind: Kind, summary: str, *details: str, file: str = "", tensor: str = "", box: str = "", advice: str = ""
 ) -> ShardFinding:
+    """Make a finding, whose last detail is `advice`, or the usual advice for its kind."""
     return ShardFinding(
         kind=kind,
         summary=summary,
@@ -49,13 +50,14 @@ def finding(
 
 
 class DamageError(Exception):
-    """Raised by a parser that cannot go on. `what` completes a sentence that starts with the file's name."""
+    """Damage that a parser cannot get past. `what` completes a sentence that starts with the file's name."""
 
     def __init__(self, what: str, kind: Kind = "metadata", file: str = "") -> None:
         super().__init__(what)
         self.what, self.kind, self.file = what, kind, file
 
     def found_in(self, file: str, *details: str, tensor: str = "", box: str = "") -> ShardFinding:
+        """This damage as a finding about `file`, unless it names a file of its own."""
         file = self.file or file
         return finding(self.kind, f"{file} {self.what}", *details, file=file, tensor=tensor, box=box)
 

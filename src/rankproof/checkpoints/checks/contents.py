@@ -1,4 +1,4 @@
-"""Records that fail their CRC or cannot be unpacked, and what happened to them."""
+"""Checks of the stored bytes: records that fail their CRC or cannot be unpacked, and values that are not finite."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,9 +17,14 @@ from rankproof.units import MIB
 MOST_EXPLAINED = 16
 """How many damaged records are searched for the cause. Each search may read the record again."""
 _LONGEST_SEARCHED = 16 * MIB
-"""Any damage looks like some single flipped bit by chance: once in 32 at this length, and less in shorter records."""
+"""The longest record in which a flipped bit is looked for.
+
+Any damage looks like some single flipped bit by chance: once in 32 at this length, and less in shorter records.
+"""
 _SHORTEST_ZEROS = 16
+"""The shortest run of zero bytes that is taken for an unfinished write."""
 _STRIDE = 2048
+"""The long step of the search for a flipped bit, in bytes."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class CrcMismatch:
 
 
 def check_records(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
+    """A finding for each record that could not be read or that fails its CRC."""
     for record, damage in sorted(scan.unreadable.items(), key=lambda item: (item[0].file, item[0].label)):
         name, box = locate(scan, record)
         yield damage.found_in(record.file, tensor=name, box=box)
@@ -72,11 +78,17 @@ def locate(scan: Scan, record: Record, at: int | None = None) -> tuple[str, str]
 
 
 def _holder(scan: Scan, record: Record, at: int | None) -> tuple[Tensor, Shard] | None:
-    held = scan.holds[record] if at is not None else []
-    return next(((t, shard) for t, shard in held if shard.first <= (at or 0) // t.dtype.size < reach(shard)), None)
+    """The first shard, with its tensor, whose span includes a byte of the record."""
+    if at is None:
+        return None
+    for tensor, shard in scan.holds[record]:
+        if shard.first <= at // tensor.dtype.size < reach(shard):
+            return tensor, shard
+    return None
 
 
 def _place(scan: Scan, record: Record, at: int) -> str:
+    """A byte of a record in words, with the element that it belongs to if the shard is dense."""
     place = f"byte {record.start + at:,}" + (" of the unpacked chunk" if record.wrapping else "")
     if (held := _holder(scan, record, at)) and held[1].strides is None and held[1].sizes:
         tensor, shard = held
@@ -108,6 +120,7 @@ def _find_flip(difference: int, length: int) -> tuple[int, int] | None:
 
 
 def _longest_zeros(checkpoint: Checkpoint, record: Record) -> tuple[int, int]:
+    """The start and length of the longest run of zero bytes in a record, which is read again."""
     best, last, at = (0, 0), -1, 0
     with suppress(DamageError), checkpoint.folder.descriptor(record.file) as descriptor:
         for block in BlockReader(descriptor).blocks(record, memoryview(bytearray(BLOCK // 4))):
@@ -120,6 +133,7 @@ def _longest_zeros(checkpoint: Checkpoint, record: Record) -> tuple[int, int]:
 
 
 def check_finite(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
+    """A warning for each tensor with NaNs or infinities in shards that pass their CRC."""
     for tensor in (*checkpoint.tensors, *checkpoint.beside) if scan.non_finite else ():
         shards = [
             shard for shard in tensor.shards if (tensor, shard) in scan.non_finite and scan.is_sound(shard.record)

@@ -14,12 +14,14 @@ _VARIED = 8
 
 
 def _fingerprint(scan: Scan, shard: Shard) -> tuple[object, ...] | None:
+    """A shard's layout and, last, its CRC, which are equal for equal shards. None if it is damaged or unread."""
     if shard.record is None or not scan.is_sound(shard.record):
         return None
     return shard.sizes, shard.first, shard.strides, shard.record.length, scan.crcs[shard.record]
 
 
 def check_replicas(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
+    """A finding for each shard whose replicas differ, which blames those in the minority."""
     for tensor in checkpoint.tensors:
         copies: dict[Shard, list[Shard]] = defaultdict(list)
         for shard, copy in tensor.replicas:
@@ -36,11 +38,10 @@ def check_replicas(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]
 
 
 def check_shadowed(checkpoint: Checkpoint, scan: Scan) -> None:
-    if not checkpoint.shadowed:
+    """Compare the weights that loaders pass over with those that they take: a warning if equal, else a finding."""
+    if not checkpoint.shadowed or not (checkpoint.tensors or checkpoint.beside):
         return
     taken = {tensor.name: tensor for tensor in (*checkpoint.tensors, *checkpoint.beside)}
-    if not taken:
-        return
     differing = [
         tensor
         for tensor in checkpoint.shadowed
@@ -55,9 +56,8 @@ def check_shadowed(checkpoint: Checkpoint, scan: Scan) -> None:
         checkpoint.warnings.append(finding("leftover", summary, file=single))
         return
     summary = f"loaders read {single} in place of the index and {shards}, which hold other values"
-    detail = (
-        f"{len(differing):,} of {len(checkpoint.shadowed):,} tensors differ: {some([t.name for t in differing], 2)}"
-    )
+    names = some([tensor.name for tensor in differing], 2)
+    detail = f"{len(differing):,} of {len(checkpoint.shadowed):,} tensors differ: {names}"
     advice = f"a sharded save does not remove an older {single}: if the shards are the newer, delete it"
     first = differing[0]
     found = finding("leftover", summary, detail, file=single, tensor=first.name, box=first.shards[0].box, advice=advice)
@@ -65,7 +65,7 @@ def check_shadowed(checkpoint: Checkpoint, scan: Scan) -> None:
 
 
 def check_twins(checkpoint: Checkpoint, scan: Scan) -> None:
-    """Files that hold the same values for different boxes of the same tensors."""
+    """Report files that hold the same values for different boxes of the same tensors: one may be a copy."""
     held: dict[str, list[tuple[Tensor, Shard]]] = defaultdict(list)
     for tensor in checkpoint.tensors:
         for shard in (*tensor.shards, *(copy for _, copy in tensor.replicas)):
@@ -75,32 +75,35 @@ def check_twins(checkpoint: Checkpoint, scan: Scan) -> None:
         marks = tuple((tensor.name, _fingerprint(scan, shard)) for tensor, shard in shards)
         if all(mark for _, mark in marks):
             alike[marks].append(file)
-    singles: dict[Tensor, bool] = {}
+    has_unique: dict[Tensor, bool] = {}
     for first, *others in alike.values():
+        if not others:
+            continue
         moved = [
             (tensor, shard)
-            for (tensor, shard), (_, original) in zip(held[others[0]] if others else (), held[first], strict=False)
+            for (tensor, shard), (_, original) in zip(held[others[0]], held[first], strict=False)
             if shard.offsets != original.offsets and _is_varied(scan, tensor, shard)
         ]
         if not moved:
             continue
         (tensor, shard), file = moved[0], others[0]
-        if tensor not in singles:
-            singles[tensor] = _has_single(scan, tensor)
+        if tensor not in has_unique:
+            has_unique[tensor] = _has_unique_shard(scan, tensor)
         summary = f"{some([first, *others])} hold the same values, but for different parts of {tensor.name}"
         detail = "one is a copy of the other, unless the ranks were started from one seed or the tensor is tiled"
         found = finding("copied", summary, detail, file=file, tensor=tensor.name, box=shard.box)
         # A tiled tensor repeats all of its shards. One repeat among distinct shards, or in several tensors, is a copy.
-        certain = singles[tensor] or (len(others) == 1 and len(moved) > 1 and len(held) == 2)
+        certain = has_unique[tensor] or (len(others) == 1 and len(moved) > 1 and len(held) == 2)
         (checkpoint.findings if certain else checkpoint.warnings).append(found)
 
 
 def _is_varied(scan: Scan, tensor: Tensor, shard: Shard) -> bool:
+    """Whether a shard starts with enough distinct floats that no other shard equals it by chance."""
     opening, size = scan.openings.get(shard.record, b"") if shard.record else b"", tensor.dtype.size
     return tensor.dtype.is_float and len({opening[at : at + size] for at in range(0, len(opening), size)}) >= _VARIED
 
 
-def _has_single(scan: Scan, tensor: Tensor) -> bool:
-    return (
-        1 in Counter(_fingerprint(scan, shard) for shard in tensor.shards if _is_varied(scan, tensor, shard)).values()
-    )
+def _has_unique_shard(scan: Scan, tensor: Tensor) -> bool:
+    """Whether some varied shard of the tensor equals no other, which shows that the tensor is not tiled."""
+    repeats = Counter(_fingerprint(scan, shard) for shard in tensor.shards if _is_varied(scan, tensor, shard))
+    return 1 in repeats.values()

@@ -1,4 +1,4 @@
-"""Each tensor is covered by its shards exactly once."""
+"""Checks that each tensor is covered by its shards exactly once."""
 
 from collections.abc import Iterator
 
@@ -8,9 +8,11 @@ from rankproof.checkpoints.results import finding
 from rankproof.model.audit import ShardFinding
 
 _LISTED = 8
+"""How many gaps, overlaps and overruns of one tensor are reported, of each kind."""
 
 
 def check_tensor(tensor: Tensor) -> Iterator[ShardFinding]:
+    """A finding for each gap, overlap and overrun among a tensor's shards."""
     shards, name, extent = tensor.shards, tensor.name, tensor.extent
     if len(shards) == 1 and shards[0].sizes == extent and not any(shards[0].offsets):
         return
@@ -23,8 +25,9 @@ def check_tensor(tensor: Tensor) -> Iterator[ShardFinding]:
         first, second = shards[overlap.first], shards[overlap.second]
         box, same = str(overlap.box) if extent else "", (first.offsets, first.sizes) == (second.offsets, second.sizes)
         summary = f"{name}{box} is held twice, by {first.box} in {first.file} and by {second.box} in {second.file}"
-        cause = ["such overlaps are left by saving into one folder twice, from different numbers of ranks"]
-        details = [whole, *(cause if first.file != second.file else [])]
+        details = [whole]
+        if first.file != second.file:
+            details.append("such overlaps are left by saving into one folder twice, from different numbers of ranks")
         yield finding("duplicate" if same else "overlap", summary, *details, file=second.file, tensor=name, box=box)
     for overrun in cover.overruns:
         shard = shards[overrun.index]

@@ -1,4 +1,4 @@
-"""A file from another step, told by the optimizer's step counters, which DCP spreads over the ranks' files.
+"""Finds a file from another step by the optimizer's step counters, which DCP spreads over the ranks' files.
 
 Counters may differ by right: a parameter that was frozen for a while, or an expert that got no tokens, lags behind.
 They point at a stale file only if they differ between files, never within one, and that cannot be chance.
@@ -17,17 +17,19 @@ from rankproof.text import some
 _COUNTER = re.compile(r"((?:.*?\.)??state\.)(.+)\.step")
 _LAYOUTS = {"float32": "<f", "float64": "<d", "int64": "<q", "int32": "<i"}
 _CHANCE = 1e-3
+"""A split of the counters by file that is less likely than this to be chance is a finding, and not a warning."""
 
 
 def check_steps(checkpoint: Checkpoint, scan: Scan) -> None:
+    """Collect each optimizer's step counters with the files that hold them, and judge each optimizer."""
     optimizers: dict[str, dict[str, tuple[str, float]]] = defaultdict(dict)
     writers: dict[str, set[str]] = defaultdict(set)
     for tensor in checkpoint.tensors:
         writers[tensor.name.rpartition(".")[0]].update(_writer(shard.file) for shard in tensor.shards)
-        if (name := _COUNTER.fullmatch(tensor.name)) and (step := _value(scan, tensor)) is not None:
+        if (name := _COUNTER.fullmatch(tensor.name)) and (step := _read_counter(scan, tensor)) is not None:
             optimizers[name[1]][name[1] + name[2]] = (tensor.shards[0].file, step)
     for counters in optimizers.values():
-        _judge(checkpoint, counters, writers)
+        _judge_counters(checkpoint, counters, writers)
 
 
 def _writer(file: str) -> str:
@@ -36,7 +38,8 @@ def _writer(file: str) -> str:
     return match[0] if match else ""
 
 
-def _value(scan: Scan, tensor: Tensor) -> float | None:
+def _read_counter(scan: Scan, tensor: Tensor) -> float | None:
+    """The value of a tensor that is one sound, finite number, and otherwise None."""
     record = tensor.shards[0].record if len(tensor.shards) == 1 and not tensor.replicas else None
     if (
         not record
@@ -49,7 +52,13 @@ def _value(scan: Scan, tensor: Tensor) -> float | None:
     return float(step) if isfinite(step) else None
 
 
-def _judge(checkpoint: Checkpoint, counters: dict[str, tuple[str, float]], writers: dict[str, set[str]]) -> None:
+def _judge_counters(
+    checkpoint: Checkpoint, counters: dict[str, tuple[str, float]], writers: dict[str, set[str]]
+) -> None:
+    """Report the files whose counters differ from those of most ranks.
+
+    `counters` gives each parameter's file and step, and `writers` the ranks that hold a part of its state.
+    """
     by_rank: dict[str, list[float]] = defaultdict(list)
     for file, step in counters.values():
         by_rank[_writer(file)].append(step)
@@ -66,9 +75,10 @@ def _judge(checkpoint: Checkpoint, counters: dict[str, tuple[str, float]], write
     for name, (_, step) in counters.items():
         if name.endswith((".weight", ".bias")):
             modules[name.rpartition(".")[0]].add(step)
-    split = sum(len(steps) > 1 for steps in modules.values())
-    crowded = sum(len(steps) > 1 for steps in by_rank.values())
-    certain = chance < _CHANCE or (split > 1 and crowded > 1)
+    # A module's weight and bias are frozen together, so their counters hardly differ by right.
+    split_modules = [name for name, steps in modules.items() if len(steps) > 1]
+    ranks_with_several = [rank for rank, steps in by_rank.items() if len(steps) > 1]
+    certain = chance < _CHANCE or (len(split_modules) > 1 and len(ranks_with_several) > 1)
     ranks = Counter(step_of.values())
     usual = max(ranks, key=lambda step: (ranks[step], step))
     odd: dict[str, list[str]] = defaultdict(list)

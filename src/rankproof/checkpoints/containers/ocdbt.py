@@ -18,7 +18,7 @@ _UNREADABLE = ("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
 
 @dataclass(frozen=True, slots=True)
 class StoredValue:
-    """Bytes of `file`, unless they were `held` in the node that lies there."""
+    """Where a key's value lies: a range of `file`, or `held` inline by the index node in that file."""
 
     file: str
     start: int
@@ -33,7 +33,7 @@ class StoredValue:
 
 
 class OcdbtStore:
-    """`home` is the store's folder within the checkpoint: empty, or ending in a slash."""
+    """One OCDBT store. `home` is its folder within the checkpoint: empty, or ending in a slash."""
 
     def __init__(self, checkpoint: Checkpoint, home: str) -> None:
         try:
@@ -52,7 +52,7 @@ class OcdbtStore:
         self._seen: set[str] = set()
 
     def read_keys(self, *, history: bool = False) -> dict[str, StoredValue]:
-        """Of the latest version. With `history`, the nodes of the earlier ones are checked too."""
+        """The keys of the latest version. With `history`, the nodes of the earlier versions are checked too."""
         keys: dict[str, StoredValue] = {}
         self._checkpoint.folder.size(self._home + MANIFEST)
         versions = self._decode(None, self._home + MANIFEST).get("versions", [])
@@ -62,6 +62,7 @@ class OcdbtStore:
         return keys
 
     def _walk(self, root: str, keys: dict[str, StoredValue]) -> None:
+        """Add the keys of one version's B-tree to `keys`. A node that versions share is visited once."""
         pending = [(root, b"", self._home + MANIFEST)]
         while pending:
             location, prefix, parent = pending.pop()
@@ -92,6 +93,7 @@ class OcdbtStore:
             raise DamageError(damage.what, damage.kind, parent) from None
 
     def _decode(self, location: str | None, file: str) -> Any:
+        """Have tensorstore decode a node, or the manifest if `location` is None."""
         try:
             return self._dump(self._base, location).result()
         except ValueError as error:
@@ -102,4 +104,5 @@ class OcdbtStore:
 
 
 def _reason(error: Exception) -> str:
+    """The innermost cause in one of tensorstore's long messages."""
     return re.split(r" \[|;", str(error))[0].rpartition(": ")[2][:200]

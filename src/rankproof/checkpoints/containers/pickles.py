@@ -20,6 +20,8 @@ from rankproof.progress import Progress
 
 @dataclass(frozen=True, slots=True)
 class Global:
+    """A class or function that a pickle names. It is never imported."""
+
     module: str
     name: str
 
@@ -39,6 +41,8 @@ class PickledCall:
 
 @dataclass(frozen=True, slots=True)
 class Pickle:
+    """A pickle's value, and every global that it names."""
+
     value: Any
     names: frozenset[Global]
 
@@ -113,7 +117,10 @@ _GARBLED = "holds a pickle that is cut short or garbled"
 
 
 def load(data: bytes, progress: Progress | None = None) -> Pickle:
-    """Protocols 2 to 5. An operation that lacks what it needs matches no branch, and is reported as garbled."""
+    """Read a pickle of protocol 2 to 5.
+
+    An operation that lacks what it needs matches no branch, and is reported as garbled.
+    """
     if not data or data[-1] != _STOP:
         raise DamageError(_GARBLED)
     stack: list[Any] = []
@@ -230,6 +237,7 @@ def _decode(content: bytes) -> str:
 
 
 def _call(maker: object, args: object) -> object:
+    """Stand in for a call. Only `torch.Size` and the dict classes become values; any other stays a `PickledCall`."""
     if type(args) is not tuple or type(maker) not in (Global, PickledCall):
         raise DamageError(_GARBLED)
     if type(maker) is Global:
@@ -258,7 +266,10 @@ def _set_items(target: object, items: list[Any]) -> None:
 
 
 def _check_key(key: object) -> None:
-    """Hashing a tuple recurses without a guard, and visits a shared member once for each way to it."""
+    """Refuse a dict key that cannot be hashed, or not cheaply.
+
+    Hashing a tuple recurses without a guard, and visits a shared member once for each way to it.
+    """
     parts = [key]
     for part in parts:
         if type(part) in (list, dict):

@@ -19,15 +19,19 @@ _HEADER_TAIL = 64
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """One entry of a header."""
+
     name: str
     dtype: DType
     shape: Shape
     record: Record
 
     def at(self, offsets: Shape) -> Shard:
+        """This entry as the shard at `offsets` of a larger tensor."""
         return Shard(offsets, self.shape, self.record.file, self.record)
 
     def whole(self) -> Tensor:
+        """This entry as a tensor of one shard."""
         if self.dtype.code in PACKED_BITS:
             shard = Shard((0,), (self.record.length,), self.record.file, self.record)
             return Tensor(self.name, self.dtype, self.shape, (shard,), flat=self.record.length)
@@ -36,6 +40,8 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Header:
+    """A file's entries, and its free-form metadata."""
+
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]
     findings: tuple[ShardFinding, ...]
@@ -54,6 +60,7 @@ class Header:
 
 
 def read_header(folder: Folder, file: str, start: int = 0) -> Header:
+    """Read the header at byte `start`, and check that its entries tile the rest of the file."""
     with folder.open(file) as (read, size):
         length = int.from_bytes(read(start, 8), "little")
         if not length:
@@ -73,7 +80,10 @@ def read_header(folder: Folder, file: str, start: int = 0) -> Header:
 
 
 def _refuse_long_header(read: ReadAt, start: int, length: int, size: int) -> NoReturn:
-    """A damaged length points beyond the file or into its values. A true one points at the end of some JSON."""
+    """Tell a damaged header length from a true one that is beyond the limit.
+
+    A damaged length points beyond the file or into its values. A true one points at the end of some JSON.
+    """
     if start + length > size:
         raise DamageError(f"claims a header of {length:,} bytes, but has only {size:,} in all")
     tail = read(start + length - _HEADER_TAIL, _HEADER_TAIL).rstrip()
@@ -97,6 +107,7 @@ def _stored(name: str, entry: object, file: str, base: int) -> StoredTensor:
 
 
 def _check_tiling(tensors: list[StoredTensor], file: str, reached: int, size: int) -> tuple[ShardFinding, ...]:
+    """Findings for bytes from `reached` to `size` that no entry claims, or two do, and for entries cut off."""
     found, previous = [], ""
     tensors.sort(key=lambda stored: (stored.record.start, stored.record.length))
     for stored in tensors:

@@ -19,6 +19,9 @@ _STORAGES = {
     "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Bool": "bool",
     "ComplexFloat": "complex64", "ComplexDouble": "complex128", "Untyped": "uint8",
 }  # fmt: skip
+_SMALL_PICKLE = 1024
+_MOST_WRAPPERS = 8
+"""Parameters and subclasses wrap a tensor a few levels deep. The bound ends a pickle that wraps itself."""
 _EXOTIC = (
     "_rebuild_wrapper_subclass", "_rebuild_sparse_tensor", "_rebuild_qtensor", "_rebuild_nested_tensor",
     "_rebuild_device_tensor_from_numpy", "_rebuild_device_tensor_from_cpu_tensor",
@@ -27,6 +30,8 @@ _EXOTIC = (
 
 @dataclass(frozen=True, slots=True)
 class StorageView:
+    """A torch tensor, as a strided view of a storage. `first` and `strides` are those of a `Shard`."""
+
     dtype: DType
     shape: Shape
     record: Record
@@ -38,6 +43,7 @@ class StorageView:
         return prod(self.shape)
 
     def at(self, offsets: Shape) -> Shard:
+        """This view as the shard at `offsets` of a tensor."""
         return Shard(offsets, self.shape, self.record.file, self.record, self.first, self.strides)
 
     def stretch(self, first: int, count: int, offset: int) -> Shard:
@@ -49,17 +55,20 @@ class StorageView:
 
 @dataclass(frozen=True, slots=True)
 class TorchFile:
+    """One output of `torch.save`: its pickle, and the records of its other entries by name."""
+
     file: str
     written_as: str
+    """The name, without its suffix, under which torch was told to write it."""
     pickle: bytes
     records: dict[str, Record]
 
     def load(self) -> Any:
-        return _load_small(self.pickle) if len(self.pickle) < 1024 else pickles.load(self.pickle).value
+        return _load_small(self.pickle) if len(self.pickle) < _SMALL_PICKLE else pickles.load(self.pickle).value
 
     def view(self, value: object) -> StorageView | None:
-        """None for a tensor that is not a plain array, such as a sparse or quantized one."""
-        for _ in range(8):
+        """The view that a pickled tensor stands for. None if it is no plain array, but sparse or quantized."""
+        for _ in range(_MOST_WRAPPERS):
             if not isinstance(value, PickledCall) or not value.args:
                 break
             if value.name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3") and len(value.args) > 3:
@@ -76,6 +85,7 @@ class TorchFile:
         return values.expect(self.view(value), StorageView, "plain tensor")
 
     def _plain(self, call: PickledCall) -> StorageView | None:
+        """Read the arguments of `_rebuild_tensor`, and check them against the storage."""
         storage, first, sizes, strides, *rest = call.args
         reference = storage.args[0] if isinstance(storage, PickledCall) and storage.args else None
         if type(reference) is not tuple or len(reference) != 5:
@@ -119,13 +129,14 @@ def torch_dtype(value: object) -> DType:
 def read_saved(
     read: ReadAt, file: str, start: int, length: int, label: str = "", wrapping: Wrapping | None = None
 ) -> TorchFile:
+    """Read the framing and the pickle of a torch zip that lies at a range of `file`."""
     archive = read_archive(read, start, length)
     records = {name: Record(file, *entry, label or name, wrapping) for name, entry in archive.entries.items()}
     return TorchFile(file, archive.folder, archive.pickle, records)
 
 
 def open_saved(checkpoint: Checkpoint, file: str) -> TorchFile:
-    """A whole file, whose CRCs will then be checked."""
+    """Read a whole file as a torch zip, and list its entries so that their CRCs will be checked."""
     with checkpoint.folder.open(file) as (read, size):
         saved = read_saved(read, file, 0, size)
     checkpoint.records += saved.records.values()
@@ -140,5 +151,5 @@ def is_before_zips(checkpoint: Checkpoint, file: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _load_small(pickle: bytes) -> Any:
-    """Chunks of one shape have the same pickle."""
+    """Load a small pickle through a cache, since all chunks of one shape have the same."""
     return pickles.load(pickle).value

@@ -1,4 +1,7 @@
-"""Takes values of a known type out of untrusted JSON and pickles."""
+"""Takes values of a known type out of untrusted JSON and pickles.
+
+Each function raises `DamageError` for anything else. `what` names the value in that error.
+"""
 
 import json
 from collections import Counter
@@ -20,6 +23,7 @@ def read_json(folder: Folder, name: str) -> dict[str, Any]:
 
 
 def parse_json(content: bytes | str, what: str = "JSON") -> dict[str, Any]:
+    """Parse a JSON object. A repeated key is damage, since loaders would silently keep only one."""
     try:
         parsed = json.loads(content, object_pairs_hook=_without_repeats, parse_int=_parse_integer)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
@@ -47,10 +51,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def check_spelling(words: Iterable[object], known: Collection[str]) -> None:
-    """A new version may bring new words, but hardly one that is a single letter away from an old one."""
+    """Take a word that is one letter away from a known one for damage.
+
+    A new version of a format may bring new words, but hardly one so close to an old one.
+    """
     for word in words:
-        for right in known if isinstance(word, str) and word not in known else ():
-            if len(str(word)) == len(right) and sum(a != b for a, b in zip(str(word), right, strict=True)) == 1:
+        if not isinstance(word, str) or word in known:
+            continue
+        for right in known:
+            if len(word) == len(right) and sum(1 for a, b in zip(word, right, strict=True) if a != b) == 1:
                 raise DamageError(f"has {word!r} in place of {right!r}")
 
 
@@ -61,10 +70,12 @@ def expect(value: object, kind: type[_T], what: str) -> _T:
 
 
 def take(entries: object, key: str, kind: type[_T]) -> _T:
+    """The value of a type under `key` in a dict."""
     return expect(entries.get(key) if isinstance(entries, dict) else None, kind, key)
 
 
 def named(value: object, what: str) -> dict[str, Any]:
+    """A dict whose keys are all strings."""
     entries = expect(value, dict, what)
     if not all(type(name) is str for name in entries):
         raise DamageError(f"has no valid {what}")
@@ -78,12 +89,14 @@ def sequence(value: object, what: str) -> list[Any] | tuple[Any, ...]:
 
 
 def whole(value: object, what: str, largest: int = _LARGEST_COUNT) -> int:
+    """An integer from 0 to `largest`."""
     if type(value) is not int or not 0 <= value <= largest:
         raise DamageError(f"has no valid {what}")
     return value
 
 
 def point(value: object, what: str) -> tuple[int, ...]:
+    """One whole number for each dimension, such as offsets or strides."""
     numbers = sequence(value, what)
     for number in numbers:
         whole(number, what)
@@ -95,6 +108,7 @@ def point(value: object, what: str) -> tuple[int, ...]:
 
 
 def shape(value: object, what: str = "shape") -> tuple[int, ...]:
+    """The sizes of a tensor whose elements 64 bits can count."""
     sizes = point(value, what)
     if prod(size for size in sizes if size) > _LARGEST_COUNT:
         raise DamageError(f"claims a {what} of more elements than 64 bits can count")

@@ -22,11 +22,18 @@ _END64 = struct.Struct("<4sQ4s2L4Q")
 _LOCATOR = struct.Struct("<4sLQL")
 _TRAILERS = {16: struct.Struct("<4s3L"), 24: struct.Struct("<4sL2Q")}
 _WIDE = 0xFFFFFFFF
+"""Stands for a number that is given in the zip64 extra field."""
 _HAS_TRAILER = 8
+_LONGEST_EXTRA = 0xFFFF
+_ZIP64_VERSIONS = (b"\x1e\3-\0", b"-\0-\0", b"-\3-\0")
+"""The accepted pairs of "made by" and "needed" versions in a zip64 end record."""
 _SMALL = 4096
+"""Entries below this size that are not tensors are read and checked along with the framing."""
 
 
 class ZipEntry(NamedTuple):
+    """Where an entry's content lies. The CRC is None if the writer turned them off."""
+
     start: int
     length: int
     crc: int | None
@@ -34,14 +41,18 @@ class ZipEntry(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Archive:
+    """A torch zip: its pickle, and where its other entries lie."""
+
     folder: str
-    """Torch names it after the file that it was told to write."""
+    """The folder that holds all entries, which torch names after the file that it was told to write."""
     pickle: bytes
     entries: dict[str, ZipEntry]
-    """Those whose content has not been read and checked here."""
+    """The entries whose content has not been read and checked here."""
 
 
-class _Listed(NamedTuple):
+class _DirectoryEntry(NamedTuple):
+    """What the central directory says of an entry. `at` is the place of its local header."""
+
     at: int
     name: bytes
     method: bytes
@@ -52,6 +63,7 @@ class _Listed(NamedTuple):
 
 
 def read_archive(read: ReadAt, base: int, length: int) -> Archive:
+    """Read and check the framing of the zip that takes exactly `length` bytes from `base`."""
     listed, end = _read_directory(read, base, length)
     has_crcs = any(entry.crc for entry in listed)
     folder = listed[0].name.partition(b"/")[0] + b"/"
@@ -79,7 +91,8 @@ def read_archive(read: ReadAt, base: int, length: int) -> Archive:
     return Archive(folder[:-1].decode(errors="replace"), pickle, entries)
 
 
-def _read_directory(read: ReadAt, base: int, length: int) -> tuple[list[_Listed], int]:
+def _read_directory(read: ReadAt, base: int, length: int) -> tuple[list[_DirectoryEntry], int]:
+    """The directory's entries in the order of the file, and the place where the directory starts."""
     longest = _END64.size + _LOCATOR.size + _END.size
     if length < longest:
         raise DamageError(f"has only {length} bytes where a zip should be", "truncated")
@@ -93,11 +106,7 @@ def _read_directory(read: ReadAt, base: int, length: int) -> tuple[list[_Listed]
         stop = length - longest
         short = (count, size, start)
         _, rest, versions, disk, first_disk, here, count, size, start = _END64.unpack_from(tail)
-        sound &= (rest, disk, first_disk, here) == (44, 0, 0, count) and versions in (
-            b"\x1e\3-\0",
-            b"-\0-\0",
-            b"-\3-\0",
-        )
+        sound &= (rest, disk, first_disk, here) == (44, 0, 0, count) and versions in _ZIP64_VERSIONS
         sound &= _LOCATOR.unpack_from(tail, _END64.size) == (b"PK\6\7", 0, stop, 1)
         sound &= short[0] in (count, 0xFFFF) and short[1] in (size, _WIDE) and short[2] in (start, _WIDE)
     if not sound or start + size != stop or not count:
@@ -117,7 +126,7 @@ def _read_directory(read: ReadAt, base: int, length: int) -> tuple[list[_Listed]
             wide = (int.from_bytes(directory[i : i + 8], "little") for i in range(at + 4, at + 28, 8))
             plain, stored, place = (next(wide) if number == _WIDE else number for number in (plain, stored, place))
         origins.add((maker, traits))
-        listed.append(_Listed(place, name, method, crc, stored, plain))
+        listed.append(_DirectoryEntry(place, name, method, crc, stored, plain))
         at += extra + comment
     # Torch leaves the attributes of all entries at zero, so one that differs has been changed.
     if at != size or len(listed) != count or (len(origins) > 1 and (bytes(2), bytes(8)) in origins):
@@ -125,15 +134,24 @@ def _read_directory(read: ReadAt, base: int, length: int) -> tuple[list[_Listed]
     return sorted(listed), start
 
 
-def _read_entry(read: ReadAt, base: int, entry: _Listed, stop: int, wanted: bool) -> tuple[int, bytes | None]:
+def _read_entry(read: ReadAt, base: int, entry: _DirectoryEntry, stop: int, wanted: bool) -> tuple[int, bytes | None]:
+    """Check that an entry's header and trailer match the directory, and that it ends at `stop`.
+
+    Returns where its content starts, and that content if it is `wanted`.
+    """
     at, room = base + entry.at, stop - entry.at - entry.stored
     fixed = _LOCAL.size + len(entry.name)
-    if not fixed <= room <= fixed + 0xFFFF + 24:
+    if not fixed <= room <= fixed + _LONGEST_EXTRA + max(_TRAILERS):
         raise DamageError(f"has a zip directory that does not match the entries near byte {base + stop:,}", "corrupt")
     if wanted:
         limits.check_size("pickle", entry.stored, limits.PICKLE_BYTES)
     trailed = entry.method[2] & _HAS_TRAILER
-    head = read(at, room + entry.stored if wanted else max(fixed, room - 16) if trailed else room)
+    if wanted:
+        head = read(at, room + entry.stored)
+    elif trailed:
+        head = read(at, max(fixed, room - min(_TRAILERS)))
+    else:
+        head = read(at, room)
     magic, method, crc, stored, plain, named, extra = _LOCAL.unpack_from(head)
     start = fixed + extra
     sound = (magic, method, named) == (MAGIC, entry.method, len(entry.name)) and head[_LOCAL.size : fixed] == entry.name
@@ -153,7 +171,10 @@ def _read_entry(read: ReadAt, base: int, entry: _Listed, stop: int, wanted: bool
 
 
 def _is_padding(extra: bytes, length: int) -> bool:
-    """Torch aligns each value with an extra field full of the letter Z. Other tools add fields of their own."""
+    """Whether an entry's extra fields are well formed.
+
+    Torch aligns each value with an extra field full of the letter Z. Other tools add fields of their own.
+    """
     if len(extra) != length:
         return False
     at = 0
@@ -171,6 +192,7 @@ def _kind(content: bytes) -> Kind:
 
 
 def _garbled(read: ReadAt, at: int, part: str, length: int = 4) -> DamageError:
+    """The error for a damaged part of the framing, which tells zeros from other damage."""
     if _kind(read(at, length)) == "zeroed":
         return DamageError(
             f"has zeros in place of a zip's {part} near byte {at:,}, as after an unfinished write", "zeroed"

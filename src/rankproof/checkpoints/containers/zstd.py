@@ -7,9 +7,12 @@ from rankproof.checkpoints.results import BeyondLimit, DamageError
 from rankproof.units import KIB, MIB, rough_size
 
 _KEPT = 64 * KIB
+"""How much of a stream's end stays in memory."""
 
 
 class _Source:
+    """A range of a file, as the stream that the decompressor reads."""
+
     def __init__(self, read: ReadAt, start: int, length: int) -> None:
         self._read, self._at, self._stop = read, start, start + length
 
@@ -19,6 +22,7 @@ class _Source:
 
 
 def unpack(read: ReadAt, start: int, length: int) -> Iterator[bytes]:
+    """The unpacked content of a range of a file, in blocks."""
     import zstandard
 
     source = _Source(read, start, length)
@@ -31,7 +35,10 @@ def unpack(read: ReadAt, start: int, length: int) -> Iterator[bytes]:
 
 
 def open_unpacked(read: ReadAt, start: int, length: int, limit: int) -> tuple[ReadAt, int]:
-    """Random access and the length. Both ends are kept, since a zip's framing lies there; the rest is unpacked anew."""
+    """A function that reads any range of the unpacked stream, and the stream's length.
+
+    Both ends are kept in memory, since a zip's framing lies there. Anything else is unpacked anew.
+    """
     head, tail, size = b"", b"", 0
     for block in unpack(read, start, length):
         head += block[: MIB - len(head)]

@@ -1,1 +1,1 @@
-"""One reader a format. Each fills in the same description: tensors, boxes, and where their bytes lie."""
+"""One reader per format. Each fills in the same description: tensors, boxes, and where their bytes lie."""

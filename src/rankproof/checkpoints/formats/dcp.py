@@ -1,4 +1,4 @@
-"""PyTorch's distributed checkpoint, with one metadata file or one a rank, and Megatron's torch_dist on top of it."""
+"""PyTorch's distributed checkpoint, with one metadata file or one per rank, and Megatron's torch_dist on top."""
 
 import re
 from collections import defaultdict
@@ -12,6 +12,9 @@ from rankproof.checkpoints.formats.dcp_metadata import DeclaredTensor, Metadata,
 from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
 from rankproof.text import some
 
+_SIGNATURE_BYTES = 100
+"""A metadata pickle names its class within these."""
+_LONGEST_EMPTY_HEADER = 128
 _GLOBAL = ".metadata"
 _LOCAL = re.compile(r"__([0-9]{1,9})\.metadata")
 _DATA = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
@@ -26,7 +29,7 @@ def recognise(folder: Folder) -> bool:
         return False
     try:  # Other programs use that name too.
         with folder.open(_GLOBAL) as (read, size):
-            return b"torch.distributed" in read(0, min(size, 100))
+            return b"torch.distributed" in read(0, min(size, _SIGNATURE_BYTES))
     except DamageError:
         return False
 
@@ -36,11 +39,13 @@ def _is_part(name: str) -> bool:
 
 
 def rank_of(file: str) -> int | None:
+    """The rank that wrote a data file or a rank-local metadata file, by its name."""
     match = _DATA.fullmatch(file) or _LOCAL.fullmatch(file)
     return int(match[1]) if match else None
 
 
 def read(checkpoint: Checkpoint) -> None:
+    """Read the metadata, and hold every data file against it."""
     names = checkpoint.folder.names()
     local = [name for name in names if _LOCAL.fullmatch(name)]
     is_local = bool(local) and _GLOBAL not in names
@@ -61,12 +66,13 @@ def read(checkpoint: Checkpoint) -> None:
     complete = len(checkpoint.findings) == before
     used = {place.file for metadata in metadatas for _, place in metadata.places}
     checkpoint.members |= used
-    _read_tensors(checkpoint, metadatas, is_local, complete)
+    _read_tensors(checkpoint, metadatas, complete=complete)
     if complete:
         _report_leftovers(checkpoint, [name for name in names if name not in used], is_local)
 
 
 def _read_megatron(checkpoint: Checkpoint, names: list[str]) -> None:
+    """Check the two files that Megatron adds to a DCP checkpoint, if this is one of Megatron's."""
     backend = None
     if _BACKEND in names:
         try:
@@ -103,6 +109,7 @@ def _holds_common_state(checkpoint: Checkpoint) -> bool:
 
 
 def _check_ranks(checkpoint: Checkpoint, names: list[str]) -> None:
+    """Report each rank of a rank-local save whose metadata file is missing."""
     described = {rank for name in names if _LOCAL.fullmatch(name) and (rank := rank_of(name)) is not None}
     last = max(rank_of(name) or 0 for name in names)
     for rank in missing_numbers(described, range(last + 1)):
@@ -115,7 +122,7 @@ def _check_ranks(checkpoint: Checkpoint, names: list[str]) -> None:
 
 
 def _match(checkpoint: Checkpoint, metadata: Metadata) -> list[StoredChunk]:
-    """Pairs each declared chunk with its storage entry, and reports whatever is left over on either side."""
+    """Pair each declared chunk with its storage entry, and report whatever is left over on either side."""
     file, items = metadata.file, []
     chunks: dict[tuple[str, Shape | None], Shape] = {(name, None): () for name in metadata.others}
     for name, declared in metadata.tensors.items():
@@ -150,14 +157,22 @@ def _match(checkpoint: Checkpoint, metadata: Metadata) -> list[StoredChunk]:
     return items
 
 
-def _read_tensors(checkpoint: Checkpoint, metadatas: list[Metadata], is_local: bool, complete: bool) -> None:
+def _read_tensors(checkpoint: Checkpoint, metadatas: list[Metadata], *, complete: bool) -> None:
+    """Describe the tensors. A box that several metadata files declare is one shard and its replicas.
+
+    Unless the metadata is `complete`, gaps are to be expected, and are not reported again.
+    """
     matched = [_match(checkpoint, metadata) for metadata in metadatas]
     contents = read_files(checkpoint, [item for items in matched for item in items])
     first: dict[str, tuple[DeclaredTensor, str]] = {}
     shards: dict[str, dict[tuple[Shape, Shape], Shard]] = defaultdict(dict)
     replicas: dict[str, list[tuple[Shard, Shard]]] = defaultdict(list)
     for metadata, items in zip(metadatas, matched, strict=True):
-        found = {(i.name, i.offsets, i.sizes): contents.shards.get(i) or i.unread() for i in items if i.dtype}
+        found = {
+            (item.name, item.offsets, item.sizes): contents.shards.get(item) or item.unread()
+            for item in items
+            if item.dtype
+        }
         for name, declared in metadata.tensors.items():
             agreed, source = first.setdefault(name, (declared, metadata.file))
             if (declared.dtype, declared.shape) != (agreed.dtype, agreed.shape):
@@ -170,7 +185,9 @@ def _read_tensors(checkpoint: Checkpoint, metadatas: list[Metadata], is_local: b
                     replicas[name].append((shards[name][box], shard))
     for name, (declared, _) in first.items():
         own, copies = tuple(shards[name].values()), tuple(replicas[name])
-        checkpoint.tensors.append(Tensor(name, declared.dtype, declared.shape, own, None, copies, not complete))
+        checkpoint.tensors.append(
+            Tensor(name, declared.dtype, declared.shape, own, replicas=copies, has_holes=not complete)
+        )
     checkpoint.anonymous = not contents.is_safetensors
     _note_limits(checkpoint, {name for metadata in metadatas for name in metadata.others}, sorted(contents.exotic))
 
@@ -180,6 +197,7 @@ def _kind(declared: DeclaredTensor) -> str:
 
 
 def _note_limits(checkpoint: Checkpoint, others: set[str], exotic: list[str]) -> None:
+    """Say what was not checked in full, and what this payload cannot show without a seal."""
     if others:
         checkpoint.notes.append(f"not tensors, so checked as bytes and never merged: {some(sorted(others), 3)}")
     if exotic:
@@ -195,6 +213,7 @@ def _note_limits(checkpoint: Checkpoint, others: set[str], exotic: list[str]) ->
 
 
 def _report_leftovers(checkpoint: Checkpoint, unused: list[str], is_local: bool) -> None:
+    """Warn of files that look like a part of a save, and that the metadata does not use."""
     for name in unused:
         if name.endswith(".metadata.tmp"):
             summary = f"{name} is from a save that did not finish, which may have overwritten data files"
@@ -206,9 +225,9 @@ def _report_leftovers(checkpoint: Checkpoint, unused: list[str], is_local: bool)
 
 
 def _has_bytes(checkpoint: Checkpoint, name: str) -> bool:
-    """A rank with nothing to write leaves an empty file, or a safetensors header without tensors."""
+    """Whether a file holds any data. A rank with none leaves an empty file, or a bare safetensors header."""
     try:
-        return checkpoint.folder.size(name) > 128
+        return checkpoint.folder.size(name) > _LONGEST_EMPTY_HEADER
     except DamageError:
         return True
 

@@ -15,8 +15,12 @@ from rankproof.checkpoints.formats.dcp_metadata import ChunkLocation
 from rankproof.checkpoints.results import DamageError, finding
 from rankproof.model.audit import ShardFinding
 
+_SHORTEST_ZIP = 200
+"""The framing of a torch zip alone takes more."""
 _MOST_PER_FILE = 3
+"""The findings reported for one file. Any more mostly follow from the first."""
 _MOST_GUESSES = 16
+"""For how many damaged files a rightful owner is looked for, and how many are tried for each."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,6 +34,7 @@ class StoredChunk:
     dtype: DType | None = None
 
     def unread(self) -> Shard:
+        """This chunk as a shard whose values cannot be read."""
         return Shard(self.offsets or (), self.sizes, self.place.file)
 
     def blame(self, damage: DamageError, file: str) -> ShardFinding:
@@ -38,6 +43,8 @@ class StoredChunk:
 
 @dataclass
 class Contents:
+    """What has been read from one data file, or from all. `exotic` names tensors that are not plain arrays."""
+
     shards: dict[StoredChunk, Shard] = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)
     findings: list[ShardFinding] = field(default_factory=list)
@@ -46,6 +53,7 @@ class Contents:
 
 
 def read_files(checkpoint: Checkpoint, items: list[StoredChunk]) -> Contents:
+    """Read the chunks' headers in every data file, and add the findings and records to the checkpoint."""
     by_file: dict[str, list[StoredChunk]] = defaultdict(list)
     for item in sorted(items, key=lambda item: (item.place.start, item.place.length)):
         by_file[item.place.file].append(item)
@@ -54,7 +62,8 @@ def read_files(checkpoint: Checkpoint, items: list[StoredChunk]) -> Contents:
         contents = Contents()
         with checkpoint.reading(file):
             contents = _read_file(checkpoint.folder, file, by_file[file], (done, len(items)))
-            guessed += bool(contents.findings)
+            if contents.findings:
+                guessed += 1
             if contents.findings and guessed <= _MOST_GUESSES and (owner := _owner(checkpoint.folder, file, by_file)):
                 summary = f"{file} does not hold its own chunks: it is laid out as the metadata says {owner} is"
                 contents = Contents(findings=[finding("misplaced", summary, file=file)])
@@ -68,7 +77,7 @@ def read_files(checkpoint: Checkpoint, items: list[StoredChunk]) -> Contents:
 
 
 def _owner(folder: Folder, file: str, by_file: dict[str, list[StoredChunk]]) -> str | None:
-    """Another file whose description fits this one's bytes."""
+    """Another file whose description fits this one's bytes, which shows that the two were mixed up."""
     size, safetensors = folder.size(file), any(not item.place.start for item in by_file[file][1:])
     others = [name for name, items in by_file.items() if name != file and (safetensors or _end(items) == size)]
     return next((name for name in others[:_MOST_GUESSES] if not _read_file(folder, file, by_file[name]).findings), None)
@@ -81,6 +90,7 @@ def _end(items: list[StoredChunk]) -> int:
 def _read_file(
     folder: Folder, file: str, items: list[StoredChunk], progress: tuple[int, int] | None = None
 ) -> Contents:
+    """Hold one file against the chunks that should be in it. `progress` is the chunks done, and their total."""
     contents = Contents()
     tensors = [item for item in items if item.offsets is not None]
     with folder.open(file) as (read, size):
@@ -89,7 +99,7 @@ def _read_file(
         # The safetensors payload follows the other state, and the metadata gives all its tensors that one offset.
         others = [item for item in items if item.offsets is None]
         start = _end(others)
-        declared = sum(item.place.start == start and _is_bare(item) for item in tensors)
+        declared = sum(1 for item in tensors if item.place.start == start and _is_bare(item))
         plain = size > start + 10 and not any(item.place.zstd and item.place.start == start for item in tensors)
         if 2 * declared > len(tensors) or (plain and read(start + 8, 2) == b'{"'):
             contents.is_safetensors, items, size = True, others, min(start, size)
@@ -113,11 +123,13 @@ def _read_file(
 
 
 def _is_bare(item: StoredChunk) -> bool:
+    """Whether a chunk's stored length is just that of its values, with no zip around them."""
     bare = item.dtype is not None and item.place.length == prod(item.sizes) * item.dtype.size
     return bare and not item.place.zstd
 
 
 def _check_tiling(file: str, items: list[StoredChunk], size: int) -> list[ShardFinding]:
+    """Findings for bytes of a file that no chunk claims, or two do, and for a file that ends too soon."""
     found, reached = [], 0
     for item in items:
         start = item.place.start
@@ -140,6 +152,7 @@ def _check_tiling(file: str, items: list[StoredChunk], size: int) -> list[ShardF
 
 
 def _read_item(read: ReadAt, file: str, item: StoredChunk, contents: Contents) -> None:
+    """Read a chunk that `torch.save` wrote, and compare its dtype and shape with the metadata's."""
     start, length, wrapping = item.place.start, item.place.length, None
     if item.place.zstd:
         limit = limits.UNPACKED_EXTRA_BYTES + (2 * prod(item.sizes) * item.dtype.size if item.dtype else 0)
@@ -160,7 +173,8 @@ def _read_item(read: ReadAt, file: str, item: StoredChunk, contents: Contents) -
 
 
 def _looks_like_zip(read: ReadAt, start: int, length: int) -> bool:
-    if length < 200:
+    """Whether some bytes are a torch zip, even one that is damaged at one end."""
+    if length < _SHORTEST_ZIP:
         return False
     head = read(start, 64)
     return head.startswith(zips.MAGIC) or not any(head) or read(start + length - 22, 4) == b"PK\5\6"
@@ -174,6 +188,7 @@ def _compare(item: StoredChunk, dtype: DType, sizes: Shape) -> None:
 
 
 def _read_safetensors(folder: Folder, file: str, start: int, items: list[StoredChunk], contents: Contents) -> None:
+    """Hold the safetensors payload at `start` against the chunks that the metadata places there."""
     header = read_header(folder, file, start)
     contents.findings += header.findings
     if header.findings:

@@ -21,12 +21,15 @@ _WORDS = (
     "torch.distributed.checkpoint.planner PosixPath StorageMeta TensorProperties MetadataIndex _StorageInfo "
     "_get_layout _MEM_FORMAT_ENCODING SavePlan WriteItem WriteItemType TensorWriteData"
 ).split()
+"""The modules and classes that such a pickle names, by which a changed letter in one is noticed."""
 _GROWTH = 24
 """Bytes of memory at the peak for each byte of the pickle, as measured on one of 200,000 chunks."""
 
 
 @dataclass(frozen=True, slots=True)
 class DeclaredTensor:
+    """A tensor as the metadata declares it, with the offsets and sizes of each chunk."""
+
     dtype: DType
     shape: Shape
     chunks: tuple[tuple[Shape, Shape], ...]
@@ -34,6 +37,8 @@ class DeclaredTensor:
 
 @dataclass(frozen=True, slots=True)
 class ChunkLocation:
+    """The bytes of a data file that hold one chunk."""
+
     file: str
     start: int
     length: int
@@ -42,6 +47,8 @@ class ChunkLocation:
 
 @dataclass(frozen=True)
 class Metadata:
+    """The content of one metadata file. `others` names the state that is not a tensor."""
+
     file: str
     tensors: dict[str, DeclaredTensor]
     others: tuple[str, ...]
@@ -69,7 +76,7 @@ def read_metadata(folder: Folder, file: str) -> Metadata:
 
 
 def _fields(value: object, name: str = "") -> dict[str, Any]:
-    """Without a name any class will do, since storage writers bring their own."""
+    """The fields of a pickled object. Without a `name` any class will do, since storage writers bring their own."""
     if not isinstance(value, PickledCall) or not isinstance(value.state, dict) or name not in ("", value.name):
         raise DamageError(f"has no valid {name or 'storage entry'}")
     return value.state
@@ -94,7 +101,7 @@ def _declared(entry: dict[str, Any]) -> DeclaredTensor:
 
 
 def _check_paths(paths: object, names: set[str]) -> None:
-    """The converter nests the state by these paths, and each name is its path joined with dots."""
+    """Check that each name is its path joined with dots, since the converter nests the state by these paths."""
     for name, path in paths.items() if isinstance(paths, dict) else ():
         if name in names and type(path) is tuple and all(type(part) is str for part in path) and ".".join(path) != name:
             raise DamageError(f"files {name} under another name, {'.'.join(path)[:200]}")
@@ -107,6 +114,7 @@ def _key(index: object) -> Key:
 
 
 def _place(info: object, checked: dict[str, str]) -> ChunkLocation:
+    """Read a storage entry. `checked` caches the file names, which repeat for every chunk."""
     fields = _fields(info)
     path = values.take(fields, "relative_path", str)
     if path not in checked:

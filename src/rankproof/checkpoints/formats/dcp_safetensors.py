@@ -25,6 +25,7 @@ def recognise(folder: Folder) -> bool:
 
 
 def read(checkpoint: Checkpoint) -> None:
+    """Join the shards of all files by the offsets in their headers. There is no other metadata."""
     checkpoint.format_name = "DCP safetensors"
     files = [name for name in checkpoint.folder.names() if name.endswith(".safetensors")]
     checkpoint.members |= set(files)
@@ -47,7 +48,7 @@ def read(checkpoint: Checkpoint) -> None:
     for file in files:
         if not _NAME.fullmatch(file):
             with checkpoint.reading(file):
-                _report_stranger(checkpoint, file, set(held))
+                _check_other_file(checkpoint, file, set(held))
     checkpoint.blind_spots += [
         "changed values (no checksum)",
         "a file from another step",
@@ -56,10 +57,11 @@ def read(checkpoint: Checkpoint) -> None:
 
 
 def _join(name: str, parts: list[tuple[StoredTensor, Shard]], complete: bool) -> Tensor:
+    """One tensor from its shards. No full shape is stored, so it is taken to end where the last shard does."""
     first = parts[0][0]
     for stored, shard in parts:
         if stored.dtype != first.dtype or len(stored.shape) != len(first.shape):
-            mine, theirs = (f"{each.dtype.name} {list(each.shape)}" for each in (stored, first))
+            mine, theirs = (f"{entry.dtype.name} {list(entry.shape)}" for entry in (stored, first))
             raise DamageError(
                 f"holds {mine} of {name}, but {first.record.file} holds {theirs}", "disagreement", shard.file
             )
@@ -70,18 +72,28 @@ def _join(name: str, parts: list[tuple[StoredTensor, Shard]], complete: bool) ->
 
 
 def _find_earlier_save(checkpoint: Checkpoint) -> None:
-    """A save from fewer ranks overwrites the first files and leaves the others, which then overlap them."""
+    """Report the files of an earlier save from more ranks.
+
+    A save from fewer ranks overwrites the first files and leaves the others, which then overlap them.
+    """
     last = ""
     for tensor in checkpoint.tensors:
         counts = accumulate(shard.count for shard in tensor.shards)
         whole = next((number for number, count in enumerate(counts, 1) if count == prod(tensor.shape)), None)
         last = max(last, _rank(tensor.shards[whole - 1].file) if whole else "")
-    extra = sorted({s.file for tensor in checkpoint.tensors for s in tensor.shards if last and _rank(s.file) > last})
+    extra = sorted(
+        {shard.file for tensor in checkpoint.tensors for shard in tensor.shards if last and _rank(shard.file) > last}
+    )
     if not extra:
         return
     for tensor in checkpoint.tensors:
         kept = [shard for shard in tensor.shards if _rank(shard.file) <= last]
-        if kept and not check_cover(tensor.shape, [s.offsets for s in kept], [s.sizes for s in kept], limit=1).exact:
+        if (
+            kept
+            and not check_cover(
+                tensor.shape, [shard.offsets for shard in kept], [shard.sizes for shard in kept], limit=1
+            ).exact
+        ):
             return
     summary = f"{some(extra)}: left from an earlier save from more ranks, and the loader mixes them with the rest"
     detail = f"the files up to shard-{last} cover their tensors exactly, and these overlap them"
@@ -93,6 +105,7 @@ def _rank(file: str) -> str:
 
 
 def _check_numbers(checkpoint: Checkpoint, names: list[re.Match[str]]) -> None:
+    """Check the numbers in the files' names for holes, and for files from another series."""
     ((count, _),) = Counter(name[3] for name in names).most_common(1)
     for name in names:
         if name[3] != count:
@@ -107,7 +120,8 @@ def _check_numbers(checkpoint: Checkpoint, names: list[re.Match[str]]) -> None:
         checkpoint.findings.append(DamageError("is missing for every rank", "missing").found_in(file))
 
 
-def _report_stranger(checkpoint: Checkpoint, file: str, names: set[str]) -> None:
+def _check_other_file(checkpoint: Checkpoint, file: str, names: set[str]) -> None:
+    """Check a safetensors file that is not named as a shard, since the loader opens it too."""
     try:
         header = read_header(checkpoint.folder, file)
     except DamageError as damage:

@@ -20,12 +20,13 @@ _WEIGHTS = re.compile(r".*\.safetensors|(adapter_model|(diffusion_)?pytorch_mode
 _INDEX = re.compile(r"(.*\.(?:safetensors|bin))((?:\.\w+)?)\.index((?:\.\w+)?)\.json")
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})(\..*)")
 _PREFERRED = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
+"""The names of whole models, in the order in which loaders look for them."""
 _PREFERRED_LAST = ("diffusion_pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
 class _Weights:
-    """One set, known by the name that it would have as a single file."""
+    """One set of weights, known by the name that it would have as a single file, and its files on disk."""
 
     name: str
     single: bool
@@ -34,6 +35,7 @@ class _Weights:
 
 
 def is_weights_file(name: str) -> bool:
+    """Whether the name is that of a file of weights, or of their index."""
     index = _INDEX.fullmatch(name)
     return bool(_WEIGHTS.fullmatch(index[1] if index else name))
 
@@ -43,6 +45,7 @@ def recognise(folder: Folder) -> bool:
 
 
 def has_model(folder: Folder) -> bool:
+    """Whether the folder holds a whole model that from_pretrained would load."""
     return any(name in _PREFERRED for name in _find_sets(folder))
 
 
@@ -71,6 +74,7 @@ def _weight_map(index: dict[str, object]) -> dict[str, str]:
 
 
 def read(checkpoint: Checkpoint) -> None:
+    """Read the set of weights that a loader would take, or every set if none has a usual name."""
     checkpoint.format_name = _NAME
     sets = _find_sets(checkpoint.folder)
     checkpoint.members |= {name for name in checkpoint.folder.names() if is_weights_file(name)}
@@ -98,7 +102,7 @@ def read(checkpoint: Checkpoint) -> None:
 
 
 def read_file(checkpoint: Checkpoint, name: str) -> None:
-    """One file or one index, whatever lies beside it."""
+    """Read one file of weights or one index, whatever lies beside it."""
     checkpoint.format_name = _NAME
     checkpoint.members.add(name)
     if _INDEX.fullmatch(name):
@@ -107,7 +111,7 @@ def read_file(checkpoint: Checkpoint, name: str) -> None:
         tensors, files = _read_tensors(checkpoint, name) or [], {name}
     checkpoint.tensors += tensors
     checkpoint.members |= files
-    _describe(checkpoint, files)
+    _note_format(checkpoint, files)
 
 
 def _find_sets(folder: Folder) -> dict[str, _Weights]:
@@ -127,10 +131,11 @@ def _find_sets(folder: Folder) -> dict[str, _Weights]:
 
 
 def _read_set(checkpoint: Checkpoint, weights: _Weights) -> set[str]:
+    """Add one set's tensors to the checkpoint, and return the files that hold them."""
     tensors: list[Tensor] = []
     if weights.single:
         tensors, files = _read_tensors(checkpoint, weights.name) or [], {weights.name}
-        _read_passed_over(checkpoint, weights)
+        _read_shadowed(checkpoint, weights)
     elif weights.index:
         tensors, files = _read_indexed(checkpoint, weights.index, weights.numbered)
     else:
@@ -144,18 +149,22 @@ def _read_set(checkpoint: Checkpoint, weights: _Weights) -> set[str]:
         (checkpoint.warnings if alone else checkpoint.findings).append(lost)
     checkpoint.tensors += tensors
     checkpoint.members |= files
-    _describe(checkpoint, files)
+    _note_format(checkpoint, files)
     return files
 
 
-def _describe(checkpoint: Checkpoint, files: set[str]) -> None:
-    zips = bool(files) and all(file.endswith(".bin") for file in files)
-    checkpoint.format_name = f"{_NAME}, torch files" if zips else _NAME
-    checkpoint.blind_spots += [*([] if zips else ["changed values (no checksum)"]), "a file from another step"]
+def _note_format(checkpoint: Checkpoint, files: set[str]) -> None:
+    """Name the variant, and what it cannot show: torch's files have CRCs, and safetensors has none."""
+    if files and all(file.endswith(".bin") for file in files):
+        checkpoint.format_name = f"{_NAME}, torch files"
+    else:
+        checkpoint.format_name = _NAME
+        checkpoint.blind_spots.append("changed values (no checksum)")
+    checkpoint.blind_spots.append("a file from another step")
 
 
-def _read_passed_over(checkpoint: Checkpoint, weights: _Weights) -> None:
-    """Loaders take the single file even when an index and its shards lie beside it."""
+def _read_shadowed(checkpoint: Checkpoint, weights: _Weights) -> None:
+    """Read the index and shards that lie beside a single file, which loaders take in their place."""
     aside = Checkpoint(checkpoint.folder)
     if weights.index:
         tensors, files = _read_indexed(aside, weights.index, ())
@@ -169,7 +178,7 @@ def _read_passed_over(checkpoint: Checkpoint, weights: _Weights) -> None:
 
 
 def _read_tensors(checkpoint: Checkpoint, file: str) -> list[Tensor] | None:
-    """None if the file is damaged."""
+    """The tensors of one file. None if it is damaged, which has then been reported."""
     with checkpoint.reading(file):
         if file.lower().endswith(".bin"):
             return _read_torch_file(checkpoint, file)
@@ -194,6 +203,7 @@ def _read_torch_file(checkpoint: Checkpoint, file: str) -> list[Tensor]:
 
 
 def _read_indexed(checkpoint: Checkpoint, index: str, on_disk: tuple[str, ...]) -> tuple[list[Tensor], set[str]]:
+    """The tensors that an index lists, and their files. `on_disk` has the set's numbered files that exist."""
     with checkpoint.reading(index):
         content = values.read_json(checkpoint.folder, index)
         homes = _weight_map(content)
@@ -209,6 +219,7 @@ def _read_indexed(checkpoint: Checkpoint, index: str, on_disk: tuple[str, ...]) 
 
 
 def _match_index(checkpoint: Checkpoint, index: str, homes: dict[str, str]) -> list[Tensor]:
+    """Read each file, and report every tensor that is not exactly where the index places it."""
     expected: dict[str, set[str]] = defaultdict(set)
     for name, file in homes.items():
         expected[file].add(name)
@@ -246,6 +257,7 @@ def _match_index(checkpoint: Checkpoint, index: str, homes: dict[str, str]) -> l
 
 
 def _check_series(checkpoint: Checkpoint, files: set[str], on_disk: tuple[str, ...]) -> None:
+    """Report the files of a numbered series that the index lacks, and warn of those outside it."""
     series: dict[tuple[str, str, str], set[int]] = defaultdict(set)
     for file in sorted(files):
         if part := _NUMBERED.fullmatch(file):
@@ -261,7 +273,7 @@ def _check_series(checkpoint: Checkpoint, files: set[str], on_disk: tuple[str, .
                 checkpoint.findings.append(damage.found_in(file))
             elif held := _read_tensors(checkpoint, file):
                 summary = f"{file} belongs to the series, but the index lists none of its tensors"
-                checkpoint.findings.append(finding("gap", summary, file=file).costing([t.name for t in held]))
+                checkpoint.findings.append(finding("gap", summary, file=file).costing([tensor.name for tensor in held]))
     for file in on_disk:
         if file not in files and file not in lacking:
             summary = f"{file} is not in the index, and from_pretrained does not read it"
@@ -269,7 +281,11 @@ def _check_series(checkpoint: Checkpoint, files: set[str], on_disk: tuple[str, .
 
 
 def _check_total(checkpoint: Checkpoint, index: str, total: object, is_exact: bool, tensors: list[Tensor]) -> None:
-    """Many tools count loosely. Those that also write `total_parameters` are known to count the stored bytes."""
+    """Compare an index's `total_size` with the tensors.
+
+    Many tools count loosely. Those that also write `total_parameters` are known to count the stored bytes, and only for
+    them is a difference a finding.
+    """
     records = {tensor.shards[0].record: tensor.dtype for tensor in tensors}
     stored = sum(record.length for record in records if record)
     flags = sum(record.length for record, dtype in records.items() if record and dtype.name == "bool")

@@ -28,13 +28,16 @@ _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 
 @dataclass
 class _Tree:
+    """What has been read so far of one saved tree, whose folder is `home`. `version` is zarr's."""
+
     home: str
     version: int = 2
     stores_all: bool = False
     """Chunks that equal the fill value were written too."""
     keys: dict[str, dict[str, StoredValue]] = field(default_factory=lambda: defaultdict(dict))
-    """By array, then by the key within it."""
+    """Where each stored key lies, by array and then by the key within it."""
     chunks: dict[str, Shape] = field(default_factory=dict)
+    """The chunk shape that the writers noted for each array."""
     cuts: dict[str, Shape] = field(default_factory=dict)
     """Into how many equal parts the mesh cut each axis."""
 
@@ -52,6 +55,7 @@ def _is_tree(folder: Folder, home: str) -> bool:
 
 
 def read(checkpoint: Checkpoint) -> None:
+    """Read the tree in this folder, or each tree of a step's folder."""
     folder = checkpoint.folder
     checkpoint.format_name, checkpoint.anonymous = "Orbax", True
     homes = [""] if _is_tree(folder, "") else [f"{name}/" for name in folder.names() if _is_tree(folder, name)]
@@ -78,6 +82,7 @@ def read(checkpoint: Checkpoint) -> None:
 
 
 def _read_tree(checkpoint: Checkpoint, tree: _Tree, prefix: str) -> None:
+    """Read one tree's arrays, and hold them against its list of leaves. `prefix` goes before their names."""
     folder, home = checkpoint.folder, tree.home
     if not folder.has(home + _TREE) and folder.has(f"{home}checkpoint"):
         raise UsageError(f"{folder.path / home} is from an Orbax too old to write {_TREE}; load and save it again")
@@ -134,7 +139,7 @@ def _read_leaves(fields: dict[str, Any]) -> dict[str, str]:
 
 
 def _read_writes(checkpoint: Checkpoint, tree: _Tree) -> None:
-    """What the writers noted besides: each array's chunk shape and sharding. Older versions note neither."""
+    """Read the writers' notes of each array's chunk shape and sharding. Older versions note neither."""
     folder = checkpoint.folder
     for file in folder.walk(tree.home + _WRITES, 1):
         with checkpoint.reading(file):
@@ -159,13 +164,16 @@ def _decode_name(key: str) -> str:
 
 
 def _cuts(sharding: dict[str, Any]) -> Shape:
+    """Into how many parts a JAX sharding cuts each axis."""
     names = [values.expect(name, str, "axis") for name in values.take(sharding, "axis_names", list)]
     sizes = values.shape(sharding.get("shape"))
     if len(sizes) != len(names):
         raise DamageError("has a mesh whose axes do not match its shape")
     mesh = dict(zip(names, sizes, strict=True))
     axes = [part if isinstance(part, list) else [part] for part in values.take(sharding, "partition_spec", list)]
-    return tuple(prod(mesh.get(axis) or 1 for axis in part[:32] if isinstance(axis, str)) for part in axes)
+    return tuple(
+        prod(mesh.get(axis) or 1 for axis in part[: limits.DIMENSIONS] if isinstance(axis, str)) for part in axes
+    )
 
 
 def _read_strings(checkpoint: Checkpoint, home: str, names: list[str]) -> None:
@@ -175,6 +183,7 @@ def _read_strings(checkpoint: Checkpoint, home: str, names: list[str]) -> None:
 
 
 def _list_folders(checkpoint: Checkpoint, tree: _Tree, names: list[str]) -> None:
+    """Find the keys of arrays that are stored as folders. A length of -1 stands for a whole file."""
     folder, home = checkpoint.folder, tree.home
     others = [name for name in folder.names(home) if folder.has(f"{home}{name}/{tree.header}")]
     for name in dict.fromkeys([*names, *others]):
@@ -184,6 +193,7 @@ def _list_folders(checkpoint: Checkpoint, tree: _Tree, names: list[str]) -> None
 
 
 def _list_store(checkpoint: Checkpoint, tree: _Tree) -> None:
+    """Find the keys of the arrays in an OCDBT store, and check each process's own store too."""
     folder, home = checkpoint.folder, tree.home
     for name in folder.names(home):
         if name.startswith("ocdbt.process_"):
@@ -200,7 +210,7 @@ def _list_store(checkpoint: Checkpoint, tree: _Tree) -> None:
 
 
 def _measure(folder: Folder, value: StoredValue) -> StoredValue:
-    """A whole file with its length, or a part of one that is known to be there."""
+    """Check that a value's file holds it, and fill in the length of one that is a whole file."""
     if value.held is not None:
         return value
     size = folder.size(value.file)
@@ -211,6 +221,7 @@ def _measure(folder: Folder, value: StoredValue) -> StoredValue:
 
 
 def _read_array(checkpoint: Checkpoint, tree: _Tree, name: str, full_name: str, in_store: bool) -> Tensor:
+    """Describe one array, and report the chunks that are missing or that lie outside its shape."""
     folder, keys = checkpoint.folder, dict(tree.keys[name])
     if (header := keys.pop(tree.header, None)) is None:
         raise DamageError(f"lacks {name}/{tree.header}" if in_store else "is missing", "missing")
@@ -224,7 +235,8 @@ def _read_array(checkpoint: Checkpoint, tree: _Tree, name: str, full_name: str, 
     shards, present, strays = [], set(), []
     for key, value in keys.items():
         if (cell := array.cell(key)) is None:
-            strays += [value.file] if key[:1] in "c0123456789" and name else []
+            if name and key[:1] in "c0123456789":  # It is named like a chunk.
+                strays.append(value.file)
             continue
         present.add(sum(at * prod(array.grid[axis + 1 :]) for axis, at in enumerate(cell)))
         unread = Shard(array.corner(cell), array.clip(array.corner(cell), array.chunk), value.file)
@@ -255,6 +267,7 @@ def _read_array(checkpoint: Checkpoint, tree: _Tree, name: str, full_name: str, 
 
 
 def _check_against_writers(array: ZarrArray, chunk: Shape | None, cuts: Shape) -> None:
+    """Check an array's header against the chunk shape and the sharding that its writers noted."""
     if chunk is not None and len(chunk) == len(array.shape) and chunk not in (array.chunk, array.inner):
         raise DamageError(f"has chunks of {list(array.chunk)}, but they were written as {list(chunk)}")
     # JAX cuts evenly, and Orbax picks chunks that divide a shard.

@@ -16,16 +16,21 @@ from rankproof.errors import UsageError
 
 _KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 _OTHER_CODECS = ("blosc", "gzip", "zlib", "bz2", "transpose", "crc32c")
+_INDEX_ENTRY = struct.Struct("<2Q")
+_CRC_BYTES = 4
 _ABSENT = (1 << 64) - 1
+"""The offset and length of an inner chunk that was not written."""
 
 
 @dataclass(frozen=True)
 class ZarrArray:
+    """An array's header. A cell is a chunk's place in the grid of chunks."""
+
     dtype: DType
     shape: Shape
     chunk: Shape
     inner: Shape | None
-    """With zarr 3's sharding, each chunk holds smaller ones, and ends in their index."""
+    """The shape of the smaller chunks that each chunk holds with zarr 3's sharding, before their index."""
     zstd: bool
     prefix: str
     separator: str
@@ -37,14 +42,14 @@ class ZarrArray:
 
     @property
     def chunk_count(self) -> int:
-        """Of the inner chunks, if it has those."""
+        """The number of chunks, or of inner chunks if the array has those."""
         return prod(self.grid) * (prod(self.chunk) // prod(self.inner or self.chunk))
 
     def key(self, cell: Shape) -> str:
         return self.separator.join([*self.prefix, *map(str, cell)]) or "0"
 
     def cell(self, key: str) -> Shape | None:
-        """None for a key that is no chunk of this array."""
+        """The cell that a key names. None for a key that is no chunk of this array."""
         cell = tuple(map(int, re.findall("[0-9]{1,18}", key))) if self.shape else ()
         inside = len(cell) == len(self.shape) and all(at < end for at, end in zip(cell, self.grid, strict=True))
         return cell if inside and self.key(cell) == key else None
@@ -53,14 +58,17 @@ class ZarrArray:
         return tuple(at * size for at, size in zip(cell, self.chunk, strict=True))
 
     def clip(self, corner: Shape, sizes: Shape) -> Shape:
+        """The sizes of the part of a box that lies inside the array."""
         return tuple(max(0, min(size, end - at)) for at, size, end in zip(corner, sizes, self.shape, strict=True))
 
 
 def unravel(number: int, grid: Shape) -> Shape:
+    """The cell with this number in row-major order."""
     return tuple(number // stride % size for stride, size in zip(row_major(grid), grid, strict=True))
 
 
 def parse_array(fields: dict[str, Any], version: int) -> ZarrArray:
+    """Read a header of zarr 2 or 3. A valid one that uses what Orbax does not is a `UsageError`."""
     if fields.get("zarr_format") != version:
         raise DamageError(f"does not say that it is zarr {version}")
     values.check_spelling(fields, ("dimension_separator", "fill_value"))
@@ -136,21 +144,21 @@ def _is_zstd(codecs: list[str]) -> bool:
 
 
 def read_chunk(folder: Folder, array: ZarrArray, cell: Shape, value: StoredValue, label: str) -> list[Shard]:
-    """Inner chunks that are absent are left out."""
+    """The shards of one stored chunk: itself, or those of its inner chunks that are present."""
     corner = array.corner(cell)
     if array.inner is None:
         return [_shard(array, corner, array.chunk, value, 0, value.length, label)]
     grid = tuple(outer // inner for outer, inner in zip(array.chunk, array.inner, strict=True))
-    end = value.length - 16 * prod(grid) - 4
+    end = value.length - _INDEX_ENTRY.size * prod(grid) - _CRC_BYTES
     if end < 0:
         raise DamageError("is too short for the index that a chunk ends in", "truncated")
     index = value.read(folder, end, value.length - end)
-    if _crc32c(index[:-4]) != int.from_bytes(index[-4:], "little"):
+    if _crc32c(index[:-_CRC_BYTES]) != int.from_bytes(index[-_CRC_BYTES:], "little"):
         raise DamageError(
             "has a chunk whose index fails its CRC: cut short, or changed", "corrupt" if any(index) else "zeroed"
         )
     shards = []
-    for number, (start, length) in enumerate(struct.iter_unpack("<2Q", index[:-4])):
+    for number, (start, length) in enumerate(_INDEX_ENTRY.iter_unpack(index[:-_CRC_BYTES])):
         if (start, length) != (_ABSENT, _ABSENT):
             if start + length > end:
                 raise DamageError("has a chunk whose index points beyond its end", "truncated")
@@ -163,7 +171,7 @@ def read_chunk(folder: Folder, array: ZarrArray, cell: Shape, value: StoredValue
 def _shard(
     array: ZarrArray, corner: Shape, stored: Shape, value: StoredValue, start: int, length: int, label: str
 ) -> Shard:
-    """A chunk at the array's edge is stored at full size."""
+    """The shard for a range of a value. A chunk at the array's edge is stored at full size, and clipped here."""
     size, sizes = prod(stored) * array.dtype.size, array.clip(corner, stored)
     if not array.zstd and length != size:
         raise DamageError(
@@ -179,7 +187,7 @@ def _shard(
 
 
 def _crc32c(content: bytes) -> int:
-    """Bit by bit, which will do for an index of 16 bytes a chunk."""
+    """The Castagnoli CRC, bit by bit, which will do for an index of 16 bytes per chunk."""
     crc = 0xFFFFFFFF
     for byte in content:
         crc ^= byte

@@ -32,6 +32,7 @@ def has_states(folder: Folder, under: str = "") -> bool:
 
 
 def has_steps(folder: Folder) -> bool:
+    """Whether the folder, or one directly below it, holds model or optimizer states."""
     return has_states(folder) or any(has_states(folder, name) for name in folder.names() if folder.is_folder(name))
 
 
@@ -55,6 +56,7 @@ def _read_tag(folder: Folder) -> str:
 
 
 def read(checkpoint: Checkpoint) -> None:
+    """Read the states in this folder, or in the step's folder that `latest` names."""
     folder = checkpoint.folder
     checkpoint.format_name = "DeepSpeed ZeRO"
     if not has_states(folder):
@@ -95,6 +97,7 @@ def read(checkpoint: Checkpoint) -> None:
 
 
 def _note_unsupported(checkpoint: Checkpoint, reason: str) -> None:
+    """Count a part of the checkpoint as not checked in full, once for each reason, and forbid a merge."""
     if reason not in checkpoint.notes:
         checkpoint.notes.append(reason)
         checkpoint.unsupported += 1
@@ -219,7 +222,10 @@ def _join_tensors(
 
 
 def _count_ranks(model: ModelStates | None, optimizers: dict[int, OptimizerStates]) -> int:
-    """A later save overwrites the model file and the lowest ranks, so those speak for it."""
+    """The number of data-parallel ranks.
+
+    A later save overwrites the model file and the lowest ranks, so those speak for it.
+    """
     counts = [max(optimizers[rank].ranks) for rank in sorted(optimizers)]
     declared = model.ranks if model else None
     if declared and (declared in counts or not counts):
@@ -234,6 +240,7 @@ def _read_trained(
     ranks: int,
     models: list[ModelStates],
 ) -> dict[str, Tensor]:
+    """The trained parameters, each as a flat tensor whose shards lie in the ranks' fp32 partitions."""
     if model.groups is None:
         raise DamageError("has no param_shapes, so it is not from this ZeRO save")
     shapes = {name: shape for group in model.groups for name, shape in group.items()}
@@ -266,7 +273,7 @@ def _read_trained(
 def _mark_lost(
     model: ModelStates, example: OptimizerStates, ranks: int, present: set[int], shards: dict[str, list[Shard]]
 ) -> None:
-    """Shards without values, so that the finding about a rank's file can say what lay in it."""
+    """Add shards without values for the missing ranks, so that a finding can say what lay in their files."""
     for rank in missing_numbers(present, range(ranks)):
         file = re.sub(r"zero_pp_rank_[0-9]+(?=[^/]*$)", f"zero_pp_rank_{rank}", example.file)
         for number, shapes in enumerate(model.groups or ()):
@@ -276,6 +283,7 @@ def _mark_lost(
 
 
 def _partition_fragments(model: ModelStates, optimizer: OptimizerStates, rank: int, ranks: int) -> list[Fragment]:
+    """The parameters' fragments in one rank's partitions, checked against those partitions' lengths."""
     groups, lengths = model.groups or (), [partition.count for partition in optimizer.partitions]
     if optimizer.stage == 3:
         shapes = {name: shape for group in groups for name, shape in group.items()}
@@ -303,6 +311,7 @@ def _partition_fragments(model: ModelStates, optimizer: OptimizerStates, rank: i
 
 
 def _check_declared(declared: dict[str, tuple[int, int]], fragments: list[Fragment], model_file: str) -> None:
+    """Check the fragments that a rank declares against those that follow from the model file."""
     derived = {fragment.name: (fragment.start, fragment.count) for fragment in fragments}
     # A parameter without a name of its own is declared under none, so the absence of a declaration proves nothing.
     for name, (start, count) in declared.items():
@@ -315,7 +324,10 @@ def _check_declared(declared: dict[str, tuple[int, int]], fragments: list[Fragme
 def _read_untrained(
     checkpoint: Checkpoint, model: ModelStates, models: dict[int | None, ModelStates], cut_among: int
 ) -> dict[str, Tensor]:
-    """Buffers, which may differ by rank and are taken from the first, and frozen parameters."""
+    """The buffers, which may differ by rank and are taken from the first, and the frozen parameters.
+
+    `cut_among` is the number of ranks that share each frozen parameter, or 0 if each is whole.
+    """
     tensors = {}
     for name in model.buffers:
         if name in model.module:
@@ -344,6 +356,7 @@ def _read_untrained(
 
 
 def _add_module(checkpoint: Checkpoint, model: ModelStates, prefix: str) -> None:
+    """Add the tensors of a model that was saved whole, without ZeRO."""
     checkpoint.format_name = "DeepSpeed without ZeRO"
     for name, value in model.module.items():
         if isinstance(value, PickledCall) and value.name.startswith("_rebuild"):

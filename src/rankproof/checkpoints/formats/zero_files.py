@@ -22,27 +22,33 @@ STATES = re.compile(
 
 @dataclass(frozen=True)
 class ModelStates:
+    """The content of a model file."""
+
     saved: TorchFile
     module: dict[str, Any]
     groups: tuple[dict[str, Shape], ...] | None
-    """None without ZeRO."""
+    """The parameters' shapes in each optimizer group. None without ZeRO."""
     buffers: tuple[str, ...]
     frozen: dict[str, Shape]
     frozen_parts: dict[str, Any]
     shared: dict[str, str]
+    """For each tied parameter, the one whose values it has."""
     steps: int | None
     updates: int | None
     """The steps that were not skipped."""
     ranks: int | None
+    """The number of data-parallel ranks, if it is stored."""
     model_ranks: int
 
 
 @dataclass(frozen=True)
 class OptimizerStates:
+    """The content of one rank's optimizer file."""
+
     file: str
     stage: int
     ranks: tuple[int, ...]
-    """For each group, or one for all."""
+    """The number of ranks that share each group, or one number for all."""
     partitions: tuple[StorageView, ...]
     paddings: tuple[Shape, ...]
     fragments: tuple[dict[str, tuple[int, int]], ...] | None
@@ -97,6 +103,7 @@ def read_optimizer_states(checkpoint: Checkpoint, file: str) -> OptimizerStates:
 
 
 def _open(checkpoint: Checkpoint, file: str) -> TorchFile:
+    """Open a file of states, and check that it was written under the rank that its name gives."""
     saved = open_saved(checkpoint, file)
     written, named = STATES.match(f"{saved.written_as}.pt"), STATES.fullmatch(file.rpartition("/")[2])
     if written and named and written.group("rank", "slice", "kind") != named.group("rank", "slice", "kind"):
@@ -121,7 +128,7 @@ def _fragments(group: object) -> dict[str, tuple[int, int]]:
 
 
 def _steps(checkpoint: Checkpoint, saved: TorchFile, optimizer: object) -> tuple[float, ...]:
-    """Torch's optimizers count in each parameter's state, and fused ones in each group."""
+    """Every step counter of an optimizer. Torch's count in each parameter's state, and fused ones in each group."""
     if not isinstance(optimizer, dict):
         return ()
     states, groups = optimizer.get("state"), optimizer.get("param_groups")
@@ -136,7 +143,7 @@ def _steps(checkpoint: Checkpoint, saved: TorchFile, optimizer: object) -> tuple
 
 
 def sample(checkpoint: Checkpoint, view: StorageView, first: int, count: int) -> list[float]:
-    """A few values of a floating tensor, or none."""
+    """Read `count` values of a view, from `first`. Gives none unless it is dense and of a type that float32 holds."""
     if view.dtype.name not in ("float32", *WIDENS) or view.strides is not None or first + count > view.count:
         return []
     with checkpoint.folder.open(view.record.file) as (read, _):

@@ -10,7 +10,7 @@ from rankproof.checkpoints.description import Shape
 
 @dataclass(frozen=True, slots=True)
 class Fragment:
-    """`count` elements from `start` of a rank's partition number `group`, which are those from `offset` of `name`."""
+    """A parameter's elements in one rank: `count` from its own `offset`, at `start` of partition `group`."""
 
     name: str
     offset: int
@@ -28,6 +28,7 @@ class FlatGroup:
     share: int
 
     def fragments(self, number: int, rank: int) -> Iterator[Fragment]:
+        """The fragments in one rank's partition. `number` is this group's."""
         low, high = rank * self.share, (rank + 1) * self.share
         for start, (name, shape) in zip(self.starts, self.shapes.items(), strict=False):
             first, stop = max(start, low), min(start + prod(shape), high)
@@ -36,17 +37,22 @@ class FlatGroup:
 
 
 def flatten(shapes: dict[str, Shape], paddings: Shape, ranks: int) -> FlatGroup:
+    """Lay a group out as DeepSpeed does, which pads the whole to a multiple of twice the number of ranks."""
     lengths = [prod(shape) + (paddings[at] if at < len(paddings) else 0) for at, shape in enumerate(shapes.values())]
     starts = tuple(accumulate(lengths, initial=0))
     return FlatGroup(starts, shapes, 2 * share_of(starts[-1], 2 * ranks))
 
 
 def share_of(count: int, ranks: int) -> int:
+    """Each rank's part of `count` elements, rounded up."""
     return -(-count // ranks)
 
 
 def stage_three(shapes: dict[str, Shape], lengths: list[int], rank: int, ranks: int) -> Iterator[Fragment]:
-    """Each parameter takes an equal share of every rank. A rank's partitions, of these `lengths`, run on as one."""
+    """The fragments of one rank under stage 3, where each parameter takes an equal share of every rank.
+
+    The rank's partitions, of these `lengths`, run on as one.
+    """
     group = used = 0
     for name, shape in shapes.items():
         total = prod(shape)

@@ -9,19 +9,33 @@ from rankproof.checkpoints.formats.zero_layout import Fragment
 from rankproof.checkpoints.results import finding
 
 _FRAGMENTS, _ELEMENTS = 16, 64
+"""About how many of a rank's fragments are sampled, and how many elements of each."""
+_FEWEST_COMPARED = 8
+_CLEAR_SHARE = 1 / 8
+"""Weights from another step differ nearly everywhere. Up to this share of differing samples decides nothing."""
 _ROUNDING = {"float32": (0.0, 0.0), "bfloat16": (2**-7, 2**-126), "float16": (2**-10, 2**-24)}
+"""The relative and absolute error with which a model file's dtype holds an fp32 weight."""
 
 
 def check_steps(
     checkpoint: Checkpoint, models: list[ModelStates], held: list[tuple[OptimizerStates, list[Fragment]]]
 ) -> None:
+    """Report files from another step, by their counters and then by a sample of their weights.
+
+    The first of `models` speaks for the save. `held` has each rank's optimizer file with its fragments.
+    """
     tag = re.fullmatch(r"global_step([0-9]{1,18})", (checkpoint.folder.path / checkpoint.home).resolve().name)
     tagged = int(tag[1]) if tag else None
     optimizers = [optimizer for optimizer, _ in held]
     steps = {optimizer.file: max(optimizer.steps) for optimizer in optimizers if optimizer.steps}
     before = len(checkpoint.findings)
     _compare(checkpoint, steps, models[0].updates, "optimizer step")
-    _compare(checkpoint, {m.saved.file: m.steps for m in models if m.steps is not None}, tagged, "training step")
+    _compare(
+        checkpoint,
+        {states.saved.file: states.steps for states in models if states.steps is not None},
+        tagged,
+        "training step",
+    )
     if len(checkpoint.findings) > before:
         return
     model, step = models[0], max(steps.values(), default=None)
@@ -45,6 +59,7 @@ def check_steps(
 
 
 def _compare(checkpoint: Checkpoint, steps: dict[str, float], expected: int | None, what: str) -> None:
+    """Report the files whose step differs from the `expected` one, or failing that from the commonest."""
     votes = Counter(steps.values())
     if len(votes) > 1:
         usual = max(votes, key=lambda step: (step == expected, votes[step], step))
@@ -57,9 +72,14 @@ def _compare(checkpoint: Checkpoint, steps: dict[str, float], expected: int | No
 def _agrees(
     checkpoint: Checkpoint, model: ModelStates, optimizer: OptimizerStates, fragments: list[Fragment]
 ) -> bool | None:
-    """Before stage 3 the model file has a rounded copy of every weight. None if a sample of them cannot tell."""
+    """Whether a rank's fp32 weights match the model file's, or None if a sample of them cannot tell.
+
+    Only before stage 3 does the model file have a rounded copy of every weight.
+    """
+    if optimizer.stage == 3:
+        return None
     compared = differing = 0
-    for fragment in fragments[:: max(1, len(fragments) // _FRAGMENTS)] if optimizer.stage < 3 else ():
+    for fragment in fragments[:: max(1, len(fragments) // _FRAGMENTS)]:
         view = model.saved.view(model.module[fragment.name]) if fragment.name in model.module else None
         if view is None or view.dtype.name not in _ROUNDING:
             continue
@@ -67,7 +87,8 @@ def _agrees(
         masters = sample(checkpoint, optimizer.partitions[fragment.group], fragment.start, count)
         for master, copy in zip(masters, sample(checkpoint, view, fragment.offset, count), strict=False):
             compared += 1
-            differing += abs(master - copy) > relative * abs(master) + least
-    if compared < 8:
+            if abs(master - copy) > relative * abs(master) + least:
+                differing += 1
+    if compared < _FEWEST_COMPARED or 0 < differing <= compared * _CLEAR_SHARE:
         return None
-    return not differing if not differing or differing > compared / 8 else None
+    return not differing

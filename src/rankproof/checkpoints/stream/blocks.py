@@ -1,4 +1,4 @@
-"""A file's records as blocks in one reused buffer, with the file's digest taken on the way if it is wanted."""
+"""Reads records as blocks in one reused buffer, and finds the parts of a shard that lie in a block."""
 
 import hashlib
 import os
@@ -17,13 +17,18 @@ BLOCK = MIB
 
 
 class BlockReader:
+    """Reads the records of one open file, and takes the file's SHA-256 on the way if `digest` is set.
+
+    Records should be read in the file's order, so that no byte is read twice. `tick` is told the size of each read.
+    """
+
     def __init__(self, descriptor: int, *, digest: bool = False, tick: Callable[[int], None] = lambda _: None) -> None:
         self._descriptor, self._tick = descriptor, tick
         self._hash = hashlib.sha256() if digest else None
         self._hashed = 0
 
     def blocks(self, record: Record, buffer: memoryview) -> Iterator[memoryview]:
-        """Each but the last fills the buffer."""
+        """A record's bytes, as views of `buffer`. Each block but the last fills it."""
         if record.wrapping is not None:
             yield from self._unwrapped(record, record.wrapping, buffer)
             return
@@ -33,11 +38,13 @@ class BlockReader:
             yield block
 
     def digest(self) -> str:
+        """The whole file's SHA-256, after reading whatever the records left out."""
         assert self._hash is not None
         self._catch_up(os.fstat(self._descriptor).st_size)
         return self._hash.hexdigest()
 
     def _unwrapped(self, record: Record, wrapping: Wrapping, buffer: memoryview) -> Iterator[memoryview]:
+        """The blocks of a record that is compressed or held inline. The whole stream must have its declared length."""
         held = wrapping.held
         read = self._read if held is None else lambda start, length: held[start : start + length]
         at = filled = 0
@@ -80,6 +87,7 @@ class BlockReader:
         self._tick(filled)
 
     def _catch_up(self, stop: int) -> None:
+        """Hash the bytes before `stop` that no record has covered, such as headers."""
         if self._hashed < stop:
             buffer = memoryview(bytearray(min(BLOCK, stop - self._hashed)))
             while self._hashed < stop:
@@ -87,14 +95,17 @@ class BlockReader:
 
 
 def reach(shard: Shard) -> int:
-    """The element of the record after the shard's last."""
+    """The index in its record of the element after a shard's last."""
     if shard.strides is None:
         return shard.first + shard.count
     return shard.first + 1 + sum((size - 1) * stride for size, stride in zip(shard.sizes, shard.strides, strict=True))
 
 
 def pieces(shard: Shard, block: NDArray[np.void], low: int) -> Iterator[tuple[Shape, NDArray[np.void]]]:
-    """Boxes, as their place in the tensor and their values. `block` holds the record's elements from `low` on."""
+    """The boxes of a shard that lie in a block, whatever its strides, as their offsets and their values.
+
+    `block` holds the record's elements from `low` on.
+    """
     strides = shard.strides or row_major(shard.sizes)
     steps = tuple(stride * block.itemsize for stride in strides)
     high = low + len(block)

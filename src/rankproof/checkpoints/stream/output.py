@@ -20,9 +20,17 @@ from rankproof.units import KIB, MIB
 _NEAR = 8 * KIB
 """Runs that lie closer than this are cheaper to patch into a window than to write one by one."""
 _WINDOW = MIB
+"""The most of the file that is read, patched and written back at once."""
+
+_LARGEST_BOX = 8 * MIB
+"""A box is copied to be written, so this bounds the memory that an expanded view can take."""
+_LARGEST_FILE = 1 << 62
+"""Well inside the signed 64 bits of a file offset."""
 
 
 class MergedFile:
+    """Lays the tensors out in a draft, and takes their shards' values in any order and from any thread."""
+
     def __init__(self, draft: Draft, tensors: Sequence[Tensor]) -> None:
         self._draft = draft
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -38,34 +46,47 @@ class MergedFile:
             entries[tensor.name] = {"dtype": dtype.code, "shape": tensor.shape, "data_offsets": (starts[tensor], end)}
         header = json.dumps(entries, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
-        if len(header) > limits.HEADER_BYTES or end >= 1 << 62:
+        if len(header) > limits.HEADER_BYTES or end >= _LARGEST_FILE:
             raise UsageError(f"cannot merge: {len(tensors):,} tensors of {end:,} bytes exceed what one file can hold")
         self._starts = {tensor: 8 + len(header) + start for tensor, start in starts.items()}
         self.size = 8 + len(header) + end
         # Patching a window rewrites its neighbours' bytes, so such a tensor takes one writer at a time.
-        self._patched = {t: threading.Lock() for t in tensors if not all(_is_slab(t, shard) for shard in t.shards)}
+        self._patched = {
+            tensor: threading.Lock()
+            for tensor in tensors
+            if not all(_is_slab(tensor, shard) for shard in tensor.shards)
+        }
         with draft.writing():
             os.ftruncate(draft.descriptor, self.size)
         draft.write(len(header).to_bytes(8, "little") + header, 0)
 
     def wants(self, tensor: Tensor) -> bool:
+        """Whether a tensor is one of those merged."""
         return tensor in self._starts
 
     def is_one_run(self, tensor: Tensor, shard: Shard) -> bool:
+        """Whether a shard can be written with `write_run`. Any other needs `write_box`."""
         return tensor not in self._patched and shard.strides is None
 
     def write_run(self, tensor: Tensor, shard: Shard, skipped: int, elements: NDArray[np.void]) -> None:
+        """Write consecutive elements of a shard, after the first `skipped`."""
         elements = _converted(tensor, elements)
         first = _position(shard.offsets, row_major(tensor.extent)) + skipped
         self._draft.write(elements.view(np.uint8).data, self._starts[tensor] + first * elements.itemsize)
 
     def write_box(self, tensor: Tensor, corner: Shape, elements: NDArray[np.void]) -> None:
+        """Write a box of a tensor whose first element is at `corner`."""
         elements = _converted(tensor, elements)
         steps = tuple(stride * elements.itemsize for stride in row_major(tensor.extent))
         with self._patched[tensor]:
             self._scatter(self._starts[tensor] + _position(corner, steps), elements, steps)
 
     def _scatter(self, at: int, elements: NDArray[np.void], steps: Shape) -> None:
+        """Write a box whose first element goes to byte `at`, and whose axes are `steps` bytes apart in the file.
+
+        Runs that lie far apart are written one by one, and close ones are patched into a window. A box that is too
+        large for either is halved.
+        """
         sizes = elements.shape
         outer, run = len(sizes), elements.itemsize
         while outer and (sizes[outer - 1] == 1 or steps[outer - 1] == run):
@@ -73,7 +94,7 @@ class MergedFile:
             run *= sizes[outer]
         span = _position(tuple(size - 1 for size in sizes), steps) + elements.itemsize
         far = span > _NEAR * prod(sizes[:outer])
-        if (span > _WINDOW and not (far and (not outer or steps[outer - 1] > _NEAR))) or elements.nbytes > 8 * _WINDOW:
+        if (span > _WINDOW and not (far and (not outer or steps[outer - 1] > _NEAR))) or elements.nbytes > _LARGEST_BOX:
             axis = next(axis for axis, size in enumerate(sizes) if size > 1)
             low, high = np.split(elements, [sizes[axis] // 2], axis)
             self._scatter(at, low, steps)

@@ -18,28 +18,39 @@ from rankproof.checkpoints.stream.output import MergedFile
 from rankproof.units import KIB, MIB, rough_size
 
 _MOST_THREADS = 8
+_SMALL_RECORD = 64 * KIB
+"""Records below this size are all interpreter work, for which threads would only contend."""
 _BATCH = 16 * MIB
+"""How much of one file a thread takes at a time. A file whose digest is wanted is not split."""
 _STRIDED_BLOCK = 4 * MIB
-"""A transposed shard is written in runs that grow with the block."""
+"""The block for transposed shards, which are written in runs that grow with the block."""
 _OPENING = 128
+"""How many of each record's first bytes are kept, for the checks of step counters and of copied files."""
 
 
 @dataclass
 class Scan:
+    """What one pass over the data has learned."""
+
     holds: dict[Record, list[tuple[Tensor, Shard]]]
+    """Every record that is read, with the shards that lie in it."""
     crcs: dict[Record, int] = field(default_factory=dict)
     openings: dict[Record, bytes] = field(default_factory=dict)
-    """The first bytes of each."""
+    """The first bytes of each record."""
     unreadable: dict[Record, DamageError] = field(default_factory=dict)
     non_finite: dict[tuple[Tensor, Shard], int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
 
     def is_sound(self, record: Record | None) -> bool:
+        """Whether a record was read in full and has the CRC that it was written with, if any."""
         return record is not None and record in self.crcs and record.crc in (None, self.crcs[record])
 
 
 def scan(checkpoint: Checkpoint, digested: dict[str, int], output: MergedFile | None = None) -> Scan:
-    """`digested` gives the sizes of the files whose SHA-256 is wanted."""
+    """Read every record, and write the shards to `output` if there is one.
+
+    `digested` gives the sizes of the files whose SHA-256 is wanted.
+    """
     holds: dict[Record, list[tuple[Tensor, Shard]]] = {record: [] for record in checkpoint.records}
     for tensor in (*checkpoint.tensors, *checkpoint.beside, *checkpoint.shadowed):
         for _, copy in tensor.replicas:
@@ -51,10 +62,9 @@ def scan(checkpoint: Checkpoint, digested: dict[str, int], output: MergedFile | 
     batches = list(_batches(holds, digested))
     total = sum(digested.values())
     total += sum(_stored_length(record) for record in holds if record.file not in digested)
-    work = _Work(checkpoint, Scan(holds), digested, output)
+    work = _Scanner(checkpoint, Scan(holds), digested, output)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Small records are all interpreter work, over which threads would only quarrel.
-    threads = min(cores, _MOST_THREADS) if total > 64 * KIB * len(holds) else 1
+    threads = min(cores, _MOST_THREADS) if total > _SMALL_RECORD * len(holds) else 1
     queue = iter(batches)
     with ThreadPoolExecutor(threads) as pool:
         running = {pool.submit(work.run, queue) for _ in range(threads)}
@@ -74,6 +84,7 @@ def _stored_length(record: Record) -> int:
 
 
 def _batches(records: Collection[Record], digested: Collection[str]) -> Iterator[tuple[str, list[Record]]]:
+    """Split the records into units of work, each a stretch of one file in its order."""
     by_file: dict[str, list[Record]] = defaultdict(list, {file: [] for file in digested})
     for record in records:
         by_file[record.file].append(record)
@@ -95,7 +106,9 @@ class _Stopped(Exception):
 
 
 @dataclass
-class _Work:
+class _Scanner:
+    """The state that the reading threads share."""
+
     checkpoint: Checkpoint
     result: Scan
     digested: Collection[str]
@@ -104,6 +117,7 @@ class _Work:
     stopped: threading.Event = field(default_factory=threading.Event)
 
     def run(self, queue: Iterator[tuple[str, list[Record]]]) -> None:
+        """Take batches from the shared queue until it is empty."""
         buffer = np.empty(_STRIDED_BLOCK, np.uint8).data
         for file, records in queue:
             with self.checkpoint.folder.descriptor(file) as descriptor:
@@ -123,6 +137,7 @@ class _Work:
             raise _Stopped
 
     def _read(self, reader: BlockReader, record: Record, buffer: memoryview) -> None:
+        """Checksum one record, and pass each block to the shards that it touches."""
         waiting = sorted(self.result.holds[record], key=lambda held: -held[1].first * held[0].dtype.size)
         strided = any(shard.strides for _, shard in waiting)
         active: list[tuple[Tensor, Shard]] = []
@@ -139,9 +154,10 @@ class _Work:
             active = [(tensor, shard) for tensor, shard in active if reach(shard) * tensor.dtype.size > at]
         self.result.crcs[record] = crc
         if record.crc not in (None, crc):
-            self.output = None
+            self.output = None  # The audit will fail, so there is no use in writing on.
 
     def _take(self, tensor: Tensor, shard: Shard, block: memoryview, at: int) -> None:
+        """Count the values that are not finite in a shard's part of a block, and write that part out."""
         dtype, output = tensor.dtype, self.output
         low = at // dtype.size
         elements = np.frombuffer(block, f"V{dtype.size}", len(block) // dtype.size)
