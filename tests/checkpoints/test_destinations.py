@@ -80,6 +80,13 @@ def test_an_earlier_output_in_the_checkpoints_folder_is_replaced(out, tmp_path):
     assert read_tensors(folder / out) == truth("dcp_even")
 
 
+def test_one_shard_is_not_merged_into_a_file_that_would_hide_the_whole_model(tmp_path):
+    folder = copy_of("hf_sharded", tmp_path)
+    with pytest.raises(UsageError, match="take it for the whole model"):
+        merge(folder / FIRST, folder / "model.safetensors")
+    assert merge(folder / INDEX, folder / "model.safetensors").verdict == "pass"
+
+
 def test_merge_does_not_take_the_name_of_the_seal(tmp_path):
     folder = copy_of("dcp_even", tmp_path)
     with pytest.raises(UsageError, match="the checkpoint's seal"):

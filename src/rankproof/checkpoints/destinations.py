@@ -49,6 +49,9 @@ def check_not_added(checkpoint: Checkpoint, out: Path, *, is_sealed: bool) -> No
         return
     if final.name == sealing.NAME:
         raise UsageError(f"cannot write {out}: that is the name of the checkpoint's seal")
+    is_one_shard = len(checkpoint.members) == 1 and all(map(huggingface.is_numbered, checkpoint.members))
+    if is_one_shard and huggingface.is_default_name(final.name):
+        raise UsageError(f"cannot write {out}: loaders would take it for the whole model; choose another folder")
     is_part = checkpoint.is_part(final.name)
     if is_part and checkpoint.format is not None and checkpoint.format.loads_every_part:
         raise UsageError(f"cannot write {out}: the loader would read it as one more shard; choose another folder")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from rankproof.gradients.records import Name, Piece
+from rankproof.gradients.records import Name, Sketch
 from rankproof.gradients.watch import sites
 from rankproof.gradients.watch.sketch import is_dtensor
 
@@ -18,30 +18,30 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 @dataclass(eq=False)
-class Watched:
+class WatchedTensor:
     """A parameter or buffer, and what has happened to its gradient since its last update."""
 
     tensor: Any
     name: Name
     managed: Literal["", "ddp", "ignored", "fsdp", "dtensor"] = ""
-    local: dict[int, Piece] = field(default_factory=dict)
-    reads: list[Piece] = field(default_factory=list)
+    local: dict[int, Sketch] = field(default_factory=dict)
+    reads: list[Sketch] = field(default_factory=list)
     scaled_at: str = ""
     clipped_at: str = ""
     updates: int = 0
     since: int = -1
 
 
-class Census:
+class ParameterRegistry:
     def __init__(self) -> None:
-        self.watched: dict[int, Watched] = {}
+        self.watched: dict[int, WatchedTensor] = {}
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.wrappers: list[weakref.ref[Any]] = []
         self._unsharded: dict[int, Any] = {}
         self._owners: Counter[str] = Counter()
         self._named: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
-    def find(self, tensor: Any) -> Watched | None:
+    def find(self, tensor: Any) -> WatchedTensor | None:
         """FSDP computes with a whole copy of each sharded parameter, which stands for it."""
         if (owner := self._unsharded.get(id(tensor))) is not None and owner._unsharded_param is tensor:
             tensor = owner.sharded_param
@@ -50,7 +50,7 @@ class Census:
     def ddp(self) -> list[Any]:
         return [wrapper for each in self.wrappers if (wrapper := each()) is not None]
 
-    def trained(self) -> Iterator[Watched]:
+    def trained(self) -> Iterator[WatchedTensor]:
         for optimizer in self.optimizers:
             for group in vars(optimizer).get("param_groups", ()):
                 yield from (each for p in group["params"] if p.requires_grad and (each := self.find(p)))
@@ -108,7 +108,7 @@ class Census:
         return owner if self._owners[owner] == 1 else f"{owner}#{self._owners[owner]}"
 
     def _add(self, tensor: Any, name: Name) -> None:
-        self.watched.setdefault(id(tensor), Watched(tensor, name, "dtensor" if is_dtensor(tensor) else ""))
+        self.watched.setdefault(id(tensor), WatchedTensor(tensor, name, "dtensor" if is_dtensor(tensor) else ""))
 
 
 def _members(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:

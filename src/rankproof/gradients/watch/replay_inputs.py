@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from rankproof.errors import first_line
 from rankproof.gradients.watch.blame import Guard, delegate
-from rankproof.gradients.watch.census import Census
+from rankproof.gradients.watch.registry import ParameterRegistry
 from rankproof.gradients.watch.sketch import checksum, is_dense, is_dtensor, is_whole, local, locate, tensors_in, unseen
 
 _MOST_BATCH_BYTES = 1 << 30
@@ -59,7 +59,7 @@ def _generator_checksum(device: Any) -> int:
         return zlib.crc32(_generator_state(device).numpy().tobytes())
 
 
-class Tape:
+class ReplayInputs:
     """Keeps nothing."""
 
     running = False
@@ -70,17 +70,17 @@ class Tape:
     def batch(self, epoch: int, position: int, batch: Any) -> Any:
         return batch
 
-    def forward(self, census: Census, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def forward(self, registry: ParameterRegistry, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         return args, kwargs
 
-    def step(self, census: Census) -> None:
+    def step(self, registry: ParameterRegistry) -> None:
         pass
 
     def randomness(self) -> str:
         return ""
 
 
-class _Taping(Tape):
+class _InputWatcher(ReplayInputs):
     """Follows the model's calls and its dropout, and notices any other use of a random generator."""
 
     def __init__(self) -> None:
@@ -161,13 +161,13 @@ class _Mask:
 
 
 @dataclass(frozen=True)
-class _Shard:
+class _SavedShard:
     shape: tuple[int, ...]
     indices: list[Any] | None
     values: Any
 
 
-class Recording(_Taping):
+class InputRecorder(_InputWatcher):
     def __init__(self, folder: Path, rank: int, room: int) -> None:
         """Weights are kept only if the whole model takes at most `room` bytes."""
         super().__init__()
@@ -193,7 +193,7 @@ class Recording(_Taping):
             self._keep(f"batch.{epoch}.{position}", batch)
         return batch
 
-    def forward(self, census: Census, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def forward(self, registry: ParameterRegistry, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if self._is_fed_data(module, args, kwargs) and not self._loaded:
             self._keep(f"inputs.{self._calls}", (args, kwargs))
         return args, kwargs
@@ -216,17 +216,17 @@ class Recording(_Taping):
                 self._keep(f"dropout.{number}", _Mask(tuple(input.shape), bits, factor))
         return result
 
-    def step(self, census: Census) -> None:
-        self.running = self.running and any(not each.updates for each in census.trained())
+    def step(self, registry: ParameterRegistry) -> None:
+        self.running = self.running and any(not each.updates for each in registry.trained())
         if self._saved:
             return
         self._saved = True
-        watched = [each for each in census.watched.values() if not each.tensor.is_meta]
+        watched = [each for each in registry.watched.values() if not each.tensor.is_meta]
         if sum(each.tensor.numel() * each.tensor.element_size() for each in watched) > self._room:
             return
         with unseen():
             shards = {
-                each.name: _Shard(
+                each.name: _SavedShard(
                     tuple(each.tensor.shape),
                     None if is_whole(each.tensor) else locate(each.tensor)[0],
                     local(each.tensor).detach(),
@@ -269,16 +269,16 @@ class _OnCpu(pickle.Unpickler):
         return (lambda tensor, device: tensor) if found is _placed else found
 
 
-class Playback(_Taping):
-    def __init__(self, folder: Path, feeders: Sequence[int]) -> None:
-        """`feeders` has one rank for each distinct batch."""
+class InputPlayer(_InputWatcher):
+    def __init__(self, folder: Path, batch_ranks: Sequence[int]) -> None:
+        """`batch_ranks` has one rank for each distinct batch."""
         super().__init__()
-        self._folder, self._feeders = folder, feeders
+        self._folder, self._batch_ranks = folder, batch_ranks
         self._restored = False
 
     def _load(self, name: str) -> list[Any] | None:
         """Each feeder's part. The first is on the device that it came from, and the others are on the CPU."""
-        paths = [self._folder / f"{name}.{rank}" for rank in self._feeders]
+        paths = [self._folder / f"{name}.{rank}" for rank in self._batch_ranks]
         if not all(map(Path.exists, paths)):
             return None
         first, *others = (path.read_bytes() for path in paths)
@@ -292,10 +292,10 @@ class Playback(_Taping):
         # Ranks that load one batch each take their own part of it.
         return parts[0] if len(set(map(checksum, parts))) == 1 else _join(parts)
 
-    def forward(self, census: Census, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def forward(self, registry: ParameterRegistry, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if not self._restored:
             self._restored = True
-            self._restore(census)
+            self._restore(registry)
         if self._is_fed_data(module, args, kwargs) and (parts := self._load(f"inputs.{self._calls}")):
             joined = (tuple(map(_join, zip(*(part[0] for part in parts), strict=False))), _join([p[1] for p in parts]))
             # A script that splits one batch between its ranks has joined it already, labels and all.
@@ -303,12 +303,12 @@ class Playback(_Taping):
                 return joined
         return args, kwargs
 
-    def _restore(self, census: Census) -> None:
-        census.take()
+    def _restore(self, registry: ParameterRegistry) -> None:
+        registry.take()
         with unseen():
             for path in sorted(self._folder.glob("weights.*"), reverse=True):
                 shards = torch.load(path, weights_only=False, mmap=True, map_location="cpu")
-                for watched in census.watched.values():
+                for watched in registry.watched.values():
                     shard = shards.get(watched.name)
                     if shard is None or shard.shape != tuple(watched.tensor.shape):
                         continue
