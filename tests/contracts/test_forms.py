@@ -45,6 +45,14 @@ def test_a_right_mean_of_arrays_passes_and_the_report_names_the_form(torch, mean
     assert_passes(check("replica-mean", guarded(functools.partial(mean, torch))), form)
 
 
+def test_a_function_that_returns_none_for_all_but_tensors_gets_them(torch):
+    def mean(values):
+        tensors = [value for value in values if torch.is_tensor(value)]
+        return sum(tensors) / len(tensors) if tensors else None
+
+    assert_passes(check("replica-mean", mean), "torch tensor")
+
+
 def test_a_function_gets_mlx_arrays():
     mx = pytest.importorskip("mlx.core")
     assert_passes(check("replica-mean", guarded(lambda values: mx.stack(values).mean(0))), "MLX array")

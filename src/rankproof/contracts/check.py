@@ -7,7 +7,7 @@ from random import Random
 
 from rankproof.contracts.calling.outcome import Caller, Outcome, observe
 from rankproof.contracts.contract import Contract, Family, Mistake
-from rankproof.contracts.forms import ArrayCaller, ArrayForm, at_float32, find_form, fits_float32
+from rankproof.contracts.forms import ArrayCaller, ArrayForm, answers_rightly, at_float32, find_form, fits_float32
 from rankproof.contracts.shrink import shrink, simplicity
 from rankproof.contracts.trial import ContractCase, JudgedCase, run_case, same_outcome
 from rankproof.errors import UsageError
@@ -73,7 +73,9 @@ def run_contract(
         cases += tuple(generated_cases(contract, (*contract.borderline_families, *contract.strict_families), seed))
     doubtful = () if strict else tuple(generated_cases(contract, contract.borderline_families, seed))
     probe = runner.run(named[0])
-    if probe.outcome.ending != "raised":
+    raised = probe.outcome.ending == "raised"
+    declined = probe.outcome.ending == "returned" and probe.outcome.value is None
+    if not (raised or declined):
         return runner.check(cases, doubtful, done=[probe])
     if probe.outcome.wrong_signature:
         raise UsageError(
@@ -81,10 +83,13 @@ def run_contract(
             f"but this one takes {probe.outcome.wrong_signature}. Check a wrapper that supplies any other arguments"
         )
     form, tried = find_form(contract, caller, timeout, may_import=probe.outcome.is_type_error)
-    if form is not None:
+    # None may be a wrong answer and no refusal, so only a right one in another form counts against it.
+    if form is not None and (raised or answers_rightly(contract, tried[form])):
         runner = _CaseRunner(at_float32(contract), ArrayCaller(caller, form), timeout, progress)
         run = runner.check([case for case in cases if fits_float32(case.args)], doubtful)
         return replace(run, form=form, unfit=tuple(case for case in cases if not fits_float32(case.args)))
+    if declined:
+        return runner.check(cases, doubtful, done=[probe])
     trials = runner.run_all(named, done=[probe])
     # A guard for empty or invalid input may return without ever touching a value.
     if any(trial.outcome.lost or (trial.outcome.ending == "returned" and trial.case.expected) for trial in trials):

@@ -1,7 +1,7 @@
 """Finds the form in which a function takes its values: Python numbers, or the arrays of some library.
 
-Nothing is inferred from names or annotations. A function that raises on the contract's first case, given as Python
-numbers, is given the same case in each other form, and what it accepts and returns decides.
+Nothing is inferred from names or annotations. A function that raises or returns None on the contract's first case,
+given as Python numbers, is given the same case in each other form, and what it accepts and returns decides.
 """
 
 from dataclasses import dataclass, replace
@@ -43,6 +43,12 @@ class ArrayCaller:
         return replace(outcome, value=_unboxed(outcome.value)) if self.form.layout.boxed else outcome
 
 
+def answers_rightly(contract: Contract, outcome: Outcome) -> bool:
+    """Whether a call on the contract's first case, in an array form, gave the right result."""
+    probe = contract.cases[0]
+    return outcome.ending == "returned" and at_float32(contract).agree(probe.args, outcome.value, probe.expected)
+
+
 def find_form(
     contract: Contract, caller: Caller, timeout: float, *, may_import: bool
 ) -> tuple[ArrayForm | None, dict[ArrayForm, Outcome]]:
@@ -51,7 +57,7 @@ def find_form(
     One library often takes another's arrays. So a right answer counts first, and then one in the library's own arrays.
     The libraries that the function's process has loaded go first, since importing one takes seconds.
     """
-    probe, agree = contract.cases[0], at_float32(contract).agree
+    probe = contract.cases[0]
     tried: dict[ArrayForm, Outcome] = {}
     scores: dict[ArrayForm, tuple[bool, bool]] = {}
     for importing in (False, True) if may_import else (False,):
@@ -64,7 +70,7 @@ def find_form(
                 continue
             tried[form] = outcome
             if outcome.ending == "returned":
-                scores[form] = agree(probe.args, outcome.value, probe.expected), outcome.library in (None, library)
+                scores[form] = answers_rightly(contract, outcome), outcome.library in (None, library)
                 if all(scores[form]):
                     return form, tried
             elif outcome.lost and not importing:

@@ -63,7 +63,9 @@ def _summary(contract: Contract, function: str, run: ContractRun, failed: int) -
 def _notes(contract: Contract, run: ContractRun, *, strict: bool, printed: bool) -> tuple[str, ...]:
     notes = []
     if run.form:
-        notes.append(f"the function raises on Python numbers, so it was given {run.form}, and judged at that precision")
+        notes.append(
+            f"the function does not take Python numbers, so it was given {run.form}, and judged at that precision"
+        )
     if run.unfit:
         families = "; ".join(dict.fromkeys(case.check for case in run.unfit))
         notes.append(f"{plural(len(run.unfit), 'case')} did not run, since float32 cannot hold them: {families}")
