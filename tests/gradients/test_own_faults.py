@@ -7,7 +7,7 @@ import pytest
 from support.command import ROOT, rankproof
 from support.grad_batch import check_all, kinds, passed
 
-from rankproof.gradients.records import End, Fault, Trace, frame, whole_frames
+from rankproof.gradients.records import End, Trace, Watcher, WatcherFault, frame, whole_frames
 from rankproof.jobs.environment import free_ports
 
 SCRIPTS, EXAMPLES = Path(__file__).parent / "scripts", ROOT / "examples" / "training"
@@ -35,14 +35,14 @@ FAULTS = {
     "watch.recorder._describe": (LATER_ON_RANK_1, set()),
     "watch.recorder.Recorder._backward": (LATER_ON_RANK_1, set()),  # No guard is around this one.
     "watch.recorder.Recorder._before_forward": (LATER_ON_RANK_1, {"collectives"}),
-    "watch.edits.Edits._measured": (LATER_ON_RANK_1, {"collectives", "samples"}),
+    "watch.edits.GradientEdits._measured": (LATER_ON_RANK_1, {"collectives", "samples"}),
     "watch.losses.Term": (LATER_ON_RANK_1, {"collectives", "names", "replicas", "samples"}),
     "watch.loaders.Loaders.install": ("True", CHECKS - {"samples", "replay"}),
     "watch.loaders._Pass": ("True", CHECKS - {"samples", "replay"}),
     "watch.recorder.Recorder._watch_fsdp": ("True", CHECKS - {"names"}),
-    "watch.tape.Recording.batch": ("True", CHECKS - {"replay"}),
-    "watch.tape._draw_ahead": ("True", CHECKS - {"replay"}),
-    "watch.tape.Playback._restore": ("True", CHECKS - {"replay"}),
+    "watch.replay_inputs.InputRecorder.batch": ("True", CHECKS - {"replay"}),
+    "watch.replay_inputs._draw_ahead": ("True", CHECKS - {"replay"}),
+    "watch.replay_inputs.InputPlayer._restore": ("True", CHECKS - {"replay"}),
     "watch.script.protect_outputs": ("True", CHECKS - {"replay"}),
     "checks.conclude.check_clipping": ("True", set()),
 }
@@ -70,7 +70,7 @@ def reports():
         for target, (when, _) in FAULTS.items()
     }
     jobs |= {what: job("mishaps.py", what) for what in SCRIPTS_OWN}
-    no_loss, no_replay = plant("watch.recorder.Loss"), plant("watch.tape.Playback._restore")
+    no_loss, no_replay = plant("watch.recorder.Loss"), plant("watch.replay_inputs.InputPlayer._restore")
     jobs["hidden bug"] = job(EXAMPLES / "mean_of_means" / "bug.py", prepare=no_loss)
     jobs["visible bug"] = job(EXAMPLES / "module_bypass" / "bug.py", prepare=no_loss)
     jobs["half squares"] = job("loop.py", "half-squares", prepare=no_replay)
@@ -120,13 +120,13 @@ def test_a_full_disk_is_not_the_scripts_failure(reports):
 
 
 def test_a_record_that_was_cut_short_is_held_back():
-    whole = frame(Fault.of("the loss", KeyError("\udcff")))
+    whole = frame(WatcherFault.of(Watcher.LOSS, KeyError("\udcff")))
     assert [whole_frames(whole + frame(End(how="cut"))[:length]) for length in (0, 2, 9)] == [len(whole)] * 3
 
 
 def test_a_fault_after_a_ranks_end_costs_nothing():
     trace = Trace(0)
-    trace.feed(frame(End(how="stopped")) + frame(Fault.of("the script", KeyError())))
+    trace.feed(frame(End(how="stopped")) + frame(WatcherFault.of(Watcher.SCRIPT, KeyError())))
     assert trace.faults == []
 
 

@@ -11,7 +11,7 @@ from rankproof.gradients.checks.conclude import Replayer, conclude
 from rankproof.gradients.checks.faults import report_without_checks, unjudged_report
 from rankproof.gradients.job.follow import follow
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import Fault, Halt, Trace
+from rankproof.gradients.records import WatcherFault, Halt, Trace
 from rankproof.gradients.releases import require_torch
 from rankproof.jobs.joining import JoinError
 from rankproof.jobs.launchers import Launcher, job_to_join
@@ -111,19 +111,19 @@ class _ScriptCheck:
         size = max(trace.end.model_bytes if trace.end else 0 for trace in traces)
         if not self._no_replay and size > self._room:
             self._no_replay = f"a model of {rough_size(size)} is too large to train in one process here"
-        replayer: Replayer | str = self._no_replay or (lambda feeders: self._replay(len(traces), feeders))
+        replayer: Replayer | str = self._no_replay or (lambda batch_ranks: self._replay(len(traces), batch_ranks))
         try:
             report = conclude(self._options, traces, halt, replayer)
         except Exception as error:
             # Under a launcher the other ranks wait for a status, so this cannot be left to the command line.
-            report = unjudged_report(self._options, len(traces), [Fault.of(None, error)])
+            report = unjudged_report(self._options, len(traces), [WatcherFault.of(None, error)])
         return self._interrupted(len(traces), steps) if self._replay_interrupted or self._interrupts() else report
 
     def _interrupted(self, ranks: int, steps: int) -> GradReport:
         summary = f"interrupted after {plural(steps, 'step')}"
         return report_without_checks(self._options, ranks, "the run was interrupted", summary, ())
 
-    def _replay(self, ranks: int, feeders: Sequence[int]) -> Trace:
+    def _replay(self, ranks: int, batch_ranks: Sequence[int]) -> Trace:
         from rankproof.gradients.job.ranks import start_replay
 
         self._progress.say(
@@ -132,7 +132,7 @@ class _ScriptCheck:
         )
         # One rank does the work of all, and may be twice as slow at it.
         patience = min(self._options.timeout, _REPLAY_START_SECONDS + 2 * ranks * (time.monotonic() - self._started))
-        fork = start_replay(self._job, self._options, ranks, feeders)
+        fork = start_replay(self._job, self._options, ranks, batch_ranks)
         (trace,), halt = follow(fork, 1, patience, self._interrupts)
         fork.stop()
         self._replay_interrupted = halt == "interrupted"

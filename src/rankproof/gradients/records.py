@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Literal, Self
 
 import msgspec
@@ -12,32 +13,43 @@ from rankproof.errors import InternalError, describe_internal_error
 
 Vector = NDArray[np.float64]
 Ending = Literal["finished", "stopped", "cut", "crashed", "broken"]
-"""The script returned; made its steps; was ended while it waited; failed; or was ended by a fault of ours."""
-Halt = Literal["", "stuck", "timeout", "interrupted"]
-"""Why a job was ended before every rank had."""
-Watcher = Literal[
-    "the script",
-    "the collectives",
-    "the optimizer's steps",
-    "the forward and backward passes",
-    "changes to gradients",
-    "the loss",
-    "the data loaders",
-    "FSDP's reductions",
-    "the replay's inputs",
-]
-"""A part of the recorder, named for what it watches. "the script" is whatever belongs to no other part."""
+"""How a rank's run ended.
 
-ESSENTIAL: tuple[Watcher, ...] = ("the script", "the collectives", "the optimizer's steps")
-"""No check can do without these: the collectives also show which ranks are copies, and line up their steps."""
+In order: the script returned; made its steps; was ended while it waited; failed; or was ended by a fault of ours.
+"""
+Halt = Literal["", "stuck", "timeout", "interrupted"]
+"""Why a job was ended before every rank had finished. Empty if it was not."""
+
+
+class Watcher(StrEnum):
+    """A part of the recorder. Each value says what that part watches, in the words of a report.
+
+    `SCRIPT` stands for whatever belongs to no other part.
+    """
+
+    SCRIPT = "the script"
+    COLLECTIVES = "the collectives"
+    STEPS = "the optimizer's steps"
+    PASSES = "the forward and backward passes"
+    GRADIENT_EDITS = "changes to gradients"
+    LOSS = "the loss"
+    LOADERS = "the data loaders"
+    FSDP = "FSDP's reductions"
+    REPLAY_INPUTS = "the replay's inputs"
+
+
+ESSENTIAL: tuple[Watcher, ...] = (Watcher.SCRIPT, Watcher.COLLECTIVES, Watcher.STEPS)
+"""The watchers that every check needs. The collectives also show which ranks are copies, and line up their steps."""
 FLOAT32_EPS = 2.0**-23
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    pass
+class TraceRecord(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """The base of all that a rank writes to its trace. Each is tagged with its class."""
 
 
 class Name(msgspec.Struct, frozen=True, order=True):
+    """A parameter's name, which is the same on every rank."""
+
     owner: str
     """The script's variable for the model."""
     path: str
@@ -46,7 +58,7 @@ class Name(msgspec.Struct, frozen=True, order=True):
         return ".".join(part for part in (self.owner, self.path) if part)
 
 
-class Piece(msgspec.Struct, frozen=True):
+class Sketch(msgspec.Struct, frozen=True):
     """A linear sketch of this rank's part of a tensor. The sketches of distinct parts add up to the whole's."""
 
     part: str
@@ -72,7 +84,9 @@ class Term(msgspec.Struct, frozen=True, kw_only=True):
     """The sum of its tokens' weights in this backward pass."""
 
 
-class Backward(Record, frozen=True, kw_only=True):
+class Backward(TraceRecord, frozen=True, kw_only=True):
+    """One backward pass, with the forward pass that led to it."""
+
     index: int
     site: str
     loss: float | None
@@ -86,23 +100,25 @@ class Backward(Record, frozen=True, kw_only=True):
     """The coarsest precision in the graph."""
     loss_eps: float
     batches: int
-    """How many its loaders have given so far."""
+    """How many batches the script's loaders have given so far."""
     ddp: Literal["", "synced", "no_sync", "bypassed", "late"]
     unrepeatable: str
     """Why a joined batch would not compute the same thing."""
 
 
 class Gradient(msgspec.Struct, frozen=True, kw_only=True):
+    """One parameter and its gradient, as an optimizer's step found them. `value` is the parameter itself."""
+
     name: Name
     shape: tuple[int, ...]
     eps: float
     managed: Literal["", "ddp", "ignored", "fsdp", "dtensor"]
-    value: Piece
-    final: Piece | None
+    value: Sketch
+    final: Sketch | None
     """What the optimizer received."""
-    reads: tuple[Piece, ...]
+    reads: tuple[Sketch, ...]
     """The gradient each time that the script measured it, as clipping does."""
-    local: dict[int, Piece]
+    local: dict[int, Sketch]
     """What each backward pass gave, before any hook, sum or reduction."""
     since: int
     """The round of its last update."""
@@ -110,7 +126,7 @@ class Gradient(msgspec.Struct, frozen=True, kw_only=True):
     clipped_at: str
 
 
-class Update(Record, frozen=True, kw_only=True):
+class Update(TraceRecord, frozen=True, kw_only=True):
     """One optimizer's step. Steps with no backward pass between them share a round."""
 
     round: int
@@ -123,7 +139,9 @@ class Update(Record, frozen=True, kw_only=True):
     """Under DDP's join, the number of ranks that it divides by."""
 
 
-class Call(Record, frozen=True, kw_only=True):
+class CollectiveCall(TraceRecord, frozen=True, kw_only=True):
+    """One collective or point-to-point call, recorded before it runs."""
+
     op: str
     group: str
     members: tuple[int, ...]
@@ -148,20 +166,20 @@ class Call(Record, frozen=True, kw_only=True):
     """The traceback of an exception in flight, for a call in a `finally` block."""
 
 
-class Wrapped(Record, frozen=True, kw_only=True):
+class Wrapped(TraceRecord, frozen=True, kw_only=True):
     """The parameters of a DistributedDataParallel, in its order."""
 
     members: tuple[int, ...]
     names: tuple[Name, ...]
 
 
-class Epoch(Record, frozen=True, kw_only=True):
+class Epoch(TraceRecord, frozen=True, kw_only=True):
     """One pass over a training loader, with the batches that were still to come."""
 
     site: str
     sampler: str
     dataset: int
-    """Its length."""
+    """The length of the dataset."""
     content: int | None
     """A checksum of a few samples."""
     sizes: tuple[int, ...]
@@ -171,8 +189,8 @@ class Epoch(Record, frozen=True, kw_only=True):
     batches: int | None
 
 
-class Fault(Record, frozen=True, kw_only=True):
-    """An exception in rankproof's own code."""
+class WatcherFault(TraceRecord, frozen=True, kw_only=True):
+    """An exception in rankproof's own code, and the watcher that it has put out of action."""
 
     watcher: Watcher | None
     """None if it was raised while the records were judged."""
@@ -187,18 +205,21 @@ class Fault(Record, frozen=True, kw_only=True):
         return cls(watcher=watcher, error=InternalError(summary, tuple(details)))
 
 
-class End(Record, frozen=True, kw_only=True):
+class End(TraceRecord, frozen=True, kw_only=True):
+    """A rank's last record."""
+
     how: Ending
     text: str = ""
     time: float = 0.0
     model_bytes: int = 0
 
 
-_DECODER = msgspec.msgpack.Decoder(Backward | Update | Call | Wrapped | Epoch | Fault | End)
+_DECODER = msgspec.msgpack.Decoder(Backward | Update | CollectiveCall | Wrapped | Epoch | WatcherFault | End)
 _LENGTH = struct.Struct("<I")
 
 
-def frame(record: Record) -> bytes:
+def frame(record: TraceRecord) -> bytes:
+    """A record as bytes, after their length."""
     body = msgspec.msgpack.encode(record)
     return _LENGTH.pack(len(body)) + body
 
@@ -221,32 +242,34 @@ class Trace:
     rank: int
     backwards: dict[int, Backward] = field(default_factory=dict)
     updates: list[Update] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CollectiveCall] = field(default_factory=list)
     wrapped: list[Wrapped] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[WatcherFault] = field(default_factory=list)
     end: End | None = None
     _rest: bytearray = field(default_factory=bytearray)
 
     def feed(self, data: bytes) -> None:
+        """Add the records in some more bytes of the trace. One that is incomplete waits for the next call."""
         self._rest += data
-        while len(self._rest) >= 4 and len(self._rest) >= (stop := 4 + _LENGTH.unpack_from(self._rest)[0]):
-            self.add(_DECODER.decode(bytes(self._rest[4:stop])))
+        start = _LENGTH.size
+        while len(self._rest) >= start and len(self._rest) >= (stop := start + _LENGTH.unpack_from(self._rest)[0]):
+            self.add(_DECODER.decode(bytes(self._rest[start:stop])))
             del self._rest[:stop]
 
-    def add(self, record: Record) -> None:
+    def add(self, record: TraceRecord) -> None:
         match record:
             case Backward():
                 self.backwards[record.index] = record
             case Update():
                 self.updates.append(record)
-            case Call():
+            case CollectiveCall():
                 self.calls.append(record)
             case Wrapped():
                 self.wrapped.append(record)
             case Epoch():
                 self.epochs.append(record)
-            case Fault() if self.end is None:
+            case WatcherFault() if self.end is None:
                 self.faults.append(record)
             case End():
                 self.end = self.end or record

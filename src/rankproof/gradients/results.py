@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from rankproof.gradients.records import Fault
+from rankproof.gradients.records import WatcherFault
 from rankproof.model.grad import GradFinding, Parameter, Weight
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckOutcome:
     """One check's part of the report."""
 
     name: str
@@ -18,9 +18,9 @@ class Outcome:
     notes: tuple[str, ...] = ()
     weights: tuple[Weight, ...] = ()
     parameters: tuple[Parameter, ...] = ()
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[WatcherFault, ...] = ()
     """Those of rankproof's own that kept it from being applied."""
 
 
-def not_applied(name: str, reason: str) -> Outcome:
-    return Outcome(name, reason, applied=False)
+def not_applied(name: str, reason: str) -> CheckOutcome:
+    return CheckOutcome(name, reason, applied=False)

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from rankproof.gradients.checks.shares import compare
-from rankproof.gradients.checks.steps import Step, at_stage, norm
-from rankproof.gradients.checks.weights import Weighing
+from rankproof.gradients.checks.steps import TrainingStep, at_stage, norm
+from rankproof.gradients.checks.weights import MeasuredShares
 from rankproof.gradients.checks.words import distinct
-from rankproof.gradients.results import Outcome, not_applied
+from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding
 from rankproof.text import some
 from rankproof.units import plural
 
 
-def check_clipping(steps: Sequence[Step], weighings: Sequence[Weighing]) -> Outcome:
+def check_clipping(steps: Sequence[TrainingStep], weighings: Sequence[MeasuredShares]) -> CheckOutcome:
     unclipped = {each.system.step.number for each in weighings if each.stage == "final" and each.is_right}
     measured = [step for step in steps if any(g.reads for held in step.parameters for g in held.holders.values())]
     if not measured:
@@ -30,13 +30,13 @@ def check_clipping(steps: Sequence[Step], weighings: Sequence[Weighing]) -> Outc
             name: each for name, each in factors.items() if min(each.values()) < max(each.values()) * (1 - tolerance)
         }
         if uneven and step.number not in unclipped:
-            return Outcome("clipping", "each rank's factor", findings=(_explain(step, uneven),))
+            return CheckOutcome("clipping", "each rank's factor", findings=(_explain(step, uneven),))
     if not judged:
         return not_applied("clipping", "the script clips single values, not by a norm")
-    return Outcome("clipping", f"one factor for all copies and shards of a gradient, in {plural(judged, 'step')}")
+    return CheckOutcome("clipping", f"one factor for all copies and shards of a gradient, in {plural(judged, 'step')}")
 
 
-def _factors(step: Step) -> dict[str, dict[int, float]] | None:
+def _factors(step: TrainingStep) -> dict[str, dict[int, float]] | None:
     """For each sharded parameter, what each rank multiplied it by. None if that is not all that it did."""
     factors: dict[str, dict[int, float]] = {}
     by_rank: dict[int, list[float]] = {}
@@ -57,7 +57,7 @@ def _factors(step: Step) -> dict[str, dict[int, float]] | None:
     return factors
 
 
-def _explain(step: Step, uneven: dict[str, dict[int, float]]) -> GradFinding:
+def _explain(step: TrainingStep, uneven: dict[str, dict[int, float]]) -> GradFinding:
     factors = next(iter(uneven.values()))
     sites = distinct(each.clipped_at for held in step.parameters for each in held.holders.values())
     said = some([f"{factor:.3f} on rank {rank}" for rank, factor in factors.items()])

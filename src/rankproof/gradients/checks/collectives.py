@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rankproof.gradients.checks.matching import Matched, Mismatch, Wait
-from rankproof.gradients.records import Call, Halt, Trace
-from rankproof.gradients.results import Outcome, not_applied
+from rankproof.gradients.records import CollectiveCall, Halt, Trace
+from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding
 from rankproof.units import name_ranks, plural
 
@@ -23,7 +23,7 @@ _REPAIRS = {
 }
 
 
-def spell(call: Call) -> str:
+def spell(call: CollectiveCall) -> str:
     parts = [f"{call.dtype} {list(call.shapes[0])}" if call.shapes else "", call.reduction]
     parts += [f"of {len(call.shapes)} tensors"] * (len(call.shapes) > 1)
     parts += [call.layout] * (call.layout != "contiguous") + [f"rank {call.root}"] * (call.root is not None)
@@ -32,7 +32,7 @@ def spell(call: Call) -> str:
     return f"{call.op}({', '.join(filter(None, parts))}){name}{by} at {call.site}"
 
 
-def check_collectives(traces: Sequence[Trace], matched: Matched, halt: Halt) -> Outcome:
+def check_collectives(traces: Sequence[Trace], matched: Matched, halt: Halt) -> CheckOutcome:
     findings = [*_gaps(traces)][:1]
     if mismatch := matched.mismatch or next(_swaps(matched), None):
         findings.insert(0, _mismatch(mismatch))
@@ -41,7 +41,7 @@ def check_collectives(traces: Sequence[Trace], matched: Matched, halt: Halt) -> 
     count = sum(map(len, matched.groups))
     if not findings and (not count or len(traces) == 1):
         return not_applied("collectives", "the ranks made no collective together")
-    return Outcome("collectives", f"{plural(count, 'call')} compared between ranks", findings=tuple(findings))
+    return CheckOutcome("collectives", f"{plural(count, 'call')} compared between ranks", findings=tuple(findings))
 
 
 def _mismatch(mismatch: Mismatch) -> GradFinding:
@@ -80,16 +80,16 @@ def _swaps(matched: Matched) -> Iterator[Mismatch]:
                     yield Mismatch("order", (a, b), (first, second))
 
 
-def _names(call: Call) -> set[str]:
+def _names(call: CollectiveCall) -> set[str]:
     """Not places in lists: ranks rightly pass their own, as in `parts[rank]`."""
     return {name for name in call.variables if not re.search(r"\[\d+\]$", name)}
 
 
-def _alike(a: Call, b: Call) -> bool:
+def _alike(a: CollectiveCall, b: CollectiveCall) -> bool:
     return _names(a) == _names(b) if _names(a) and _names(b) else a.site == b.site
 
 
-def _unlike(a: Call, b: Call) -> bool:
+def _unlike(a: CollectiveCall, b: CollectiveCall) -> bool:
     # A rank with nothing to add passes zeros, under any name.
     idle = a.op != "broadcast" and (a.zeros or b.zeros)
     return not (a.via or b.via or (a.slots and b.slots) or idle or _alike(a, b))

@@ -11,12 +11,12 @@ from rankproof.gradients.checks.matching import match_calls
 from rankproof.gradients.checks.names import check_names
 from rankproof.gradients.checks.replicas import check_replicas, disagree
 from rankproof.gradients.checks.samples import check_samples
-from rankproof.gradients.checks.steps import Run, line_up
+from rankproof.gradients.checks.steps import TrainingRun, line_up
 from rankproof.gradients.checks.tables import tabulate, worst_steps
-from rankproof.gradients.checks.weights import Weighing, check_weights, weigh
+from rankproof.gradients.checks.weights import MeasuredShares, check_weights, weigh
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import ESSENTIAL, Fault, Halt, Trace
-from rankproof.gradients.results import Outcome, not_applied
+from rankproof.gradients.records import ESSENTIAL, Halt, Trace, WatcherFault
+from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import Check, GradFinding, GradReport
 from rankproof.model.report import Counts, Verdict
 from rankproof.units import name_ranks, plural
@@ -50,7 +50,7 @@ def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Re
     if matched.mismatch and any(call.raising for call in matched.mismatch.calls):
         pairs = zip(matched.mismatch.ranks, matched.mismatch.calls, strict=True)
         crashes = tuple(_failure(traces, [rank], call.raising) for rank, call in pairs if call.raising)[:1]
-    weighings: list[Weighing] = []
+    weighings: list[MeasuredShares] = []
     if garbled or not run.steps:
         reason = "the ranks' reductions do not match" if garbled else "no optimizer step was completed"
         gradients = [not_applied(name, reason) for name in _ON_GRADIENTS]
@@ -98,8 +98,8 @@ def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Re
 
 
 def _check_gradients(
-    run: Run, weighings: list[Weighing], replayer: Replayer | str, faults: Sequence[Fault]
-) -> list[Outcome]:
+    run: TrainingRun, weighings: list[MeasuredShares], replayer: Replayer | str, faults: Sequence[WatcherFault]
+) -> list[CheckOutcome]:
     replicas = unwatched("replicas", faults) or check_replicas(run)
     if unwatched("weights", faults) or disagree(run):
         reason = "the ranks have no one gradient to judge"
@@ -118,7 +118,7 @@ def _check_gradients(
     elif reason := replay.obstacle(run, weighings):
         replayed = not_applied("replay", reason)
     else:
-        alone = replayer(replay.feeders(run, weighings))
+        alone = replayer(replay.batch_ranks(run, weighings))
         replayed = lost_to("replay", alone.faults) if alone.faults else replay.check_replay(run, weighings, alone)
     if weights.findings and replayed.faults:
         weights = not_applied("weights", "they total 0.5, and only the replay can tell whether the loss means that")
@@ -132,7 +132,7 @@ def _check_gradients(
     return [replicas, weights, clipping, replayed]
 
 
-def _may_be_half_squares(weighing: Weighing) -> bool:
+def _may_be_half_squares(weighing: MeasuredShares) -> bool:
     reading = weighing.reading
     squares = all(each.term.op in ("MseLoss", "mean", "sum") for each in reading.counted)
     return (
@@ -166,7 +166,7 @@ def _failure(traces: Sequence[Trace], ranks: list[int], text: str) -> GradFindin
     )
 
 
-def _as_check(outcome: Outcome) -> Check:
+def _as_check(outcome: CheckOutcome) -> Check:
     if outcome.findings:
         return Check(outcome.name, "failed", outcome.detail)
     if not outcome.applied:
@@ -176,11 +176,11 @@ def _as_check(outcome: Outcome) -> Check:
 
 def _verdict(
     options: Options,
-    run: Run,
+    run: TrainingRun,
     halt: Halt,
-    outcomes: Sequence[Outcome],
+    outcomes: Sequence[CheckOutcome],
     findings: Sequence[GradFinding],
-    faults: Sequence[Fault],
+    faults: Sequence[WatcherFault],
 ) -> tuple[Verdict, str]:
     applied = [each.name for each in outcomes if each.applied]
     if findings:
@@ -209,7 +209,7 @@ def _verdict(
     return "pass", f"the ranks agree on the gradient {scope}; its weights and scale could not be checked"
 
 
-def _run_notes(options: Options, run: Run, weighings: Sequence[Weighing]) -> tuple[str, ...]:
+def _run_notes(options: Options, run: TrainingRun, weighings: Sequence[MeasuredShares]) -> tuple[str, ...]:
     made = {
         trace.rank: len({update.round for update in trace.updates})
         for trace in run.traces

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rankproof.gradients.checks.shares import System
-from rankproof.gradients.checks.steps import Run, at_stage
+from rankproof.gradients.checks.steps import TrainingRun, at_stage
 from rankproof.gradients.checks.tokens import Counted, Reading
 from rankproof.gradients.checks.words import distinct, percent
 from rankproof.model.grad import GradFinding, GradKind, Parameter
@@ -84,7 +84,7 @@ def _figure(weight: float) -> str:
     return f"{rounded:.2f}" if rounded >= 0.3 else f"{rounded:.3g}"
 
 
-def scaled(run: Run, system: System, reading: Reading) -> GradFinding:
+def scaled(run: TrainingRun, system: System, reading: Reading) -> GradFinding:
     absent = [trace.rank for trace in run.traces if trace.rank not in system.step.updates]
     cause, depth, ranks = reading.cause, reading.depth, reading.replicas + len(absent)
     if cause.startswith("ranks") and abs(max(reading.total, 1 / reading.total) - ranks) > 0.3:
@@ -156,7 +156,7 @@ def uneven(system: System, reading: Reading, off: float, unclipped: bool) -> Gra
     )
 
 
-def some_scaled(run: Run, system: System, wrong: Sequence[Parameter], certain: bool) -> GradFinding:
+def some_scaled(run: TrainingRun, system: System, wrong: Sequence[Parameter], certain: bool) -> GradFinding:
     scale = wrong[0].scale
     names = [each.name for each in wrong if abs(each.scale - scale) <= 0.02 * abs(scale)]
     held = [each for each in system.parameters if each.name in names]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rankproof.gradients.checks.tables import tabulate
 from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import Fault, Watcher
-from rankproof.gradients.results import Outcome
+from rankproof.gradients.records import Watcher, WatcherFault
+from rankproof.gradients.results import CheckOutcome
 from rankproof.model.grad import Check, GradReport
 from rankproof.model.report import Counts
 from rankproof.units import plural
@@ -14,33 +14,33 @@ from rankproof.units import plural
 _CHECKS = ("collectives", "names", "replicas", "weights", "clipping", "replay", "samples")
 # The checks that could pass or fail wrongly without each watcher. Those in `ESSENTIAL` are needed by all of them.
 _READERS: dict[Watcher | None, tuple[str, ...]] = {
-    "the forward and backward passes": ("names", "replicas", "weights", "clipping", "replay", "samples"),
-    "changes to gradients": ("names", "replicas", "weights", "clipping", "replay"),
-    "the loss": ("weights", "clipping", "replay"),
-    "the data loaders": ("replay", "samples"),
-    "FSDP's reductions": ("names",),
-    "the replay's inputs": ("replay",),
+    Watcher.PASSES: ("names", "replicas", "weights", "clipping", "replay", "samples"),
+    Watcher.GRADIENT_EDITS: ("names", "replicas", "weights", "clipping", "replay"),
+    Watcher.LOSS: ("weights", "clipping", "replay"),
+    Watcher.LOADERS: ("replay", "samples"),
+    Watcher.FSDP: ("names",),
+    Watcher.REPLAY_INPUTS: ("replay",),
 }
 
 
-def unwatched(check: str, faults: Sequence[Fault]) -> Outcome | None:
+def unwatched(check: str, faults: Sequence[WatcherFault]) -> CheckOutcome | None:
     """The outcome of a check that these faults have blinded. None if it can still be applied."""
     blinding = [fault for fault in faults if check in _READERS.get(fault.watcher, _CHECKS)]
     return lost_to(check, blinding) if blinding else None
 
 
-def lost_to(check: str, faults: Sequence[Fault]) -> Outcome:
-    return Outcome(check, _cost(faults[0]), applied=False, faults=tuple(faults))
+def lost_to(check: str, faults: Sequence[WatcherFault]) -> CheckOutcome:
+    return CheckOutcome(check, _cost(faults[0]), applied=False, faults=tuple(faults))
 
 
-def fault_notes(faults: Sequence[Fault]) -> tuple[str, ...]:
+def fault_notes(faults: Sequence[WatcherFault]) -> tuple[str, ...]:
     """Each fault in a line, and the request to report the first: the others often follow from it."""
     if not faults:
         return ()
     return (*distinct(f"{_cost(fault)}: {fault.error.summary}" for fault in faults), *faults[0].error.details)
 
 
-def unjudged_report(options: Options, ranks: int, faults: Sequence[Fault]) -> GradReport:
+def unjudged_report(options: Options, ranks: int, faults: Sequence[WatcherFault]) -> GradReport:
     """The report of a run that the first of these faults has left with no check."""
     return report_without_checks(options, ranks, _cost(faults[0]), faults[0].error.summary, fault_notes(faults))
 
@@ -65,5 +65,5 @@ def report_without_checks(
     )
 
 
-def _cost(fault: Fault) -> str:
+def _cost(fault: WatcherFault) -> str:
     return "the run could not be judged" if fault.watcher is None else f"{fault.watcher} could not be watched"

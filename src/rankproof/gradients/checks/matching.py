@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rankproof.gradients.records import Call, Trace
+from rankproof.gradients.records import CollectiveCall, Trace
 
 _ELEMENTWISE = ("all_reduce", "reduce", "broadcast")
 
@@ -14,26 +14,28 @@ _ELEMENTWISE = ("all_reduce", "reduce", "broadcast")
 class Mismatch:
     what: str
     ranks: tuple[int, int]
-    calls: tuple[Call, Call]
+    calls: tuple[CollectiveCall, CollectiveCall]
 
 
 @dataclass(frozen=True)
 class Wait:
     rank: int
-    call: Call
+    call: CollectiveCall
     absent: tuple[int, ...]
 
 
 @dataclass
 class Matched:
-    groups: list[list[dict[int, Call]]] = field(default_factory=list)
+    groups: list[list[dict[int, CollectiveCall]]] = field(default_factory=list)
     """For each group, the calls that met, up to its first mismatch."""
     mismatch: Mismatch | None = None
     waits: list[Wait] = field(default_factory=list)
 
 
 def match_calls(traces: Sequence[Trace]) -> Matched:
-    streams: dict[tuple[str, tuple[int, ...], bool], dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
+    streams: dict[tuple[str, tuple[int, ...], bool], dict[int, list[CollectiveCall]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     # A receive from any rank could pair with any send.
     loose = {call.group for trace in traces for call in trace.calls if call.op == "recv" and call.root is None}
     for trace in traces:
@@ -45,7 +47,7 @@ def match_calls(traces: Sequence[Trace]) -> Matched:
                 streams[call.group, ends, True][trace.rank].append(call)
     matched = Matched()
     for (_, members, _), calls in streams.items():
-        met: list[dict[int, Call]] = []
+        met: list[dict[int, CollectiveCall]] = []
         matched.groups.append(met)
         for index in range(max(map(len, calls.values()))):
             here = {rank: calls[rank][index] for rank in members if index < len(calls[rank])}
@@ -59,7 +61,7 @@ def match_calls(traces: Sequence[Trace]) -> Matched:
     return matched
 
 
-def _compare(calls: dict[int, Call]) -> Mismatch | None:
+def _compare(calls: dict[int, CollectiveCall]) -> Mismatch | None:
     (first, model), *rest = calls.items()
     for rank, call in rest:
         if what := _difference(model, call):
@@ -72,7 +74,7 @@ def _compare(calls: dict[int, Call]) -> Mismatch | None:
     return None
 
 
-def _difference(a: Call, b: Call) -> str:
+def _difference(a: CollectiveCall, b: CollectiveCall) -> str:
     paired = {a.op, b.op} == {"send", "recv"}
     if a.op != b.op and not paired:
         return "op"

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from rankproof.gradients.checks.matching import Matched
-from rankproof.gradients.checks.steps import Run
+from rankproof.gradients.checks.steps import TrainingRun
 from rankproof.gradients.checks.words import distinct
-from rankproof.gradients.records import Call
-from rankproof.gradients.results import Outcome, not_applied
+from rankproof.gradients.records import CollectiveCall
+from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding, GradKind
 from rankproof.text import some
 from rankproof.units import plural
@@ -20,7 +20,7 @@ _UNUSED = {
 }
 
 
-def check_names(run: Run, matched: Matched) -> Outcome:
+def check_names(run: TrainingRun, matched: Matched) -> CheckOutcome:
     lists = list(_lists(run, matched))
     if not lists:
         return not_applied("names", "no reduction could be traced to its parameters")
@@ -32,11 +32,11 @@ def check_names(run: Run, matched: Matched) -> Outcome:
             # Pipeline stages sum a tied weight, which each of them knows by a name of its own.
             if pairs and (via or any(x in held[b] or y in held[a] or not held[a] for x, y in pairs)):
                 finding = _explain(via, (a, b), pairs, sorted(first) == sorted(second), sites)
-                return Outcome("names", "the parameters in each reduction", findings=(finding,))
-    return Outcome("names", f"the parameters in {plural(len(lists), 'reduction')}, in order")
+                return CheckOutcome("names", "the parameters in each reduction", findings=(finding,))
+    return CheckOutcome("names", f"the parameters in {plural(len(lists), 'reduction')}, in order")
 
 
-def _lists(run: Run, matched: Matched) -> Iterator[tuple[str, dict[int, list[str]], tuple[str, ...]]]:
+def _lists(run: TrainingRun, matched: Matched) -> Iterator[tuple[str, dict[int, list[str]], tuple[str, ...]]]:
     models: dict[tuple[tuple[int, ...], int], dict[int, list[str]]] = {}
     for trace in run.traces:
         for members in {each.members for each in trace.wrapped}:
@@ -44,7 +44,7 @@ def _lists(run: Run, matched: Matched) -> Iterator[tuple[str, dict[int, list[str
             for index, names in enumerate(ordered):
                 models.setdefault((members, index), {})[trace.rank] = [name.path for name in names]
     yield from (("DDP", names, ()) for names in models.values() if len(names) > 1)
-    met: list[dict[int, Call]] = [calls for group in matched.groups for calls in group]
+    met: list[dict[int, CollectiveCall]] = [calls for group in matched.groups for calls in group]
     if matched.mismatch:
         met.append(dict(zip(matched.mismatch.ranks, matched.mismatch.calls, strict=True)))
     for calls in met:

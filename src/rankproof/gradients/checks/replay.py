@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankproof.gradients.checks.shares import compare
-from rankproof.gradients.checks.steps import Held, Run, cluster, line_up, norm
-from rankproof.gradients.checks.weights import Weighing, weigh
+from rankproof.gradients.checks.steps import ParameterCopies, TrainingRun, cluster, line_up, norm
+from rankproof.gradients.checks.weights import MeasuredShares, weigh
 from rankproof.gradients.checks.words import distinct, percent
 from rankproof.gradients.records import FLOAT32_EPS, Trace, Vector
-from rankproof.gradients.results import Outcome, not_applied
+from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding, GradKind, Parameter
 from rankproof.text import some
 from rankproof.units import plural
@@ -24,13 +24,13 @@ _GATHER = "use a differentiable gather, such as `torch.distributed.nn.all_gather
 
 @dataclass(frozen=True)
 class _Pair:
-    ranks: Held
-    alone: Held
+    ranks: ParameterCopies
+    alone: ParameterCopies
     actual: Vector
     expected: Vector
 
 
-def obstacle(run: Run, weighings: Sequence[Weighing]) -> str:
+def obstacle(run: TrainingRun, weighings: Sequence[MeasuredShares]) -> str:
     """Why a replay could not be compared, known before running it."""
     first = [each for each in weighings if each.system.step.number == 1]
     if len(run.traces) == 1:
@@ -45,7 +45,7 @@ def obstacle(run: Run, weighings: Sequence[Weighing]) -> str:
     return next((each.unrepeatable for each in backwards if each.unrepeatable), "")
 
 
-def feeders(run: Run, weighings: Sequence[Weighing]) -> list[int]:
+def batch_ranks(run: TrainingRun, weighings: Sequence[MeasuredShares]) -> list[int]:
     """One rank for each distinct batch. Ranks whose batches make up one DTensor share a loss, but each load a part."""
 
     def loads(rank: int) -> list[bytes]:
@@ -55,7 +55,7 @@ def feeders(run: Run, weighings: Sequence[Weighing]) -> list[int]:
     return sorted(alike[0] for ranks in sharing for alike in cluster(ranks, lambda a, b: loads(a) == loads(b)))
 
 
-def suspect_gathers(run: Run) -> tuple[GradFinding, ...]:
+def suspect_gathers(run: TrainingRun) -> tuple[GradFinding, ...]:
     """Without a replay, a gather that feeds the loss cannot be told from one that feeds a log."""
     calls = (call for call in run.traces[0].calls if call.drops_graph and call.phase == "forward")
     sites = distinct(call.site for call in calls if math.prod(call.shapes[0]) > 1)
@@ -70,7 +70,7 @@ def suspect_gathers(run: Run) -> tuple[GradFinding, ...]:
     return (warning,) if sites else ()
 
 
-def check_replay(run: Run, weighings: Sequence[Weighing], trace: Trace) -> Outcome:
+def check_replay(run: TrainingRun, weighings: Sequence[MeasuredShares], trace: Trace) -> CheckOutcome:
     alone = weigh(line_up([trace]))
     if not alone:
         last = trace.end.text.strip().splitlines()[-1:] if trace.end else []
@@ -92,7 +92,7 @@ def check_replay(run: Run, weighings: Sequence[Weighing], trace: Trace) -> Outco
         return outcomes[0] if outcomes else not_applied("replay", "on one rank the script trains other parameters")
     parameters = tuple(parameter for each in applied for parameter in each.parameters)
     worst = max(each.residual for each in parameters)
-    return Outcome(
+    return CheckOutcome(
         "replay",
         f"{plural(len(parameters), 'parameter')} against one rank with the joined batch: residual {worst:.1g} at most",
         findings=tuple(finding for each in applied for finding in each.findings)[:1],
@@ -101,14 +101,14 @@ def check_replay(run: Run, weighings: Sequence[Weighing], trace: Trace) -> Outco
     )
 
 
-def _objective(weighing: Weighing) -> float:
+def _objective(weighing: MeasuredShares) -> float:
     if weighing.fit is None:
         return math.nan
     terms = zip(weighing.system.microbatches, weighing.fit.shares, strict=True)
     return sum(float(share) * (each.backward.loss or 0.0) for each, share in terms if abs(share) > 1e-9)
 
 
-def _compare(run: Run, mine: Weighing, theirs: Weighing) -> Outcome:
+def _compare(run: TrainingRun, mine: MeasuredShares, theirs: MeasuredShares) -> CheckOutcome:
     backwards = [each.backward for weighing in (mine, theirs) for each in weighing.system.microbatches]
     if reason := next((each.unrepeatable for each in backwards if each.unrepeatable), ""):
         return not_applied("replay", reason)
@@ -150,10 +150,10 @@ def _compare(run: Run, mine: Weighing, theirs: Weighing) -> Outcome:
     elif right == 1:
         findings = _after_clipping(mine, pairs, tolerance)
     notes = (f"the gradient is {right:.3g} of the summed loss's on one rank",) * (right != 1)
-    return Outcome("replay", "", applied=bool(parameters), findings=findings, notes=notes, parameters=parameters)
+    return CheckOutcome("replay", "", applied=bool(parameters), findings=findings, notes=notes, parameters=parameters)
 
 
-def _doubt(run: Run, mine: Weighing, theirs: Weighing, is_scale: bool) -> str:
+def _doubt(run: TrainingRun, mine: MeasuredShares, theirs: MeasuredShares, is_scale: bool) -> str:
     """A new model's loss hardly depends on its batch, so equal losses are too little to fail a script on."""
     volumes = [[each.backward.volume for each in weighing.system.microbatches] for weighing in (mine, theirs)]
     together, alone = (sum(filter(None, each)) for each in volumes)
@@ -168,11 +168,11 @@ def _doubt(run: Run, mine: Weighing, theirs: Weighing, is_scale: bool) -> str:
     )
 
 
-def _is_mean(weighing: Weighing) -> bool:
+def _is_mean(weighing: MeasuredShares) -> bool:
     return any(each.term.form == "mean" for each in weighing.reading.counted)
 
 
-def _pairs(mine: Weighing, theirs: Weighing) -> list[_Pair]:
+def _pairs(mine: MeasuredShares, theirs: MeasuredShares) -> list[_Pair]:
     others = {held.name: held for held in theirs.system.step.parameters}
     weighed = {held.name for held in theirs.system.parameters}
     pairs = []
@@ -191,7 +191,9 @@ def _pairs(mine: Weighing, theirs: Weighing) -> list[_Pair]:
     return pairs
 
 
-def _explain(run: Run, mine: Weighing, wrong: list[str], off: float, scale: float, is_scale: bool) -> GradFinding:
+def _explain(
+    run: TrainingRun, mine: MeasuredShares, wrong: list[str], off: float, scale: float, is_scale: bool
+) -> GradFinding:
     calls = [
         call
         for call in run.traces[0].calls
@@ -233,7 +235,7 @@ def _explain(run: Run, mine: Weighing, wrong: list[str], off: float, scale: floa
     )
 
 
-def _after_clipping(mine: Weighing, pairs: list[_Pair], tolerance: float) -> tuple[GradFinding, ...]:
+def _after_clipping(mine: MeasuredShares, pairs: list[_Pair], tolerance: float) -> tuple[GradFinding, ...]:
     """The gradients agreed before clipping, so their norms did, and so must what clipping made of them."""
     finals = [(pair.ranks.gradient("final"), pair.alone.gradient("final")) for pair in pairs]
     actual, expected = (np.concatenate(each) for each in zip(*finals, strict=True))

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rankproof.gradients.checks.shares import compare, fit, systems
-from rankproof.gradients.checks.steps import Held, Run, Stage, Step, at_stage, gap
+from rankproof.gradients.checks.steps import ParameterCopies, Stage, TrainingRun, TrainingStep, at_stage, gap
 from rankproof.gradients.checks.words import distinct, percent
-from rankproof.gradients.results import Outcome, not_applied
+from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding, GradKind
 from rankproof.text import some
 from rankproof.units import name_ranks, plural
@@ -34,12 +34,12 @@ _DDP_CAUSES: dict[str, tuple[GradKind, str, str]] = {
 
 @dataclass(frozen=True)
 class _Difference:
-    held: Held
+    held: ParameterCopies
     ranks: tuple[int, int]
     size: float
 
 
-def _pairs(held: Held) -> Iterator[tuple[int, int]]:
+def _pairs(held: ParameterCopies) -> Iterator[tuple[int, int]]:
     firsts: dict[str, int] = {}
     for rank, each in held.holders.items():
         summand = each.final is not None and "+" in each.final.part
@@ -47,7 +47,7 @@ def _pairs(held: Held) -> Iterator[tuple[int, int]]:
             yield firsts[each.final.part if each.final else each.value.part], rank
 
 
-def _differences(step: Step, stage: Stage) -> list[_Difference]:
+def _differences(step: TrainingStep, stage: Stage) -> list[_Difference]:
     found = []
     for held in step.parameters:
         sizes = {
@@ -60,7 +60,7 @@ def _differences(step: Step, stage: Stage) -> list[_Difference]:
     return found
 
 
-def check_replicas(run: Run) -> Outcome:
+def check_replicas(run: TrainingRun) -> CheckOutcome:
     compared = {held.name for step in run.steps for held in step.parameters if any(_pairs(held))}
     warnings = (_assumed_private(run.assumed_private),) if run.assumed_private else ()
     findings = list(_started_apart(run))
@@ -74,14 +74,14 @@ def check_replicas(run: Run) -> Outcome:
             findings.append(_explain(step, differences))
             break
     detail = f"{plural(len(compared), 'parameter')} compared between ranks in {plural(len(run.steps), 'step')}"
-    return Outcome("replicas", detail, findings=tuple(findings), warnings=warnings)
+    return CheckOutcome("replicas", detail, findings=tuple(findings), warnings=warnings)
 
 
-def disagree(run: Run) -> bool:
+def disagree(run: TrainingRun) -> bool:
     return any(_differences(step, "final") for step in run.steps)
 
 
-def _weights_rejoin(run: Run, step: Step, differences: list[_Difference]) -> bool:
+def _weights_rejoin(run: TrainingRun, step: TrainingStep, differences: list[_Difference]) -> bool:
     """Local SGD: the weights move, and are equal again later."""
     start = {each.held.name: each.held.any.value for each in differences}
     for later in run.steps[step.number :]:
@@ -92,7 +92,7 @@ def _weights_rejoin(run: Run, step: Step, differences: list[_Difference]) -> boo
     return False
 
 
-def _explain(step: Step, differences: list[_Difference]) -> GradFinding:
+def _explain(step: TrainingStep, differences: list[_Difference]) -> GradFinding:
     worst = max(differences, key=lambda each: each.size)
     names = [each.held.name for each in differences]
     gradients = [gradient for each in differences for gradient in each.held.holders.values()]
@@ -142,7 +142,7 @@ def _factors(difference: _Difference) -> str:
     return " and ".join(said)
 
 
-def _from_shares(step: Step, worst: _Difference) -> tuple[GradKind, str, str]:
+def _from_shares(step: TrainingStep, worst: _Difference) -> tuple[GradKind, str, str]:
     """Which microbatches reached one rank's gradient."""
     rank = next(rank for rank in worst.ranks if worst.held.holders[rank].final)
     a, b = (at_stage(worst.held.holders[each], "last read") for each in worst.ranks)
@@ -170,9 +170,9 @@ def _from_shares(step: Step, worst: _Difference) -> tuple[GradKind, str, str]:
     return "replicas-differ", "the replicas drift apart", repair
 
 
-def _started_apart(run: Run) -> Iterator[GradFinding]:
+def _started_apart(run: TrainingRun) -> Iterator[GradFinding]:
     """Parameters of one name that get one averaged gradient are copies, whatever their values."""
-    seen: dict[tuple[object, bytes], Held] = {}
+    seen: dict[tuple[object, bytes], ParameterCopies] = {}
     names = []
     for held in run.steps[0].parameters if run.steps else ():
         each = held.any

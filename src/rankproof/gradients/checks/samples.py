@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from rankproof.gradients.checks.steps import Run, cluster
-from rankproof.gradients.checks.weights import Weighing
+from rankproof.gradients.checks.steps import TrainingRun, cluster
+from rankproof.gradients.checks.weights import MeasuredShares
 from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.records import Epoch
-from rankproof.gradients.results import Outcome, not_applied
+from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding, GradKind
 from rankproof.text import some
 from rankproof.units import name_ranks, plural
 
 
-def check_samples(run: Run, weighings: Sequence[Weighing], strict: bool) -> Outcome:
+def check_samples(run: TrainingRun, weighings: Sequence[MeasuredShares], strict: bool) -> CheckOutcome:
     if not all(trace.epochs for trace in run.traces):
         return not_applied("samples", "not every rank trains from a DataLoader")
     findings: dict[str, GradFinding] = {}
@@ -36,7 +36,7 @@ def check_samples(run: Run, weighings: Sequence[Weighing], strict: bool) -> Outc
         of = "" if first.batches is None else f" of {first.batches:,}"
         seen = "what it holds was foreseen from the samplers" if samples else "it cannot be foreseen"
         notes["end"] = f"the end of the epoch was not reached (batch {first.used:,}{of} on rank 0); {seen}"
-    outcome = Outcome(
+    outcome = CheckOutcome(
         "samples",
         f"the {plural(samples, 'index').replace('indexs', 'indices')} of an epoch",
         findings=tuple(findings.values()),
@@ -59,7 +59,7 @@ def _same_data(a: Epoch, b: Epoch) -> bool:
     return a.dataset == b.dataset and (sharded or (a.content is not None and a.content == b.content))
 
 
-def _one_rank_a_batch(run: Run, epochs: dict[int, Epoch]) -> dict[int, Epoch]:
+def _one_rank_a_batch(run: TrainingRun, epochs: dict[int, Epoch]) -> dict[int, Epoch]:
     """Ranks read the same batches on purpose if they split the model, or if each takes its own part of a batch."""
     splits_model = (
         run.exchanges
@@ -137,7 +137,9 @@ def _repeats(everyone: dict[int, Epoch], notes: dict[str, str]) -> Iterator[tupl
             yield _finding("overlapping-samples", summary, epochs, repair, at_end=False), certain
 
 
-def _uneven_end(run: Run, epochs: dict[int, Epoch], weighings: Sequence[Weighing]) -> Iterator[GradFinding]:
+def _uneven_end(
+    run: TrainingRun, epochs: dict[int, Epoch], weighings: Sequence[MeasuredShares]
+) -> Iterator[GradFinding]:
     """What will go wrong at an end that was not reached. One that was reached has been judged by its gradients."""
     lengths = {rank: epoch.batches for rank, epoch in epochs.items() if epoch.batches is not None}
     if _reached(epochs) or len(lengths) < max(2, len(epochs)):

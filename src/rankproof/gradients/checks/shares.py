@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rankproof.gradients.checks.steps import Held, Stage, Step, cluster, gap, norm, share_a_batch
-from rankproof.gradients.records import Backward, Piece, Vector
+from rankproof.gradients.checks.steps import ParameterCopies, Stage, TrainingStep, cluster, gap, norm, share_a_batch
+from rankproof.gradients.records import Backward, Sketch, Vector
 
 EXPLAINED = 0.02
 """The largest residual of a gradient that still counts as such a sum. Reducing in bfloat16 leaves about 0.003."""
@@ -27,14 +27,14 @@ class Microbatch:
 class System:
     """Parameters that the same microbatches feed. `sources[i]` has a column for each microbatch."""
 
-    step: Step
+    step: TrainingStep
     microbatches: list[Microbatch]
-    parameters: list[Held]
+    parameters: list[ParameterCopies]
     sources: list[Vector]
 
 
 @dataclass(frozen=True)
-class Fit:
+class ShareFit:
     shares: Vector
     scales: Vector
     """For each parameter, against the usual one. NaN where it has no gradient to speak of."""
@@ -50,8 +50,8 @@ class Fit:
         return bool(2 * self.explained.sum() > np.isfinite(self.scales).sum())
 
 
-def systems(step: Step) -> Iterator[System]:
-    windows: dict[int, list[Held]] = defaultdict(list)
+def systems(step: TrainingStep) -> Iterator[System]:
+    windows: dict[int, list[ParameterCopies]] = defaultdict(list)
     for held in step.parameters:
         if any(each.final and each.local for each in held.holders.values()):
             rank, first = next(iter(held.holders.items()))
@@ -61,7 +61,7 @@ def systems(step: Step) -> Iterator[System]:
             yield _system(step, part)
 
 
-def _passes(step: Step, parameters: Sequence[Held]) -> dict[int, list[int]]:
+def _passes(step: TrainingStep, parameters: Sequence[ParameterCopies]) -> dict[int, list[int]]:
     found: dict[int, set[int]] = defaultdict(set)
     for held in parameters:
         for rank, each in held.holders.items():
@@ -69,10 +69,10 @@ def _passes(step: Step, parameters: Sequence[Held]) -> dict[int, list[int]]:
     return {rank: sorted(found[rank]) for rank in sorted(found) if found[rank]}
 
 
-def _connected(step: Step, parameters: list[Held]) -> list[list[Held]]:
+def _connected(step: TrainingStep, parameters: list[ParameterCopies]) -> list[list[ParameterCopies]]:
     """Models that share no backward pass have losses of their own."""
     order = {rank: {index: at for at, index in enumerate(each)} for rank, each in _passes(step, parameters).items()}
-    parts: list[tuple[set[int], list[Held]]] = []
+    parts: list[tuple[set[int], list[ParameterCopies]]] = []
     for held in parameters:
         fed = {order[r][i] for r, each in held.holders.items() for i in each.local if i in order.get(r, ())}
         touching = [part for part in parts if part[0] & fed]
@@ -82,7 +82,7 @@ def _connected(step: Step, parameters: list[Held]) -> list[list[Held]]:
     return [members for _, members in parts]
 
 
-def _system(step: Step, parameters: list[Held]) -> System:
+def _system(step: TrainingStep, parameters: list[ParameterCopies]) -> System:
     passes = _passes(step, parameters)
     records = {rank: [step.backwards[rank][index] for index in each] for rank, each in passes.items()}
     microbatches = [
@@ -102,9 +102,9 @@ def _system(step: Step, parameters: list[Held]) -> System:
     return System(step, microbatches, kept, sources)
 
 
-def _column(pieces: list[Piece | None], held: Held) -> Vector | None:
+def _column(pieces: list[Sketch | None], held: ParameterCopies) -> Vector | None:
     """None where ranks that share a batch hold different gradients for one part: only a replay can weigh those."""
-    parts: dict[str, Piece] = {}
+    parts: dict[str, Sketch] = {}
     for piece in filter(None, pieces):
         if gap(parts.setdefault(piece.part, piece), piece) > 1e-4:
             return None
@@ -127,7 +127,7 @@ def targets(system: System, stage: Stage) -> list[Vector]:
     return [np.zeros(len(x)) if y is None else y for y, x in zip(found, system.sources, strict=True)]
 
 
-def fit(sources: Sequence[Vector], goals: Sequence[Vector], usual: Sequence[bool]) -> Fit | None:
+def fit(sources: Sequence[Vector], goals: Sequence[Vector], usual: Sequence[bool]) -> ShareFit | None:
     """Equal shares are tried first: they need no solving, so similar microbatches cannot unsettle them."""
     if not sources or not all(np.isfinite(goal).all() for goal in goals):
         return None
@@ -161,7 +161,7 @@ def fit(sources: Sequence[Vector], goals: Sequence[Vector], usual: Sequence[bool
 
 def _rate(
     sources: Sequence[Vector], goals: Sequence[Vector], usual: Sequence[bool], shares: Vector, condition: float
-) -> Fit | None:
+) -> ShareFit | None:
     rated = [compare(y, x @ shares, 0.05 * norm(x * shares)) for x, y in zip(sources, goals, strict=True)]
     scales, residuals = (np.array(each) for each in zip(*rated, strict=True))
     # Where the microbatches nearly cancel, the scale is rounding.
@@ -173,8 +173,8 @@ def _rate(
         return None
     reference = np.sort(scales[pool])[(pool.sum() - 1) // 2]
     noise = float(residuals[good].max()) if good.any() else 0.0
-    return Fit(shares * reference, scales / reference, residuals, max(1e-3, min(5 * noise * condition, 0.2)))
+    return ShareFit(shares * reference, scales / reference, residuals, max(1e-3, min(5 * noise * condition, 0.2)))
 
 
-def solve(system: System, stage: Stage) -> Fit | None:
+def solve(system: System, stage: Stage) -> ShareFit | None:
     return fit(system.sources, targets(system, stage), [held.everywhere for held in system.parameters])

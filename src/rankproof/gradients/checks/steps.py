@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from rankproof.gradients.records import Backward, Gradient, Name, Piece, Trace, Update, Vector
+from rankproof.gradients.records import Backward, Gradient, Name, Sketch, Trace, Update, Vector
 from rankproof.units import name_ranks
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ _MOVES_ACTIVATIONS = ("all_to_all", "send", "recv", "scatter", "reduce_scatter")
 
 
 @dataclass(frozen=True)
-class Held:
+class ParameterCopies:
     """One parameter, with each rank's copy or shard of it in one step."""
 
     name: str
@@ -30,7 +30,7 @@ class Held:
     def any(self) -> Gradient:
         return next(iter(self.holders.values()))
 
-    def whole(self, piece_of: Callable[[Gradient], Piece | None]) -> Vector | None:
+    def whole(self, piece_of: Callable[[Gradient], Sketch | None]) -> Vector | None:
         parts = {piece.part: piece for each in reversed(self.holders.values()) if (piece := piece_of(each))}
         return np.sum([piece.vector for piece in parts.values()], axis=0) if parts else None
 
@@ -38,7 +38,7 @@ class Held:
         """One rank may measure a gradient for all that hold a copy of it."""
         measured = {each.value.part for each in self.holders.values() if at_stage(each, stage) != each.final}
 
-        def piece_of(each: Gradient) -> Piece | None:
+        def piece_of(each: Gradient) -> Sketch | None:
             piece = at_stage(each, stage)
             return None if each.value.part in measured and piece == each.final else piece
 
@@ -46,17 +46,17 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingStep:
     number: int
     updates: dict[int, list[Update]]
-    parameters: list[Held]
+    parameters: list[ParameterCopies]
     backwards: dict[int, dict[int, Backward]]
 
 
 @dataclass
-class Run:
+class TrainingRun:
     traces: Sequence[Trace]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TrainingStep] = field(default_factory=list)
     one_model: bool = True
     exchanges: bool = False
     """Activations pass between ranks by the script's own collectives."""
@@ -66,7 +66,7 @@ class Run:
         return name.path if self.one_model and name.path else str(name)
 
 
-def at_stage(gradient: Gradient, stage: Stage) -> Piece | None:
+def at_stage(gradient: Gradient, stage: Stage) -> Sketch | None:
     earlier = [] if stage == "final" else [piece for piece in gradient.reads if piece != gradient.final]
     return earlier[-1 if stage == "last read" else 0] if earlier and gradient.final else gradient.final
 
@@ -75,7 +75,7 @@ def norm(vector: Vector) -> float:
     return float(np.linalg.norm(vector))
 
 
-def gap(first: Piece | None, second: Piece | None) -> float:
+def gap(first: Sketch | None, second: Sketch | None) -> float:
     """Their distance over the larger's size. A missing gradient is a zero one."""
     if first == second:
         return 0.0
@@ -95,9 +95,9 @@ def cluster(items: Iterable[T], alike: Callable[[T, T], bool]) -> list[list[T]]:
     return groups
 
 
-def line_up(traces: Sequence[Trace]) -> Run:
+def line_up(traces: Sequence[Trace]) -> TrainingRun:
     owners = [{each.name.owner for up in trace.updates for each in up.gradients if each.name.path} for trace in traces]
-    run = Run(traces, one_model=all(len(each) <= 1 for each in owners))
+    run = TrainingRun(traces, one_model=all(len(each) <= 1 for each in owners))
     run.exchanges = any(
         call.via == "autograd" or (call.op in _MOVES_ACTIVATIONS and call.via not in ("FSDP", "DTensor"))
         for trace in traces
@@ -123,8 +123,8 @@ def line_up(traces: Sequence[Trace]) -> Run:
                 sharded = any(each.value.part for each in present.values())
                 if present and (len(present) == len(ranks) or not sharded):
                     label = name if len(copies[name]) == 1 else f"{name} on {name_ranks(ranks)}"
-                    parameters.append(Held(label, present, len(ranks) == len(traces)))
-        run.steps.append(Step(number, updates, parameters, {rank: traces[rank].backwards for rank in updates}))
+                    parameters.append(ParameterCopies(label, present, len(ranks) == len(traces)))
+        run.steps.append(TrainingStep(number, updates, parameters, {rank: traces[rank].backwards for rank in updates}))
     return run
 
 
@@ -148,7 +148,7 @@ def _rounds(traces: Sequence[Trace]) -> list[dict[int, list[Update]]]:
     return [merged[key] for key in sorted(merged) if is_complete(merged[key])]
 
 
-def _copies(run: Run, history: dict[str, list[dict[int, Gradient]]]) -> dict[str, list[list[int]]]:
+def _copies(run: TrainingRun, history: dict[str, list[dict[int, Gradient]]]) -> dict[str, list[list[int]]]:
     """For each name, the sets of ranks that hold one parameter. Experts and hand-made shards only share a name."""
     copies, firsts = {}, {}
     for name, steps in history.items():

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rankproof.gradients.checks import explain
-from rankproof.gradients.checks.shares import Fit, System, compare, fit, solve, systems, targets
-from rankproof.gradients.checks.steps import Run, Stage, at_stage, gap, norm
+from rankproof.gradients.checks.shares import ShareFit, System, compare, fit, solve, systems, targets
+from rankproof.gradients.checks.steps import Stage, TrainingRun, at_stage, gap, norm
 from rankproof.gradients.checks.tokens import Reading, read
-from rankproof.gradients.results import Outcome, not_applied
+from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding, Parameter, Weight
 from rankproof.text import some
 from rankproof.units import plural
@@ -19,10 +19,10 @@ _NOT_A_SUM = "the gradient is not a weighted sum of the backward passes' gradien
 
 
 @dataclass(frozen=True)
-class Weighing:
+class MeasuredShares:
     system: System
     stage: Stage
-    fit: Fit | None
+    fit: ShareFit | None
     reading: Reading
 
     @property
@@ -33,25 +33,25 @@ class Weighing:
         return bool(self.fit.explained[known].all() and (abs(self.fit.scales[known] - 1) <= self.fit.tolerance).all())
 
 
-def weigh(run: Run) -> list[Weighing]:
+def weigh(run: TrainingRun) -> list[MeasuredShares]:
     with np.errstate(all="ignore"):
         return [_choose_stage(run, system) for step in run.steps for system in systems(step)]
 
 
-def _weigh(run: Run, system: System, stage: Stage) -> Weighing:
+def _weigh(run: TrainingRun, system: System, stage: Stage) -> MeasuredShares:
     found = solve(system, stage)
     if found is None:
-        return Weighing(system, stage, None, Reading("unknown", cause="the gradients are zero or not finite"))
+        return MeasuredShares(system, stage, None, Reading("unknown", cause="the gradients are zero or not finite"))
     if not found.holds:
-        return Weighing(system, stage, None, Reading("unknown", cause=_NOT_A_SUM))
+        return MeasuredShares(system, stage, None, Reading("unknown", cause=_NOT_A_SUM))
     absent = len(run.traces) - len(system.step.updates)
     reading = read(system.microbatches, list(map(float, found.shares)), len(run.traces), absent, found.tolerance)
     if reading.status == "scaled" and _loss_is_global(run, system):
         reading = Reading("unknown", reading.counted, cause="every rank computes the loss of the gathered batch")
-    return Weighing(system, stage, found, reading)
+    return MeasuredShares(system, stage, found, reading)
 
 
-def _loss_is_global(run: Run, system: System) -> bool:
+def _loss_is_global(run: TrainingRun, system: System) -> bool:
     losses = [each.backward.loss or 0.0 for each in system.microbatches if each.number == 0]
     gathers = any(
         call.op != "all_reduce" and call.via in ("", "autograd") and call.phase == "forward" and call.op != "barrier"
@@ -60,7 +60,7 @@ def _loss_is_global(run: Run, system: System) -> bool:
     return gathers and len(losses) > 1 and all(math.isclose(loss, losses[0], rel_tol=1e-5) for loss in losses)
 
 
-def _choose_stage(run: Run, system: System) -> Weighing:
+def _choose_stage(run: TrainingRun, system: System) -> MeasuredShares:
     """Clipping rescales a gradient on purpose, so a clipped one is judged as it was before."""
     final = _weigh(run, system, "final")
     changed = any(at_stage(g, "last read") != g.final for held in system.parameters for g in held.holders.values())
@@ -91,7 +91,7 @@ def _copies_agree(system: System, stage: Stage) -> bool:
     return True
 
 
-def check_weights(run: Run, weighings: Sequence[Weighing]) -> Outcome:
+def check_weights(run: TrainingRun, weighings: Sequence[MeasuredShares]) -> CheckOutcome:
     if not weighings:
         return not_applied("weights", "no backward pass reached the parameters that the optimizer holds")
     # A sum's divisor can look like a known mistake in one step by chance.
@@ -117,7 +117,7 @@ def check_weights(run: Run, weighings: Sequence[Weighing]) -> Outcome:
         detail += ", before clipping"
     if judged and reasons:
         notes["skipped"] = f"in some steps the weights were not judged: {reasons[0]}"
-    return Outcome(
+    return CheckOutcome(
         "weights",
         detail,
         applied=bool(judged or findings),
@@ -129,19 +129,19 @@ def check_weights(run: Run, weighings: Sequence[Weighing]) -> Outcome:
     )
 
 
-def _excuse_sum(weighing: Weighing) -> Weighing:
+def _excuse_sum(weighing: MeasuredShares) -> MeasuredShares:
     reading = weighing.reading
     if reading.status != "scaled" or reading.counted[0].term.form == "mean":
         return weighing
     return replace(weighing, reading=replace(reading, status="summed", cause="the loss is a sum over a fixed divisor"))
 
 
-def _unexplained(system: System, found: Fit) -> list[str]:
+def _unexplained(system: System, found: ShareFit) -> list[str]:
     odd = np.isfinite(found.scales) & np.logical_not(found.explained)
     return [held.name for held, is_odd in zip(system.parameters, odd, strict=True) if is_odd]
 
 
-def _weights(weighing: Weighing) -> Iterator[Weight]:
+def _weights(weighing: MeasuredShares) -> Iterator[Weight]:
     if weighing.fit is None:
         return
     reading = weighing.reading
@@ -158,7 +158,7 @@ def _weights(weighing: Weighing) -> Iterator[Weight]:
         )
 
 
-def _right_shares(weighing: Weighing, found: Fit) -> np.ndarray:
+def _right_shares(weighing: MeasuredShares, found: ShareFit) -> np.ndarray:
     """The shares that would give every token the right weight."""
     shares, reading = found.shares.copy(), weighing.reading
     if reading.status in ("scaled", "uneven", "dropped"):
@@ -173,7 +173,7 @@ def _right_shares(weighing: Weighing, found: Fit) -> np.ndarray:
     return shares
 
 
-def _rate_parameters(weighing: Weighing) -> Iterator[Parameter]:
+def _rate_parameters(weighing: MeasuredShares) -> Iterator[Parameter]:
     if weighing.fit is None:
         return
     system, right = weighing.system, _right_shares(weighing, weighing.fit)
@@ -184,7 +184,7 @@ def _rate_parameters(weighing: Weighing) -> Iterator[Parameter]:
             yield Parameter(name=held.name, check="weights", step=system.step.number, scale=scale, residual=residual)
 
 
-def _faults(run: Run, weighing: Weighing, rated: list[Parameter]) -> Iterator[tuple[GradFinding, bool]]:
+def _faults(run: TrainingRun, weighing: MeasuredShares, rated: list[Parameter]) -> Iterator[tuple[GradFinding, bool]]:
     system, reading, found = weighing.system, weighing.reading, weighing.fit
     if not weighing.is_right and (kept := _kept_from_before(run, system)):
         yield explain.stale(system, kept), True
@@ -210,7 +210,7 @@ def _faults(run: Run, weighing: Weighing, rated: list[Parameter]) -> Iterator[tu
         yield explain.some_scaled(run, system, by_ranks or wrong, certain), certain
 
 
-def _kept_from_before(run: Run, system: System) -> float:
+def _kept_from_before(run: TrainingRun, system: System) -> float:
     """The share of the last step's gradient in this one's, if adding that explains it."""
     number = system.step.number
     recent = (held for step in run.steps[max(0, number - 4) : number - 1] for held in step.parameters)

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import End, Fault, frame, whole_frames
+from rankproof.gradients.records import End, Watcher, WatcherFault, frame, whole_frames
 from rankproof.gradients.releases import LIBUV_TAKES_A_SOCKET, torch_release
 from rankproof.gradients.watch.script import watch_script
-from rankproof.gradients.watch.tape import Playback, Recording, Tape
+from rankproof.gradients.watch.replay_inputs import InputPlayer, InputRecorder, ReplayInputs
 from rankproof.jobs.environment import LOOPBACK, inherited_variables, torchrun_variables
 from rankproof.jobs.lifeline import Lifeline
 from rankproof.jobs.signals import was_interrupted
@@ -97,7 +97,7 @@ def first_run(options: Options, folder: Path, rank: int, room: int) -> Body:
     """The script's run on one of the ranks. `room` is the largest model, in bytes, to keep for a replay."""
 
     def body(file: int, on_cut: OnCut) -> NoReturn:
-        watch_script(options, file, options.steps, Recording(folder, rank, room) if room else Tape(), on_cut, None)
+        watch_script(options, file, options.steps, InputRecorder(folder, rank, room) if room else ReplayInputs(), on_cut, None)
 
     return body
 
@@ -108,14 +108,14 @@ def start_local_ranks(job: Supervisor, options: Options, ranks: int, room: int) 
     return forks
 
 
-def start_replay(job: Supervisor, options: Options, ranks: int, feeders: Sequence[int]) -> ForkedRanks:
-    """Run the script once more, on one rank, with the joined batches of the ranks in `feeders`."""
+def start_replay(job: Supervisor, options: Options, ranks: int, batch_ranks: Sequence[int]) -> ForkedRanks:
+    """Run the script once more, on one rank, with the joined batches of the ranks in `batch_ranks`."""
 
     def body(file: int, on_cut: OnCut) -> NoReturn:
         nothing = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nothing, 1)
         os.dup2(nothing, 2)
-        watch_script(options, file, 1, Playback(job.folder, feeders), on_cut, job.folder / "scratch")
+        watch_script(options, file, 1, InputPlayer(job.folder, batch_ranks), on_cut, job.folder / "scratch")
 
     forks = ForkedRanks(job, first_id=ranks)
     # It does the work of all the ranks, so it gets their threads.
@@ -163,4 +163,4 @@ def _run_rank(lifeline: Lifeline, records: Path, body: Body) -> None:
         body(os.open(records, os.O_WRONLY), on_cut)
     except BaseException as error:
         # Not by the file, since a full disk may be what went wrong.
-        lifeline.send(frame(Fault.of("the script", error)) + frame(End(how="broken", time=time.time())))
+        lifeline.send(frame(WatcherFault.of(Watcher.SCRIPT, error)) + frame(End(how="broken", time=time.time())))

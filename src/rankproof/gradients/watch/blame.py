@@ -24,11 +24,12 @@ _ON_BEHALF = ("delegate", "run_script")
 
 
 def delegate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Makes a call that the script would have made without us."""
+    """Make a call that the script would have made without us."""
     return function(*args, **kwargs)
 
 
 def is_ours(error: BaseException) -> bool:
+    """Whether an exception was raised by rankproof's own code, judged by the innermost of our frames."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         # torch.compile inlines `delegate`, and runs the script's graph straight from the frame of our wrapper.
         if frame.f_code.co_filename.startswith(_COMPILER_FOLDER):

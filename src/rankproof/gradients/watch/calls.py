@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from rankproof.gradients.records import Call, Name
+from rankproof.gradients.records import CollectiveCall, Name
 from rankproof.gradients.watch import sites
 from rankproof.gradients.watch.blame import delegate
 from rankproof.gradients.watch.old_torch import Reductions
@@ -48,7 +48,10 @@ Listener = Callable[[str, dict[str, Any]], None]
 
 
 def listen(listener: Listener) -> Any:
-    """The kernels last as long as the library that this returns."""
+    """Have `listener` called before every collective, with the operator's name and arguments.
+
+    The kernels last as long as the library that this returns.
+    """
     _reductions.install()
     library = torch.library.Library("c10d", "IMPL")
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -70,8 +73,8 @@ def listen(listener: Listener) -> Any:
 
 def describe(
     operator: str, arguments: dict[str, Any], phase: Phase, slots: Callable[[list[Any]], tuple[Name, ...]]
-) -> Call | None:
-    """None for a call on fake tensors, which a compiler makes as it traces."""
+) -> CollectiveCall | None:
+    """The record of a call. None for a call on fake tensors, which a compiler makes as it traces."""
     op, position = _OPERATORS[operator]
     values = list(arguments.values())
     tensors = [] if position is None else list(tensors_in(values[position]))
@@ -83,15 +86,15 @@ def describe(
     root = next((arguments[key] for key in ("root_rank", "dst", "src") if key in arguments), None)
     reduction = _reductions.read(arguments["reduce_op"]) if "reduce_op" in arguments else None
     own = frame is not None and not via and len(tensors) == 1
-    drops_graph = op == "all_gather" and torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    drops_graph = op == "all_gather" and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     with unseen():
         dense = all(tensor.layout == torch.strided for tensor in tensors)
         if operator == "allgather_":
             # Ranks may give different amounts, so long as each expects what the others give.
-            splits = ((tensors[0].numel(),) * len(members), tuple(each.numel() for each in tensors_in(values[0])))
+            splits = ((tensors[0].numel(),) * len(members), tuple(tensor.numel() for tensor in tensors_in(values[0])))
         else:
             splits = _splits(arguments, len(members)) if op == "all_to_all" else None  # type: ignore[assignment]
-        return Call(
+        return CollectiveCall(
             op=op,
             group=f"{group.group_name}/{arguments['tag']}" if "tag" in arguments else group.group_name,
             members=members,
@@ -111,7 +114,7 @@ def describe(
             else (),
             zeros=own and dense and op in _CONTRIBUTING and _is_zero(tensors[0]),
             drops_graph=drops_graph and not via,
-            raising=sites.told(error) if isinstance(error := sys.exception(), Exception) else "",
+            raising=sites.format_traceback(error) if isinstance(error := sys.exception(), Exception) else "",
         )
 
 
@@ -123,11 +126,13 @@ def _is_zero(tensor: Any) -> bool:
 
 
 def _splits(arguments: dict[str, Any], ranks: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The elements that an all_to_all sends to each member, and expects from each."""
+
     def amounts(side: str) -> tuple[int, ...]:
         if side not in arguments:
             return tuple(tensor.numel() for tensor in arguments[f"{side}_tensors"])
         tensor, rows = arguments[side], arguments[f"{side}_split_sizes"]
-        return tuple(each * math.prod(tensor.shape[1:]) for each in rows) or (tensor.numel() // ranks,) * ranks
+        return tuple(count * math.prod(tensor.shape[1:]) for count in rows) or (tensor.numel() // ranks,) * ranks
 
     return amounts("input"), amounts("output")
 

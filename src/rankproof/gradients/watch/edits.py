@@ -10,9 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rankproof.gradients.records import Watcher
 from rankproof.gradients.watch import sites
 from rankproof.gradients.watch.blame import Guard, delegate
-from rankproof.gradients.watch.census import Census, Watched
+from rankproof.gradients.watch.registry import ParameterRegistry, WatchedTensor
 from rankproof.gradients.watch.sketch import is_dtensor, sketch, tensors_in, unseen
 
 _NORMS = frozenset("norm vector_norm matrix_norm pow powsum square".split())
@@ -27,47 +28,54 @@ _MOST_READS = 4
 
 
 def _address(tensor: Any) -> tuple[int, int] | None:
+    """A tensor's data pointer and size, by which a gradient is known under any of its aliases."""
     held = tensor._local_tensor if is_dtensor(tensor) else tensor
     plain = type(held) in (torch.Tensor, torch.nn.Parameter) and held.layout == torch.strided
     # The tensors of some devices, such as XLA's, have no address.
     return (held.data_ptr(), held.numel()) if plain and held.numel() and torch._C._has_storage(held) else None
 
 
-class Edits(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, census: Census, guard: Guard) -> None:
+class GradientEdits(TorchFunctionMode):  # type: ignore[misc]
+    """A torch function mode that notes where gradients are measured and scaled, and follows their copies."""
+
+    def __init__(self, registry: ParameterRegistry, guard: Guard) -> None:
         super().__init__()
-        self._census = census
+        self._registry = registry
         self._guard = guard
         self._armed = False
         self._busy = False
         self._norm_taken = False
-        self._clamped: set[Watched] = set()
-        self._held: dict[tuple[int, int] | None, Watched] = {}
+        self._clamped: set[WatchedTensor] = set()
+        self._held: dict[tuple[int, int] | None, WatchedTensor] = {}
         self._derived = WeakIdKeyDictionary()
 
     def arm(self) -> None:
+        """Start watching the gradients that now exist. Called after a backward pass."""
         self._armed, self._norm_taken, self._clamped = True, False, set()
         with unseen():
-            tensors = [each for each in self._census.watched.values() if each.tensor.is_leaf]
-            self._held = {_address(each.tensor.grad): each for each in tensors if each.tensor.grad is not None}
+            tensors = [watched for watched in self._registry.watched.values() if watched.tensor.is_leaf]
+            self._held = {
+                _address(watched.tensor.grad): watched for watched in tensors if watched.tensor.grad is not None
+            }
         stack = torch.overrides._get_current_function_mode_stack()
         # Above a mode of the script's, we would be popped in its place.
         if not self._busy and all(type(mode).__name__ == "DeviceContext" for mode in stack):
             torch.overrides._push_mode(self)
 
     def disarm(self) -> None:
+        """Stop watching, so that forward and backward passes run without the mode's cost."""
         self._armed = False
         if torch.overrides._get_current_function_mode() is self:
             torch.overrides._pop_mode()
 
-    def carried(self, tensor: Any) -> tuple[Watched, ...]:
+    def carried(self, tensor: Any) -> tuple[WatchedTensor, ...]:
         """The parameters whose gradients a tensor holds, in order."""
         with unseen():
             address = _address(tensor)
             watched = self._held.get(address) if address else None
             if watched and watched.tensor.grad is not None and _address(watched.tensor.grad) == address:
                 return (watched,)
-        found: tuple[Watched, ...] = self._derived.get(tensor, ())
+        found: tuple[WatchedTensor, ...] = self._derived.get(tensor, ())
         return found
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -79,10 +87,10 @@ class Edits(TorchFunctionMode):  # type: ignore[misc]
                 self._busy = before
         spelled = getattr(func, "__name__", "")
         name = spelled.removeprefix("_foreach_").removeprefix("linalg_").strip("_")
-        sources: list[Watched] = []
-        with self._guard("changes to gradients"):
+        sources: list[WatchedTensor] = []
+        with self._guard(Watcher.GRADIENT_EDITS):
             if name in _MEASURES or name in _SCALES or name in _CARRIES:
-                sources = [each for tensor in tensors_in(args) for each in self.carried(tensor)]
+                sources = [watched for tensor in tensors_in(args) for watched in self.carried(tensor)]
             if name in _MEASURES or (name == "mul" and len(sources) == 2 and sources[0] is sources[1]):
                 self._measured(sources)
                 self._norm_taken |= name in _NORMS
@@ -95,14 +103,15 @@ class Edits(TorchFunctionMode):  # type: ignore[misc]
             result = delegate(func, *args, **(kwargs or {}))
         finally:
             self._busy = False
-        with self._guard("changes to gradients"), unseen():
-            if name == "set" and (watched := self._census.find(args[0])) and watched.tensor.grad is not None:
+        with self._guard(Watcher.GRADIENT_EDITS), unseen():
+            if name == "set" and (watched := self._registry.find(args[0])) and watched.tensor.grad is not None:
                 self._held[_address(watched.tensor.grad)] = watched
             elif sources and name in _CARRIES and name != "get" and isinstance(result, torch.Tensor):
                 self._derived[result] = tuple(sources)
         return result
 
-    def _measured(self, sources: list[Watched]) -> None:
+    def _measured(self, sources: list[WatchedTensor]) -> None:
+        """Sketch these gradients as they are now, since the script may be about to clip them."""
         for watched in dict.fromkeys(sources):
             # A clamp is often two calls, with a half-clipped gradient between them.
             if watched.tensor.grad is not None and watched not in self._clamped:
@@ -111,11 +120,12 @@ class Edits(TorchFunctionMode):  # type: ignore[misc]
                     watched.reads[_MOST_READS - 1 :] = [piece]
                 watched.clipped_at = watched.clipped_at or sites.site()
 
-    def _scaled(self, sources: list[Watched]) -> None:
+    def _scaled(self, sources: list[WatchedTensor]) -> None:
+        """Note where these gradients are scaled, which counts as clipping once they have been measured."""
         site = sites.site() if sources else ""
         if self._norm_taken:
             # The norm may be of a copy that was not followed, or leave out what another rank counts.
-            self._measured([each for each in sources if not each.reads])
+            self._measured([watched for watched in sources if not watched.reads])
         for watched in sources:
             if watched.reads:
                 watched.clipped_at = site

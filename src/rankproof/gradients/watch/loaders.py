@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset, Subset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from rankproof.gradients.records import Epoch
+from rankproof.gradients.records import Epoch, Watcher
 from rankproof.gradients.watch import sites
 from rankproof.gradients.watch.blame import Guard, delegate
 from rankproof.gradients.watch.sketch import checksum
@@ -27,6 +27,8 @@ _MOST_EPOCHS = 8
 
 @dataclass(eq=False)
 class _Pass:
+    """One pass over a loader. It stands in for the sampler's iterator, and keeps the indices that are drawn."""
+
     number: int
     loader: Any
     site: str
@@ -46,6 +48,8 @@ class _Pass:
 
 
 class Loaders:
+    """Patches DataLoader to follow every pass, and tells those that train from those that evaluate."""
+
     def __init__(self, on_batch: Callable[[int, int, Any], Any], guard: Guard) -> None:
         """`on_batch(epoch, position, batch)` returns the batch that the script gets."""
         self.batches = 0
@@ -64,7 +68,7 @@ class Loaders:
 
         def get_iterator(loader: Any) -> Any:
             iterator = delegate(start, loader)
-            with self._guard("the data loaders"):
+            with self._guard(Watcher.LOADERS):
                 if not hasattr(iterator, "_followed"):
                     follow(iterator, loader)
             return iterator
@@ -72,7 +76,7 @@ class Loaders:
         def reset_iterator(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
             # Workers draw ahead from here on, before the iterator is returned.
             delegate(reset, iterator, loader, *args, **kwargs)
-            with self._guard("the data loaders"):
+            with self._guard(Watcher.LOADERS):
                 follow(iterator, loader)
 
         def next_batch(iterator: Any) -> Any:
@@ -82,7 +86,7 @@ class Loaders:
             self._latest = followed
             self.batches += 1
             followed.used += 1
-            with self._guard("the replay's inputs"):
+            with self._guard(Watcher.REPLAY_INPUTS):
                 return self._on_batch(followed.number, followed.used, batch)
             return batch
 
@@ -99,8 +103,8 @@ class Loaders:
             self._latest.evaluated.add(self._latest.used)
 
     def epochs(self) -> Iterator[Epoch]:
-        """Uses up the samplers and the random generators, so the script must not run on."""
-        training = [each for each in self._passes if 2 * each.trained > len(each.evaluated)]
+        """A record of each training pass. This uses up the samplers and generators, so the script must not run on."""
+        training = [followed for followed in self._passes if 2 * followed.trained > len(followed.evaluated)]
         deadline = time.monotonic() + _FORESIGHT_SECONDS
         for followed in training[:_MOST_EPOCHS]:
             yield _foresee(followed, deadline)
@@ -113,12 +117,13 @@ def _length(sized: Any) -> int | None:
 
 
 def _foresee(followed: _Pass, deadline: float) -> Epoch:
+    """Read the rest of a pass from its sampler, and describe the whole epoch."""
     loader, whole = followed.loader, False
     dataset, indices, sizes = loader.dataset, array("q"), []
     if not isinstance(dataset, IterableDataset):
         # Keys that are not numbers leave the epoch unknown, and so does a sampler that raises when it is read ahead.
         with suppress(Exception):
-            for batch in (each for source in (followed.drawn, followed.rest) for each in source):
+            for batch in (drawn for source in (followed.drawn, followed.rest) for drawn in source):
                 keys = batch if isinstance(batch, list) else np.atleast_1d(batch).tolist()
                 indices.extend(keys)
                 sizes.append(len(keys))
@@ -134,9 +139,11 @@ def _foresee(followed: _Pass, deadline: float) -> Epoch:
     while (inner := getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)) is not None:
         sampler = inner
         names += [kind.__name__ for kind in type(sampler).__mro__[:-1]]
+    if getattr(sampler, "replacement", False):
+        names.append("replacement")
     return Epoch(
         site=followed.site,
-        sampler=" ".join(names + ["replacement"] * bool(getattr(sampler, "replacement", False))),
+        sampler=" ".join(names),
         dataset=_length(dataset) or 0,
         content=_content(dataset) if whole else None,
         sizes=tuple(sizes) if whole else (),
@@ -148,7 +155,7 @@ def _foresee(followed: _Pass, deadline: float) -> Epoch:
 
 
 def _content(dataset: Any) -> int | None:
-    """Tells one dataset from a different one of the same length, such as each rank's own shard."""
+    """A checksum of a few samples, which tells apart datasets of one length, such as each rank's own shard."""
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)

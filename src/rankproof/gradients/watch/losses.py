@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from rankproof.gradients.records import Term
+from rankproof.gradients.records import Term, Watcher
 from rankproof.gradients.watch.blame import Guard
 from rankproof.gradients.watch.old_torch import describes_outputs, operand_shape, saved_tensors
 from rankproof.gradients.watch.sketch import eps_of, has_values, is_whole, local, unseen, wide_device
@@ -27,6 +27,7 @@ _MOST_TERMS = 2048
 
 
 def _kind(node: Any) -> str:
+    """An autograd node's operation, such as `Mul` for `MulBackward0`."""
     return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
 
 
@@ -35,7 +36,10 @@ def _edges(node: Any) -> list[tuple[Any, int]]:
 
 
 def _is_scalar(node: Any, output: int) -> bool:
-    """Where torch does not say, it is one: the walk starts at scalars, and its steps lead from scalars to scalars."""
+    """Whether a node's output is one number.
+
+    Where torch does not say, it is: the walk starts at scalars, and its steps lead from scalars to scalars.
+    """
     return not describes_outputs(node) or math.prod(node._input_metadata[output].shape) == 1
 
 
@@ -45,6 +49,7 @@ def _passes_through(node: Any) -> bool:
 
 
 def _is_linear(node: Any) -> bool:
+    """Whether a node only reshapes its one input, or scales it by a constant."""
     kind, edges = _kind(node), _edges(node)
     return len(edges) == 1 and (
         kind in _SAME or kind == "Mul" or (kind == "Div" and node.next_functions[0][0] is not None)
@@ -52,11 +57,14 @@ def _is_linear(node: Any) -> bool:
 
 
 def _constant(node: Any) -> float | None:
+    """The constant that a `Mul` node multiplies by, if it can be read."""
     other = saved_tensors.read(node, "other") if _kind(node) == "Mul" else None
     return None if other is None or not is_whole(other) else float(local(other))
 
 
 class Loss:
+    """The terms of one backward pass's loss. Made before the pass, and read with `close` after it."""
+
     def __init__(self, roots: tuple[Any, ...], guard: Guard) -> None:
         self._guard = guard
         self.eps = 0.0
@@ -73,12 +81,14 @@ class Loss:
             self._terms.append(Term(op="many terms", form="opaque"))
 
     def close(self) -> tuple[Term, ...]:
+        """Remove the hooks, and return the terms with the weights that arrived."""
         for handle in self._handles:
             handle.remove()
         self._seen.clear()
         return tuple(self._terms)
 
     def _visit(self, node: Any, output: int, halved: bool) -> list[tuple[Any, int, bool]]:
+        """Add a node as a term, or return the edges to walk on to. `halved` says that a factor of 0.5 lies above."""
         if (node, output) in self._seen:
             return []
         self._seen.add((node, output))
@@ -111,12 +121,13 @@ class Loss:
         return []
 
     def _watch(self, node: Any, output: int, describe: Callable[[Any], Term]) -> None:
+        """Add an opaque term, which `describe` replaces when the node's gradient arrives."""
         slot = len(self._terms)
         self._terms.append(Term(op=_kind(node), form="opaque"))
 
         def arrived(gradients: tuple[Any, ...]) -> None:
             # A term that cannot be read stays opaque.
-            with self._guard("the loss"), unseen():
+            with self._guard(Watcher.LOSS), unseen():
                 gradient = gradients[output]
                 if gradient is not None and has_values(gradient) and is_whole(gradient) and gradient.numel():
                     self.eps = max(self.eps, eps_of(gradient.dtype))
@@ -141,6 +152,7 @@ class Loss:
         self._watch(node, 0, describe)
 
     def _add_standard(self, node: Any, factor: float) -> None:
+        """Add one of torch's own losses, whose tokens follow from its saved arguments."""
         kind, shape = _kind(node), operand_shape(node)
         if shape is None:
             self._terms.append(Term(op=kind, form="opaque"))
@@ -161,6 +173,7 @@ class Loss:
         self._add_reduced(node, kind, "mean" if node._saved_reduction == _MEAN else "sum", True, tokens, rows, factor)
 
     def _add_elements(self, node: Any, output: int) -> None:
+        """Add a sum over elements, whose tokens are the elements that receive a gradient."""
         while _is_linear(node) or (_kind(node) in _MASKS and len(_edges(node)) == 1):
             if _kind(_edges(node)[0][0]) == "AccumulateGrad":
                 break
@@ -199,9 +212,12 @@ def _counts(node: Any) -> Any:
 
 
 def _smoothed(node: Any) -> tuple[Any, float] | None:
-    """Label smoothing is built as (1 - e) * nll + e / classes * rest, over one log_softmax. It is one loss."""
+    """The likelihood's node and factor, if this sum is label smoothing, which counts as one loss.
+
+    Torch builds it as (1 - e) * nll + e / classes * rest, over one log_softmax.
+    """
     edges = _edges(node)
-    if len(edges) != 2 or not all(_kind(each) == "Mul" and len(_edges(each)) == 1 for each, _ in edges):
+    if len(edges) != 2 or not all(_kind(below) == "Mul" and len(_edges(below)) == 1 for below, _ in edges):
         return None
     likelihood, rest, kept = _edges(edges[0][0])[0][0], edges[1][0], _constant(edges[0][0])
     if not kept or not _kind(likelihood).startswith("NllLoss"):

@@ -95,7 +95,7 @@ class SavedTensors:
 
 
 def _in_backward() -> bool:
-    """A backward pass may run on a thread of its own, whose nodes are numbered separately."""
+    """Whether a backward pass is running. It may have a thread of its own, whose nodes are numbered separately."""
     return bool(torch._C._current_graph_task_id() != -1)
 
 

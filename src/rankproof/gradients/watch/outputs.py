@@ -8,10 +8,11 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 
 from rankproof.gradients.watch import sites
@@ -24,7 +25,7 @@ _PROGRAMS = ("subprocess.Popen", "os.system", "os.exec")
 
 
 def protect_outputs(scratch: Path, give_up: Callable[[str], None]) -> None:
-    """Files opened for writing go to `scratch`. Any other change to a file calls `give_up` first."""
+    """Send files that are opened for writing to `scratch`. Any other change to a file calls `give_up` first."""
     scratch.mkdir()
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
@@ -72,10 +73,17 @@ def protect_outputs(scratch: Path, give_up: Callable[[str], None]) -> None:
     builtins.open = io.open = open_aside
     # These two write from native code, which raises no audit event.
     torch.save = torch.serialization.save = save_aside
-    for module in (safetensors, sys.modules.get("safetensors.torch"), sys.modules.get("safetensors.numpy")):
-        if module is not None:
-            vars(module)["serialize_file"] = lambda *args, **kwargs: None
+    _disable_safetensors_writer()
     sys.addaudithook(audit)
+
+
+def _disable_safetensors_writer() -> None:
+    """Make safetensors write nothing, if it is installed. Submodules that load later take its function from it."""
+    with suppress(ImportError):
+        import_module("safetensors")
+    for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
+        if (module := sys.modules.get(name)) is not None:
+            vars(module)["serialize_file"] = lambda *args, **kwargs: None
 
 
 def _is_standard(frame: Any) -> bool:

@@ -20,23 +20,24 @@ from rankproof.gradients.records import (
     Backward,
     End,
     Ending,
-    Fault,
     Gradient,
     Name,
-    Record,
     Term,
+    TraceRecord,
     Update,
     Watcher,
+    WatcherFault,
     Wrapped,
     frame,
 )
 from rankproof.gradients.watch import calls, sites
 from rankproof.gradients.watch.blame import delegate
-from rankproof.gradients.watch.census import Census, Watched
-from rankproof.gradients.watch.edits import Edits
+from rankproof.gradients.watch.edits import GradientEdits
 from rankproof.gradients.watch.loaders import Loaders
 from rankproof.gradients.watch.losses import Loss
 from rankproof.gradients.watch.old_torch import describes_outputs, saved_tensors
+from rankproof.gradients.watch.registry import ParameterRegistry, WatchedTensor
+from rankproof.gradients.watch.replay_inputs import ReplayInputs
 from rankproof.gradients.watch.sketch import (
     added,
     checksum,
@@ -48,7 +49,6 @@ from rankproof.gradients.watch.sketch import (
     unseen,
     volume,
 )
-from rankproof.gradients.watch.tape import Tape
 
 # Where FSDP2 reduces its gradients: from torch 2.6, and before.
 _FSDP_MODULES = (
@@ -70,17 +70,19 @@ class _Forward:
 
 
 class Recorder:
-    def __init__(self, file: int, steps: int, tape: Tape, leave: Callable[[Ending], None]) -> None:
+    """Installs every watcher in this process, and writes their records to the descriptor `file`."""
+
+    def __init__(self, file: int, steps: int, replay_inputs: ReplayInputs, leave: Callable[[Ending], None]) -> None:
         """`leave` does not return. It is called after `steps` optimizer steps, or when nothing is left to watch for."""
-        self._file, self._steps, self._tape, self._leave = file, steps, tape, leave
+        self._file, self._steps, self._replay_inputs, self._leave = file, steps, replay_inputs, leave
         self._pid = os.getpid()
         self._world = int(os.environ["WORLD_SIZE"])
         self._lock = threading.RLock()
         self._ended = False
         self._faulty: set[Watcher] = set()
-        self._census = Census()
-        self._edits = Edits(self._census, self._guard)
-        self._loaders = Loaders(tape.batch, self._guard)
+        self._registry = ParameterRegistry()
+        self._edits = GradientEdits(self._registry, self._guard)
+        self._loaders = Loaders(replay_inputs.batch, self._guard)
         self._forward = _Forward()
         self._hooked = torch.utils.weak.WeakIdKeyDictionary()
         self._announced: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -94,22 +96,24 @@ class Recorder:
         self._fsdp_patched = False
 
     def install(self) -> None:
-        with self._guard("the collectives"):
-            self._kernels = calls.listen(self._hook("the collectives", self._collective))
-        with self._guard("the optimizer's steps"):
-            register_optimizer_step_pre_hook(self._hook("the optimizer's steps", self._before_step))
-            register_optimizer_step_post_hook(self._hook("the optimizer's steps", self._after_step))
-        with self._guard("the forward and backward passes"):
+        with self._guard(Watcher.COLLECTIVES):
+            self._kernels = calls.listen(self._hook(Watcher.COLLECTIVES, self._collective))
+        with self._guard(Watcher.STEPS):
+            register_optimizer_step_pre_hook(self._hook(Watcher.STEPS, self._before_step))
+            register_optimizer_step_post_hook(self._hook(Watcher.STEPS, self._after_step))
+        with self._guard(Watcher.PASSES):
             self._watch_passes()
-        with self._guard("the loss"):
+        with self._guard(Watcher.LOSS):
             saved_tensors.install()
-        with self._guard("the data loaders"):
+        with self._guard(Watcher.LOADERS):
             self._loaders.install()
-        with self._guard("the replay's inputs"):
-            self._tape.install(self._guard)
+        with self._guard(Watcher.REPLAY_INPUTS):
+            self._replay_inputs.install(self._guard)
         os.register_at_fork(after_in_child=self._edits.disarm)
 
     def _hook(self, watcher: Watcher, function: Callable[..., Any]) -> Any:
+        """A function as a hook for torch: guarded, and never compiled."""
+
         def guarded(*args: Any) -> Any:
             with self._guard(watcher):
                 return function(*args)
@@ -117,16 +121,17 @@ class Recorder:
         return torch.compiler.disable(guarded)
 
     def _watch_passes(self) -> None:
+        """Patch the two functions that every module call and every backward pass go through."""
         call, run = torch.nn.Module._call_impl, torch.autograd._engine_run_backward
 
         def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self._in_backward:
                 return delegate(call, module, *args, **kwargs)
-            with self._guard("the forward and backward passes"):
+            with self._guard(Watcher.PASSES):
                 self._before_forward(module, args, kwargs)
             if not self._in_forward:
-                with self._guard("the replay's inputs"):
-                    args, kwargs = self._tape.forward(self._census, module, args, kwargs)
+                with self._guard(Watcher.REPLAY_INPUTS):
+                    args, kwargs = self._replay_inputs.forward(self._registry, module, args, kwargs)
             self._in_forward += 1
             try:
                 return delegate(call, module, *args, **kwargs)
@@ -141,28 +146,30 @@ class Recorder:
         torch.autograd._engine_run_backward = run_backward
 
     def end(self, how: Ending, text: str = "") -> None:
-        """Any thread may call this. Only the first call counts."""
+        """Write the last records. Any thread may call this, and only the first call counts."""
         now = time.time()
         with self._lock:
             if self._ended:
                 return
             self._disarm_edits()
-            with self._guard("the data loaders"):
+            with self._guard(Watcher.LOADERS):
                 for epoch in self._loaders.epochs():
                     self._write(epoch)
-            size = sum(each.tensor.numel() * each.tensor.element_size() for each in self._census.watched.values())
-            self._write(End(how=how, text=sites.printable(text), time=now, model_bytes=size))
+            size = sum(
+                watched.tensor.numel() * watched.tensor.element_size() for watched in self._registry.watched.values()
+            )
+            self._write(End(how=how, text=sites.encodable(text), time=now, model_bytes=size))
             self._ended = True
 
     def fault(self, watcher: Watcher, error: Exception) -> None:
         """Records an exception of ours. The script runs on, unless no check is left that could judge it."""
         if watcher not in self._faulty:
-            self._write(Fault.of(watcher, error))
+            self._write(WatcherFault.of(watcher, error))
             self._faulty.add(watcher)
         if watcher in ESSENTIAL:
             self._leave("broken")
 
-    def _write(self, record: Record) -> None:
+    def _write(self, record: TraceRecord) -> None:
         with self._lock:
             data = memoryview(frame(record))
             while data and not self._ended and os.getpid() == self._pid:
@@ -170,18 +177,18 @@ class Recorder:
 
     @contextmanager
     def _guard(self, watcher: Watcher) -> Iterator[None]:
-        """A fault of ours must not look like one of the script's."""
+        """Record an exception in the block as this watcher's fault, so that it cannot look like the script's."""
         try:
             yield
         except Exception as error:
             self.fault(watcher, error)
 
     def _arm_edits(self) -> None:
-        with self._guard("changes to gradients"):
+        with self._guard(Watcher.GRADIENT_EDITS):
             self._edits.arm()
 
     def _disarm_edits(self) -> None:
-        with self._guard("changes to gradients"):
+        with self._guard(Watcher.GRADIENT_EDITS):
             self._edits.disarm()
 
     def _before_forward(self, module: Any, args: Any, kwargs: Any) -> None:
@@ -200,6 +207,7 @@ class Recorder:
 
     @contextmanager
     def _backward(self, roots: tuple[Any, ...], differentiable: bool) -> Iterator[None]:
+        """Record the backward pass that runs in the block, unless it is nested or builds a graph of its own."""
         outermost = not self._in_backward
         loss, value = None, None
         roots = tuple(root for root in roots if isinstance(root, torch.Tensor))
@@ -209,14 +217,15 @@ class Recorder:
         if outermost:
             self._disarm_edits()
             self._recording, self._eps = not differentiable, 0.0
-            self._passes += not differentiable
+            if not differentiable:
+                self._passes += 1
         if self._recording:
-            with self._guard("the forward and backward passes"), unseen():
+            with self._guard(Watcher.PASSES), unseen():
                 self._hook_leaves(roots)
                 if outermost and all(root.numel() == 1 and is_whole(root) for root in roots):
                     value = sum(float(local(root).real) for root in roots)
             if outermost:
-                with self._guard("the loss"), unseen():
+                with self._guard(Watcher.LOSS), unseen():
                     loss = Loss(roots, self._guard)
         self._in_backward += 1
         try:
@@ -225,35 +234,36 @@ class Recorder:
             self._in_backward -= 1
         if outermost and self._recording:
             self._recording = False
-            with self._guard("the forward and backward passes"):
+            with self._guard(Watcher.PASSES):
                 self._after_backward(loss, value)
 
     def _hook_leaves(self, roots: tuple[Any, ...]) -> None:
+        """Walk the graph, and hook each parameter that has no hook of ours yet."""
         pending = [root.grad_fn for root in roots if root.grad_fn is not None]
         seen, leaves = set(pending), []
         while pending:
             node = pending.pop()
             if hasattr(node, "variable"):
                 leaves.append(node.variable)
-            elif self._tape.running:
+            elif self._replay_inputs.running:
                 self._note_precision(node)
             for below, _ in node.next_functions:
                 if below is not None and below not in seen:
                     seen.add(below)
                     pending.append(below)
         new = [leaf for leaf in leaves if leaf not in self._hooked]
-        if not self._census.watched or any(
-            isinstance(leaf, torch.nn.Parameter) and not self._census.find(leaf) for leaf in new
+        if not self._registry.watched or any(
+            isinstance(leaf, torch.nn.Parameter) and not self._registry.find(leaf) for leaf in new
         ):
-            self._take_census()
+            self._scan_parameters()
         for leaf in new:
             self._hooked[leaf] = True
-            if watched := self._census.find(leaf):
+            if watched := self._registry.find(leaf):
                 self._hook_first(leaf, watched)
 
     def _note_precision(self, node: Any) -> None:
         def note(outputs: Any) -> None:
-            with self._guard("the replay's inputs"):
+            with self._guard(Watcher.REPLAY_INPUTS):
                 self._eps = max([self._eps, *(eps_of(output.dtype) for output in outputs if output is not None)])
 
         if describes_outputs(node):
@@ -261,9 +271,11 @@ class Recorder:
         else:
             node.register_prehook(note)  # A gradient has the dtype of its output.
 
-    def _hook_first(self, leaf: Any, watched: Watched) -> None:
+    def _hook_first(self, leaf: Any, watched: WatchedTensor) -> None:
+        """Sketch a parameter's local gradient as it arrives, before any other hook."""
+
         def arrived(gradient: Any) -> None:
-            with self._guard("the forward and backward passes"):
+            with self._guard(Watcher.PASSES):
                 is_one = gradient is not None and has_values(gradient) and gradient.shape == watched.tensor.shape
                 if self._recording and is_one:
                     piece, before = sketch(gradient), watched.local.get(self._passes)
@@ -275,27 +287,33 @@ class Recorder:
         for key in [key for key in leaf._backward_hooks if key != ours]:
             leaf._backward_hooks[key] = leaf._backward_hooks.pop(key)
 
-    def _take_census(self) -> None:
-        self._census.take()
-        for wrapper in self._census.ddp():
+    def _scan_parameters(self) -> None:
+        """Bring the registry up to date, and record any new DDP wrapper."""
+        self._registry.scan()
+        for wrapper in self._registry.ddp():
             if wrapper not in self._announced:
                 self._announced.add(wrapper)
-                reduced = (self._census.find(each) for each in wrapper._module_parameters if each.requires_grad)
+                reduced = (
+                    self._registry.find(parameter)
+                    for parameter in wrapper._module_parameters
+                    if parameter.requires_grad
+                )
                 members = tuple(dist.get_process_group_ranks(wrapper.process_group))
-                self._write(Wrapped(members=members, names=tuple(each.name for each in reduced if each)))
-        with self._guard("FSDP's reductions"):
+                self._write(Wrapped(members=members, names=tuple(parameter.name for parameter in reduced if parameter)))
+        with self._guard(Watcher.FSDP):
             self._watch_fsdp()
 
     def _watch_fsdp(self) -> None:
+        """Patch FSDP2's reduction, if it is loaded, to learn which parameters each one carries."""
         fsdp: Any = next((sys.modules[name] for name in _FSDP_MODULES if name in sys.modules), None)
         if fsdp is None or self._fsdp_patched:
             return
         self._fsdp_patched, reduce = True, fsdp.foreach_reduce
 
         def reduce_named(*args: Any, **kwargs: Any) -> Any:
-            with self._guard("FSDP's reductions"):
-                found = (self._census.find(each.sharded_param) for each in args[0])
-                self._fsdp_slots = tuple(each.name for each in found if each)
+            with self._guard(Watcher.FSDP):
+                found = (self._registry.find(parameter.sharded_param) for parameter in args[0])
+                self._fsdp_slots = tuple(parameter.name for parameter in found if parameter)
             try:
                 return delegate(reduce, *args, **kwargs)
             finally:
@@ -306,7 +324,7 @@ class Recorder:
     def _after_backward(self, loss: Loss | None, value: float | None) -> None:
         forward, self._forward = self._forward, _Forward()
         self._loaders.note_training()
-        wrappers = self._census.ddp()
+        wrappers = self._registry.ddp()
         ddp: Literal["", "synced", "no_sync", "bypassed", "late"] = ""
         if forward.synced is not None:
             late = len(wrappers) == 1 and wrappers[0].require_backward_grad_sync and not forward.synced
@@ -314,10 +332,10 @@ class Recorder:
         elif wrappers and forward.site:
             ddp = "bypassed"
         terms: tuple[Term, ...] = ()
-        with self._guard("the loss"):
+        with self._guard(Watcher.LOSS):
             terms = loss.close() if loss else ()
-        with self._guard("the replay's inputs"):
-            forward.unrepeatable = forward.unrepeatable or self._tape.randomness()
+        with self._guard(Watcher.REPLAY_INPUTS):
+            forward.unrepeatable = forward.unrepeatable or self._replay_inputs.randomness()
         self._write(
             Backward(
                 index=self._passes,
@@ -338,15 +356,19 @@ class Recorder:
 
     def _collective(self, operator: str, arguments: dict[str, Any]) -> None:
         def slots(tensors: list[Any]) -> tuple[Name, ...]:
-            return self._fsdp_slots or tuple(each.name for tensor in tensors for each in self._edits.carried(tensor))
+            return self._fsdp_slots or tuple(
+                watched.name for tensor in tensors for watched in self._edits.carried(tensor)
+            )
 
         pending = self._in_forward or self._forward.site
         phase: calls.Phase = "backward" if self._in_backward else "forward" if pending else "other"
         if call := calls.describe(operator, arguments, phase, slots):
-            self._marks += len(call.members) == self._world and call.op not in ("send", "recv")
+            if len(call.members) == self._world and call.op not in ("send", "recv"):
+                self._marks += 1
             self._write(call)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Record a step. With a closure, that waits until the closure has made the gradients."""
         self._stepping.append(optimizer)
         if len(self._stepping) > 1:
             return None  # A wrapper's inner optimizer, or a subclass's call of its base.
@@ -361,7 +383,7 @@ class Recorder:
             result = delegate(closure)
             if not called:
                 called = True
-                with self._guard("the optimizer's steps"):
+                with self._guard(Watcher.STEPS):
                     self._record_step(optimizer)
             self._disarm_edits()
             return result
@@ -370,54 +392,55 @@ class Recorder:
             return (args[0], closure_then_record, *args[2:]), kwargs
         return args, {**kwargs, "closure": closure_then_record}
 
-    def _parameters(self, optimizer: Any) -> list[Watched]:
-        tensors = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
-        if optimizer not in self._census.optimizers or not all(map(self._census.find, tensors)):
-            self._take_census()
-        return list(dict.fromkeys(watched for each in tensors if (watched := self._census.find(each))))
+    def _parameters(self, optimizer: Any) -> list[WatchedTensor]:
+        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
+        if optimizer not in self._registry.optimizers or not all(map(self._registry.find, tensors)):
+            self._scan_parameters()
+        return list(dict.fromkeys(watched for tensor in tensors if (watched := self._registry.find(tensor))))
 
     def _record_step(self, optimizer: Any) -> None:
         self._disarm_edits()
         parameters = self._parameters(optimizer)
-        if any(each.updates >= self._steps for each in parameters):
+        if any(watched.updates >= self._steps for watched in parameters):
             self._leave("stopped")
         if self._round_passes != self._passes:
             self._round, self._round_passes = self._round + 1, self._passes
         # A fused optimizer undoes the loss scale itself.
         scale = getattr(optimizer, "grad_scale", None)
         factor = 1.0 if scale is None else 1 / float(scale)
-        joined = [each for each in self._census.ddp() if each._join_config.enable]
-        by_initial = any(getattr(each, "_divide_by_initial_world_size", True) for each in joined)
+        joined = [wrapper for wrapper in self._registry.ddp() if wrapper._join_config.enable]
+        by_initial = any(getattr(wrapper, "_divide_by_initial_world_size", True) for wrapper in joined)
         self._write(
             Update(
                 round=self._round,
                 mark=self._marks,
                 distributed=dist.is_initialized() and dist.get_world_size() > 1,
                 site=sites.site(),
-                gradients=tuple(_describe(each, factor) for each in parameters),
+                gradients=tuple(_describe(watched, factor) for watched in parameters),
                 join="" if not joined else "initial" if by_initial else "active",
             )
         )
-        for each in parameters:
-            each.updates += 1
-            each.since = self._round
-        with self._guard("the replay's inputs"):
-            self._tape.step(self._census)
+        for watched in parameters:
+            watched.updates += 1
+            watched.since = self._round
+        with self._guard(Watcher.REPLAY_INPUTS):
+            self._replay_inputs.step(self._registry)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """Forget the gradients that the step used, and leave if the script has made enough steps."""
         self._stepping.pop()
         if self._stepping:
             return
-        for each in self._parameters(optimizer):
-            each.local, each.reads, each.scaled_at, each.clipped_at = {}, [], "", ""
-        trained = list(self._census.trained())
-        if trained and all(each.updates >= self._steps for each in trained):
+        for watched in self._parameters(optimizer):
+            watched.local, watched.reads, watched.scaled_at, watched.clipped_at = {}, [], "", ""
+        trained = list(self._registry.trained())
+        if trained and all(watched.updates >= self._steps for watched in trained):
             self._leave("stopped")
-        if any(each.local for each in trained) and not self._in_backward:
+        if any(watched.local for watched in trained) and not self._in_backward:
             self._arm_edits()
 
 
-def _describe(watched: Watched, factor: float) -> Gradient:
+def _describe(watched: WatchedTensor, factor: float) -> Gradient:
     tensor = watched.tensor
     return Gradient(
         name=watched.name,

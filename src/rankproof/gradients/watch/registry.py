@@ -33,6 +33,8 @@ class WatchedTensor:
 
 
 class ParameterRegistry:
+    """The script's parameters, buffers, optimizers and DDP wrappers, as the last `scan` found them."""
+
     def __init__(self) -> None:
         self.watched: dict[int, WatchedTensor] = {}
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -42,47 +44,58 @@ class ParameterRegistry:
         self._named: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def find(self, tensor: Any) -> WatchedTensor | None:
-        """FSDP computes with a whole copy of each sharded parameter, which stands for it."""
+        """The entry for a tensor. FSDP computes with a whole copy of each sharded parameter, which stands for it."""
         if (owner := self._unsharded.get(id(tensor))) is not None and owner._unsharded_param is tensor:
             tensor = owner.sharded_param
         return self.watched.get(id(tensor))
 
     def ddp(self) -> list[Any]:
-        return [wrapper for each in self.wrappers if (wrapper := each()) is not None]
+        """The DistributedDataParallel wrappers that are still alive."""
+        return [wrapper for reference in self.wrappers if (wrapper := reference()) is not None]
 
     def trained(self) -> Iterator[WatchedTensor]:
+        """The parameters that some optimizer updates."""
         for optimizer in self.optimizers:
             for group in vars(optimizer).get("param_groups", ()):
-                yield from (each for p in group["params"] if p.requires_grad and (each := self.find(p)))
+                yield from (
+                    watched for tensor in group["params"] if tensor.requires_grad and (watched := self.find(tensor))
+                )
 
-    def take(self) -> None:
-        """Looks through the collector's objects: copies and unpickled models pass through no constructor."""
+    def scan(self) -> None:
+        """Find and name every model and optimizer in the process.
+
+        It looks through the collector's objects, since copies and unpickled models pass through no constructor.
+        """
         modules, sharded = [], []
-        for each in gc.get_objects():
-            kind = type(each)
-            if issubclass(kind, torch.nn.Module) and "_modules" in vars(each):
-                modules.append(each)
+        for found in gc.get_objects():
+            kind = type(found)
+            if issubclass(kind, torch.nn.Module) and "_modules" in vars(found):
+                modules.append(found)
             elif issubclass(kind, torch.optim.Optimizer):
-                self.optimizers.add(each)
+                self.optimizers.add(found)
             elif kind.__name__ == "FSDPParam":
-                sharded.append(each)
-        self._unsharded = {id(each._unsharded_param): each for each in sharded if hasattr(each, "_unsharded_param")}
-        self.wrappers = [weakref.ref(each) for each in modules if isinstance(each, DistributedDataParallel)]
-        spoken: dict[int, str] = {}
+                sharded.append(found)
+        self._unsharded = {
+            id(fsdp_param._unsharded_param): fsdp_param
+            for fsdp_param in sharded
+            if hasattr(fsdp_param, "_unsharded_param")
+        }
+        self.wrappers = [weakref.ref(module) for module in modules if isinstance(module, DistributedDataParallel)]
+        variable_names: dict[int, str] = {}
         for frame in reversed([frame for frame in sites.frames() if sites.origin(frame) == "user"]):
             for name, value in sites.variables(frame):
-                spoken.setdefault(id(value), sites.printable(name))
+                variable_names.setdefault(id(value), sites.encodable(name))
         children = {id(child) for module in modules for child in module.children()}
         roots = [module for module in modules if id(module) not in children]
-        for root in sorted(roots, key=lambda root: (-len(list(root.parameters())), spoken.get(id(root), "~"))):
-            self._name_model(root, spoken)
+        for root in sorted(roots, key=lambda root: (-len(list(root.parameters())), variable_names.get(id(root), "~"))):
+            self._name_model(root, variable_names)
         for optimizer in self.optimizers:
             groups = vars(optimizer).get("param_groups", ())
             for index, tensor in enumerate(tensor for group in groups for tensor in group["params"]):
                 if self.find(tensor) is None:
-                    self._add(tensor, Name(self._unique(spoken.get(id(tensor), f"parameter {index}")), ""))
-        for each in sharded:
-            if watched := self.find(each.sharded_param):
+                    self._add(tensor, Name(self._unique(variable_names.get(id(tensor), f"parameter {index}")), ""))
+        for fsdp_param in sharded:
+            if watched := self.find(fsdp_param.sharded_param):
                 watched.managed = "fsdp"
         for wrapper in self.ddp():
             reduced = {id(tensor) for tensor in wrapper._module_parameters}
@@ -90,7 +103,8 @@ class ParameterRegistry:
                 if watched := self.find(tensor):
                     watched.managed = "ddp" if id(tensor) in reduced else "ignored"
 
-    def _name_model(self, root: Any, spoken: dict[int, str]) -> None:
+    def _name_model(self, root: Any, variable_names: dict[int, str]) -> None:
+        """Register a model's new tensors, under the script's variable for it or else its class."""
         new = [(path, tensor) for path, tensor in _members(root, "") if self.find(tensor) is None]
         if not new:
             return
@@ -98,7 +112,9 @@ class ParameterRegistry:
         while isinstance(inner, DistributedDataParallel) or "_orig_mod" in inner._modules:
             inner = next(inner.children())
         if root not in self._named:
-            self._named[root] = self._unique(spoken.get(id(inner)) or spoken.get(id(root)) or type(inner).__name__)
+            self._named[root] = self._unique(
+                variable_names.get(id(inner)) or variable_names.get(id(root)) or type(inner).__name__
+            )
         for path, tensor in new:
             owner = self._unsharded.get(id(tensor))
             self._add(tensor if owner is None else owner.sharded_param, Name(self._named[root], path))
@@ -112,6 +128,7 @@ class ParameterRegistry:
 
 
 def _members(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """A module's parameters and buffers by path, leaving out the names that wrappers add."""
     for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
         yield prefix + name, tensor
     for name, child in module.named_children():

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rankproof.errors import first_line
+from rankproof.gradients.records import Watcher
 from rankproof.gradients.watch.blame import Guard, delegate
 from rankproof.gradients.watch.registry import ParameterRegistry
 from rankproof.gradients.watch.sketch import checksum, is_dense, is_dtensor, is_whole, local, locate, tensors_in, unseen
@@ -29,12 +30,15 @@ _dropout = torch.nn.functional.dropout
 
 
 class CannotReplay(BaseException):
-    """Not an Exception, so that neither the script nor our own guards swallow it."""
+    """Ends the replay, with the reason. It is no `Exception`, so neither the script nor our guards swallow it."""
 
 
 @contextmanager
 def _uncounted() -> Iterator[None]:
-    """Unseen by dispatch modes too: selective checkpointing expects a pass and its repeat to run the same operators."""
+    """Hide our arithmetic from dispatch modes too.
+
+    Selective checkpointing expects a pass and its repeat to run the same operators.
+    """
     with unseen(), _disable_current_modes():
         yield
 
@@ -60,7 +64,7 @@ def _generator_checksum(device: Any) -> int:
 
 
 class ReplayInputs:
-    """Keeps nothing."""
+    """The recorder's hooks for the replay's inputs. This base does nothing, and serves a run with no replay."""
 
     running = False
 
@@ -68,15 +72,18 @@ class ReplayInputs:
         pass
 
     def batch(self, epoch: int, position: int, batch: Any) -> Any:
+        """Called with each batch that a loader gives. Returns the batch that the script gets."""
         return batch
 
     def forward(self, registry: ParameterRegistry, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Called before each outermost module call. Returns the arguments that the module gets."""
         return args, kwargs
 
     def step(self, registry: ParameterRegistry) -> None:
-        pass
+        """Called before each optimizer step."""
 
     def randomness(self) -> str:
+        """Why the last forward pass cannot be repeated, if it drew random numbers that were not recorded."""
         return ""
 
 
@@ -95,12 +102,12 @@ class _InputWatcher(ReplayInputs):
             if torch.compiler.is_compiling() or not (self.running and training and isinstance(p, Real) and 0 < p < 1):
                 return delegate(_dropout, input, p, training, inplace)
             number, again = None, False
-            with guard("the replay's inputs"):
+            with guard(Watcher.REPLAY_INPUTS):
                 number, again = self._number_dropout(input)
             if number is None:
                 return delegate(_dropout, input, p, training, inplace)
             result = self._drop(number, again, input, p, inplace)
-            with guard("the replay's inputs"):
+            with guard(Watcher.REPLAY_INPUTS):
                 if not again and input.device in self._expected:
                     self._expected[input.device] = _generator_checksum(input.device)
             return result
@@ -129,6 +136,7 @@ class _InputWatcher(ReplayInputs):
         raise NotImplementedError
 
     def _is_fed_data(self, module: Any, args: Any, kwargs: Any) -> bool:
+        """Whether a module call is one that gives a batch to a model. Those calls are counted."""
         if not self.running or not torch.is_grad_enabled():
             return False
         inputs, parameters = list(tensors_in((args, kwargs))), list(module.parameters())
@@ -136,7 +144,8 @@ class _InputWatcher(ReplayInputs):
             if device not in self._expected and _has_generator(device):
                 self._expected[device] = _generator_checksum(device)
         fed = bool(parameters) and not any(tensor.requires_grad or is_dtensor(tensor) for tensor in inputs)
-        self._calls += fed
+        if fed:
+            self._calls += 1
         return fed
 
     def randomness(self) -> str:
@@ -162,12 +171,16 @@ class _Mask:
 
 @dataclass(frozen=True)
 class _SavedShard:
+    """One rank's part of a weight. `indices` has its place along each dimension, or is None for the whole."""
+
     shape: tuple[int, ...]
     indices: list[Any] | None
     values: Any
 
 
 class InputRecorder(_InputWatcher):
+    """Saves one rank's weights, batches and dropout masks during the first step."""
+
     def __init__(self, folder: Path, rank: int, room: int) -> None:
         """Weights are kept only if the whole model takes at most `room` bytes."""
         super().__init__()
@@ -177,7 +190,7 @@ class InputRecorder(_InputWatcher):
 
     def _keep(self, name: str, value: Any) -> None:
         with unseen():
-            self._bytes += sum(each.numel() * each.element_size() for each in tensors_in(value))
+            self._bytes += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
             self._bytes += value.bits.nbytes if isinstance(value, _Mask) else 0
             if self._bytes <= _MOST_BATCH_BYTES:
                 path = self._folder / f"{name}.{self._rank}"
@@ -199,15 +212,18 @@ class InputRecorder(_InputWatcher):
         return args, kwargs
 
     def _drop(self, number: int, again: bool, input: Any, p: float, inplace: bool) -> Any:
-        """The mask is drawn ahead of the script's own call, and kept only if it explains what that call returns."""
+        """Apply dropout, and save its mask.
+
+        The mask is drawn ahead of the script's own call, and kept only if it explains what that call returns.
+        """
         foreseen = None
         if not again and self._bytes <= _MOST_BATCH_BYTES:
-            with self._guard("the replay's inputs"), _uncounted():
+            with self._guard(Watcher.REPLAY_INPUTS), _uncounted():
                 factors = _draw_ahead(input, p, inplace)
                 foreseen = input * factors
         result = delegate(_dropout, input, p, True, inplace)
         if foreseen is not None:
-            with self._guard("the replay's inputs"), _uncounted():
+            with self._guard(Watcher.REPLAY_INPUTS), _uncounted():
                 self._random |= not torch.equal(result != 0, foreseen != 0)
                 # The CPU rounds 1 / (1 - p) to the input's dtype, and a GPU's fused kernel does not.
                 rounded = factors.any() and torch.equal(result, foreseen)
@@ -217,22 +233,22 @@ class InputRecorder(_InputWatcher):
         return result
 
     def step(self, registry: ParameterRegistry) -> None:
-        self.running = self.running and any(not each.updates for each in registry.trained())
+        self.running = self.running and any(not watched.updates for watched in registry.trained())
         if self._saved:
             return
         self._saved = True
-        watched = [each for each in registry.watched.values() if not each.tensor.is_meta]
-        if sum(each.tensor.numel() * each.tensor.element_size() for each in watched) > self._room:
+        present = [watched for watched in registry.watched.values() if not watched.tensor.is_meta]
+        if sum(watched.tensor.numel() * watched.tensor.element_size() for watched in present) > self._room:
             return
         with unseen():
             shards = {
-                each.name: _SavedShard(
-                    tuple(each.tensor.shape),
-                    None if is_whole(each.tensor) else locate(each.tensor)[0],
-                    local(each.tensor).detach(),
+                watched.name: _SavedShard(
+                    tuple(watched.tensor.shape),
+                    None if is_whole(watched.tensor) else locate(watched.tensor)[0],
+                    local(watched.tensor).detach(),
                 )
-                for each in watched
-                if self._rank == 0 or each.managed != "ddp"
+                for watched in present
+                if self._rank == 0 or watched.managed != "ddp"
             }
             _save(shards, self._folder / f"weights.{self._rank}")
 
@@ -270,6 +286,8 @@ class _OnCpu(pickle.Unpickler):
 
 
 class InputPlayer(_InputWatcher):
+    """Gives the one-rank replay the saved weights, and all ranks' batches and dropout masks joined."""
+
     def __init__(self, folder: Path, batch_ranks: Sequence[int]) -> None:
         """`batch_ranks` has one rank for each distinct batch."""
         super().__init__()
@@ -277,7 +295,7 @@ class InputPlayer(_InputWatcher):
         self._restored = False
 
     def _load(self, name: str) -> list[Any] | None:
-        """Each feeder's part. The first is on the device that it came from, and the others are on the CPU."""
+        """Each batch rank's saved value. The first is on the device that it came from, and the others on the CPU."""
         paths = [self._folder / f"{name}.{rank}" for rank in self._batch_ranks]
         if not all(map(Path.exists, paths)):
             return None
@@ -299,12 +317,14 @@ class InputPlayer(_InputWatcher):
         if self._is_fed_data(module, args, kwargs) and (parts := self._load(f"inputs.{self._calls}")):
             joined = (tuple(map(_join, zip(*(part[0] for part in parts), strict=False))), _join([p[1] for p in parts]))
             # A script that splits one batch between its ranks has joined it already, labels and all.
-            if [each.shape for each in tensors_in(joined)] != [each.shape for each in tensors_in((args, kwargs))]:
+            if [tensor.shape for tensor in tensors_in(joined)] != [
+                tensor.shape for tensor in tensors_in((args, kwargs))
+            ]:
                 return joined
         return args, kwargs
 
     def _restore(self, registry: ParameterRegistry) -> None:
-        registry.take()
+        registry.scan()
         with unseen():
             for path in sorted(self._folder.glob("weights.*"), reverse=True):
                 shards = torch.load(path, weights_only=False, mmap=True, map_location="cpu")
@@ -320,7 +340,7 @@ class InputPlayer(_InputWatcher):
 
     def _drop(self, number: int, again: bool, input: Any, p: float, inplace: bool) -> Any:
         kept, factor = None, 1.0
-        with self._guard("the replay's inputs"), _uncounted():
+        with self._guard(Watcher.REPLAY_INPUTS), _uncounted():
             masks = self._load(f"dropout.{number}") or []
             kept = _join_masks(masks, tuple(input.shape)).to(input.device)
             factor = next((mask.factor for mask in masks if mask.bits.any()), factor)
@@ -341,7 +361,7 @@ def _join_masks(masks: Sequence[_Mask], shape: tuple[int, ...]) -> Any:
 
 @contextmanager
 def _scripts_own_types() -> Iterator[None]:
-    """A batch may be of any class, and one that cannot be copied or rebuilt is nobody's bug."""
+    """End the replay if a batch cannot be copied or rebuilt. It may be of any class, so that is nobody's bug."""
     try:
         yield
     except Exception as error:
@@ -351,6 +371,7 @@ def _scripts_own_types() -> Iterator[None]:
 
 
 def _join(parts: Sequence[Any]) -> Any:
+    """Join the ranks' batches into one: tensors along their first dimension, and containers item by item."""
     first = parts[0]
     if len(parts) == 1:
         return first

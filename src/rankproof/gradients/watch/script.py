@@ -19,34 +19,38 @@ import torch
 import torch.distributed as dist
 
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import Ending
+from rankproof.gradients.records import Ending, Watcher
 from rankproof.gradients.watch.blame import delegate, is_ours
 from rankproof.gradients.watch.outputs import protect_outputs
 from rankproof.gradients.watch.recorder import Recorder
-from rankproof.gradients.watch.sites import told
-from rankproof.gradients.watch.tape import CannotReplay, Tape
+from rankproof.gradients.watch.replay_inputs import CannotReplay, ReplayInputs
+from rankproof.gradients.watch.sites import format_traceback
 
 
 def watch_script(
     options: Options,
     file: int,
     steps: int,
-    tape: Tape,
+    replay_inputs: ReplayInputs,
     on_cut: Callable[[Callable[[], None]], None],
     scratch: Path | None,
 ) -> NoReturn:
-    """Never returns: the other ranks may still need this one's connections. `scratch` marks a second run."""
+    """Run the script for `steps` optimizer steps, and write its records to the descriptor `file`.
+
+    It never returns, since the other ranks may still need this one's connections. `scratch` marks a second run, and
+    takes the files that it writes.
+    """
     pid = os.getpid()
 
     def leave(how: Ending, text: str = "") -> NoReturn:
         if os.getpid() != pid:
-            os._exit(how == "crashed")
+            os._exit(1 if how == "crashed" else 0)
         _flush_files()
         recorder.end(how, text)
         while True:
             threading.Event().wait()
 
-    recorder = Recorder(file, steps, tape, leave)
+    recorder = Recorder(file, steps, replay_inputs, leave)
     on_cut(lambda: recorder.end("cut"))
     # As in separate processes, unseeded ranks draw different numbers; but the same ones in each run.
     seed = options.seed * 65_537 + int(os.environ["RANK"]) + 1_000_003
@@ -70,8 +74,8 @@ def watch_script(
         leave("cut", str(reason))
     except BaseException as error:
         if isinstance(error, Exception) and is_ours(error):
-            recorder.fault("the script", error)
-        leave("crashed", told(error))
+            recorder.fault(Watcher.SCRIPT, error)
+        leave("crashed", format_traceback(error))
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread() and "ThreadPool" not in thread.name:
             thread.join(10)
@@ -80,7 +84,7 @@ def watch_script(
 
 
 def run_script(options: Options) -> None:
-    """The script's globals stay alive in `__main__`: gloo can hang when they are freed."""
+    """Run the script as `__main__`, where its globals stay alive: gloo can hang when they are freed."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     sys.argv = [options.script, *options.args]
     if options.module:
@@ -93,14 +97,15 @@ def run_script(options: Options) -> None:
 
 
 def _flush_files() -> None:
-    for each in (sys.stdout, sys.stderr, *gc.get_objects()):
-        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+    """Flush every open file, since this process will be killed and never exit by itself."""
+    for stream in (sys.stdout, sys.stderr, *gc.get_objects()):
+        if type(stream) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError, RuntimeError):
-                each.flush()
+                stream.flush()
 
 
 def _adopt_spawn(give_up: Callable[[str], None]) -> None:
-    """The ranks exist already, so a script that spawns its own runs its worker in each of them."""
+    """Make a script that spawns its own ranks run its worker in each of ours, which exist already."""
     ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
     ours = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
     start = dist.init_process_group
@@ -119,6 +124,7 @@ def _adopt_spawn(give_up: Callable[[str], None]) -> None:
 
 
 def _refuse_more_ranks() -> None:
+    """Stop a replay whose script insists on more than the one rank that it has."""
     start = dist.init_process_group
 
     def init_process_group(*args: Any, **kwargs: Any) -> Any:

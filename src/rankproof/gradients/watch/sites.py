@@ -38,11 +38,12 @@ def _origin(path: str, package: str) -> str:
 
 
 def origin(frame: FrameType) -> str:
+    """Whose code a frame runs: "user", "library", or "inner" for torch, rankproof and the standard library."""
     return _origin(frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0])
 
 
 def frames() -> Iterator[FrameType]:
-    """From the innermost out to the script's top level."""
+    """The running frames, from the innermost out to the script's top level."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not (frame.f_code.co_name == "run_script" and origin(frame) == "inner"):
         yield frame
@@ -56,10 +57,11 @@ def _short(path: str) -> str:
 
 
 def _line(frame: FrameType) -> str:
-    return printable(f"{_short(frame.f_code.co_filename)}:{frame.f_lineno}")
+    return encodable(f"{_short(frame.f_code.co_filename)}:{frame.f_lineno}")
 
 
-def printable(text: str) -> str:
+def encodable(text: str) -> str:
+    """Text with any lone surrogates spelled out, which MessagePack could not encode."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -74,11 +76,11 @@ def site() -> str:
     return library or "an unknown line"
 
 
-def told(error: BaseException) -> str:
-    """Its traceback, without our own frames."""
+def format_traceback(error: BaseException) -> str:
+    """An exception's traceback, without our own frames."""
     story = traceback.TracebackException.from_exception(error)
     story.stack[:] = [entry for entry in story.stack if not entry.filename.startswith(OUR_FOLDER)]
-    return printable("".join(story.format()).rstrip())
+    return encodable("".join(story.format()).rstrip())
 
 
 def caller() -> tuple[FrameType | None, str]:
@@ -87,7 +89,9 @@ def caller() -> tuple[FrameType | None, str]:
     for frame in frames():
         path = frame.f_code.co_filename
         if origin(frame) != "inner":
-            return frame, via or "autograd" * _is_in_function(frame)
+            if not via and _is_in_function(frame):
+                via = "autograd"
+            return frame, via
         if path.startswith(_TORCH):
             inside = path[len(_TORCH) :]
             via = next((name for prefix, name in _MACHINERY.items() if inside.startswith(prefix)), via)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankproof.gradients.records import Piece
+from rankproof.gradients.records import Sketch
 
 _WHOLE = 1024
 _ROWS, _COLUMNS = 16, 32
@@ -23,7 +23,7 @@ _PRIME = 65_521
 
 @contextmanager
 def unseen() -> Iterator[None]:
-    """Our own arithmetic, hidden from autograd and from torch function modes."""
+    """Hide our own arithmetic from autograd and from torch function modes."""
     with torch.no_grad(), torch._C.DisableTorchFunction():
         yield
 
@@ -33,11 +33,13 @@ def is_dtensor(tensor: Any) -> bool:
 
 
 def local(tensor: Any) -> Any:
+    """The plain tensor that this rank holds: a DTensor's shard, or the tensor itself."""
     held = tensor._local_tensor if is_dtensor(tensor) else tensor
     return held.trigger_wait() if type(held).__name__ == "AsyncCollectiveTensor" else held
 
 
 def is_whole(tensor: Any) -> bool:
+    """Whether this rank holds all of a tensor's values."""
     return not is_dtensor(tensor) or all(
         placement.is_replicate() or tensor.device_mesh.size(axis) == 1
         for axis, placement in enumerate(tensor.placements)
@@ -45,7 +47,7 @@ def is_whole(tensor: Any) -> bool:
 
 
 def has_values(tensor: Any) -> bool:
-    """False for what a compiler or a function transform passes in a tensor's place."""
+    """Whether a tensor is real, and not what a compiler or a function transform passes in a tensor's place."""
     traced = type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
     functorch = torch._C._functorch
     wrapped = functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
@@ -79,9 +81,9 @@ def locate(tensor: Any) -> tuple[list[Any], str, float]:
             line = indices[placement.dim].view([-1 if dim == placement.dim else 1 for dim in range(tensor.dim())])
             parts, _ = placement._split_tensor(line, mesh.size(axis), with_padding=False, contiguous=False)
             indices[placement.dim] = parts[place].flatten()
-    if [len(each) for each in indices] != list(local(tensor).shape):
+    if [len(along) for along in indices] != list(local(tensor).shape):
         raise ValueError(f"the placements {tensor.placements} are not understood")
-    return indices, "/".join(f"{zlib.crc32(each.numpy().tobytes()):x}" for each in indices) + summand, factor
+    return indices, "/".join(f"{zlib.crc32(along.numpy().tobytes()):x}" for along in indices) + summand, factor
 
 
 @lru_cache(maxsize=8)
@@ -91,6 +93,7 @@ def _signs(width: int, device: Any) -> Any:
 
 
 def _projection(indices: Any, size: int, width: int, device: Any) -> Any:
+    """The rows at `indices` of the fixed matrix that maps `size` numbers to at most `width`."""
     if size <= width:
         return torch.eye(size, dtype=torch.float64, device=device)[indices.to(device)]
     return _signs(width, device)[indices.to(device) % _PRIME].double() / math.sqrt(width)
@@ -122,8 +125,11 @@ def _blocks(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
             yield (slice(start, start + step), *[slice(None)] * (len(shape) - 1))
 
 
-def sketch(tensor: Any, factor: float = 1.0) -> Piece:
-    """It runs in the middle of a backward pass, so it takes a few MiB whatever the size and shape of a dense tensor."""
+def sketch(tensor: Any, factor: float = 1.0) -> Sketch:
+    """Sketch this rank's part of a tensor, times `factor`.
+
+    It runs in the middle of a backward pass, so it takes a few MiB whatever the size and shape of a dense tensor.
+    """
     with unseen():
         held, shape = local(tensor).detach(), list(tensor.shape)
         indices, part, counts = ([range(size) for size in shape], "", 1.0) if is_whole(tensor) else locate(tensor)
@@ -139,7 +145,7 @@ def sketch(tensor: Any, factor: float = 1.0) -> Piece:
             result = _fold_vector(held, indices[0])
         else:
             result = _project_matrix(held, indices, shape)
-        return Piece(part, (result * (factor * counts)).float().cpu().numpy().tobytes())
+        return Sketch(part, (result * (factor * counts)).float().cpu().numpy().tobytes())
 
 
 def _keep_whole(held: Any, indices: Sequence[Any], shape: Sequence[int]) -> Any:
@@ -150,6 +156,7 @@ def _keep_whole(held: Any, indices: Sequence[Any], shape: Sequence[int]) -> Any:
 
 
 def _fold_vector(held: Any, along: Any) -> Any:
+    """Add a long vector's elements into buckets, each with a fixed random sign."""
     device = wide_device(held)
     result = torch.zeros(_WHOLE, dtype=torch.float64, device=device)
     for (part,) in _blocks(held.shape, _CHUNK):
@@ -173,11 +180,13 @@ def _project_matrix(held: Any, indices: Sequence[Any], shape: Sequence[int]) -> 
     return result
 
 
-def added(first: Piece, second: Piece) -> Piece:
-    return Piece(first.part, (first.vector + second.vector).astype(np.float32).tobytes())
+def added(first: Sketch, second: Sketch) -> Sketch:
+    """The sketch of the sum of two tensors."""
+    return Sketch(first.part, (first.vector + second.vector).astype(np.float32).tobytes())
 
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
+    """The tensors in a value that may be nested in lists, tuples and mappings."""
     if isinstance(value, torch.Tensor):
         yield value
     elif depth and isinstance(value, list | tuple | Mapping):
@@ -186,6 +195,7 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
 
 
 def volume(value: Any) -> float | None:
+    """The sum of the magnitudes of a batch's first tensor, which adds up when batches are joined."""
     with unseen():
         first = next((tensor for tensor in tensors_in(value) if tensor.dim()), None)
         if first is None or is_dtensor(first) or not is_dense(first):
@@ -194,7 +204,7 @@ def volume(value: Any) -> float | None:
 
 
 def checksum(value: Any) -> int:
-    """Of the tensors in a batch. A tensor that is spread over the ranks is one batch, so only its shape counts."""
+    """A checksum of a batch's tensors. One that is spread over the ranks is one batch, so only its shape counts."""
     total = 0
     with unseen():
         for tensor in tensors_in(value):
