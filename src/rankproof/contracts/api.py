@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from rankproof.contracts.calling.outcome import CallerError
-from rankproof.contracts.catalogue import CONTRACTS
+from rankproof.contracts.catalog import CONTRACTS
 from rankproof.contracts.check import run_contract
 from rankproof.contracts.contract import Contract
 from rankproof.contracts.record import make_record

@@ -6,9 +6,9 @@ from random import Random
 from typing import Any
 
 from rankproof.aggregate import replica_mean
-from rankproof.contracts.catalogue import arithmetic
-from rankproof.contracts.catalogue.arithmetic import draw_float, draw_integer, draw_number, replaced, shuffled
-from rankproof.contracts.catalogue.replica_mean_mistakes import MISTAKES, divide_by_replica_count
+from rankproof.contracts.catalog import arithmetic
+from rankproof.contracts.catalog.arithmetic import draw_float, draw_integer, draw_number, replaced, shuffled
+from rankproof.contracts.catalog.replica_mean_mistakes import MISTAKES, divide_by_replica_count
 from rankproof.contracts.contract import Args, ArrayLayout, AsArray, Contract, Family, NamedCase
 
 

@@ -6,9 +6,9 @@ from random import Random
 from typing import Any
 
 from rankproof.aggregate import reduce_slots
-from rankproof.contracts.catalogue import arithmetic
-from rankproof.contracts.catalogue.arithmetic import draw_float, draw_integer, draw_number, replaced, shuffled
-from rankproof.contracts.catalogue.reduce_slots_mistakes import MISTAKES, sum_by_declared_slot
+from rankproof.contracts.catalog import arithmetic
+from rankproof.contracts.catalog.arithmetic import draw_float, draw_integer, draw_number, replaced, shuffled
+from rankproof.contracts.catalog.reduce_slots_mistakes import MISTAKES, sum_by_declared_slot
 from rankproof.contracts.contract import Args, ArrayLayout, AsArray, Contract, Family, NamedCase
 
 _WORKERS = "abcdefgh"

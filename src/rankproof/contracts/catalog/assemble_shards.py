@@ -6,9 +6,9 @@ from random import Random
 from typing import Any
 
 from rankproof.aggregate import assemble_shards
-from rankproof.contracts.catalogue import arithmetic
-from rankproof.contracts.catalogue.arithmetic import draw_float, draw_integer, replaced, shuffled
-from rankproof.contracts.catalogue.assemble_shards_mistakes import MISTAKES, check_each_start
+from rankproof.contracts.catalog import arithmetic
+from rankproof.contracts.catalog.arithmetic import draw_float, draw_integer, replaced, shuffled
+from rankproof.contracts.catalog.assemble_shards_mistakes import MISTAKES, check_each_start
 from rankproof.contracts.contract import Args, ArrayLayout, AsArray, Contract, Family, NamedCase
 
 _Draw = Callable[[Random], Args]

@@ -11,7 +11,7 @@ import pytest
 import rankproof
 from rankproof.contracts import case_record, check_contract
 from rankproof.contracts.calling.outcome import observe
-from rankproof.contracts.catalogue import CONTRACTS
+from rankproof.contracts.catalog import CONTRACTS
 from rankproof.contracts.check import generated_cases, name_mistake, named_cases
 from rankproof.contracts.record import make_record
 from rankproof.contracts.trial import JudgedCase, judge
