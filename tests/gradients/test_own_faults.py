@@ -7,7 +7,7 @@ import pytest
 from support.command import ROOT, rankproof
 from support.grad_batch import check_all, kinds, passed
 
-from rankproof.gradients.records import End, Trace, Watcher, WatcherFault, frame, whole_frames
+from rankproof.gradients.records import End, Trace, Watcher, WatcherFault, frame_record
 from rankproof.jobs.environment import free_ports
 
 SCRIPTS, EXAMPLES = Path(__file__).parent / "scripts", ROOT / "examples" / "training"
@@ -120,13 +120,16 @@ def test_a_full_disk_is_not_the_scripts_failure(reports):
 
 
 def test_a_record_that_was_cut_short_is_held_back():
-    whole = frame(WatcherFault.of(Watcher.LOSS, KeyError("\udcff")))
-    assert [whole_frames(whole + frame(End(how="cut"))[:length]) for length in (0, 2, 9)] == [len(whole)] * 3
+    whole = frame_record(WatcherFault.of(Watcher.LOSS, KeyError("\udcff")))
+    for length in (0, 2, 9):
+        trace = Trace(0)
+        trace.feed(whole + frame_record(End(how="cut"))[:length])
+        assert (len(trace.faults), trace.end) == (1, None)
 
 
 def test_a_fault_after_a_ranks_end_costs_nothing():
     trace = Trace(0)
-    trace.feed(frame(End(how="stopped")) + frame(WatcherFault.of(Watcher.SCRIPT, KeyError())))
+    trace.feed(frame_record(End(how="stopped")) + frame_record(WatcherFault.of(Watcher.SCRIPT, KeyError())))
     assert trace.faults == []
 
 

@@ -84,10 +84,10 @@ def test_nohup_is_heeded(interrupt):
     assert interrupt(signal.SIGHUP, "Output.update", "audit", "ck", launcher=["nohup"])[0].returncode == 0
 
 
-def test_a_rank_that_may_block_in_a_library_can_still_be_ended(interrupt):
+def test_a_rank_that_is_interrupted_before_it_joins_is_inconclusive(interrupt):
     rank = ["env", "PMI_RANK=1", "PMI_SIZE=2"]
     ran, _ = interrupt(signal.SIGTERM, "rankproof.collectives.api", "sweep", launcher=rank)
-    assert ran.returncode == -signal.SIGTERM
+    assert ran.returncode == 3
 
 
 def test_a_signal_during_a_functions_call_is_not_its_fault_and_ends_its_process(tmp_path):

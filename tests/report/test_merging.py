@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rankproof.collectives.plan.launches import Launch
 from support.reports import MINIMAL, misplaced, run_report, store, sweep
 
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.plan.launches import Launch
 from rankproof.collectives.verdict.merging import DEFAULT_CHOICE, AlgorithmRun, merge_algorithms
 from rankproof.model.cases import Case
 from rankproof.model.report import Counts

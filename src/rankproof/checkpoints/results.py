@@ -1,19 +1,10 @@
 """The kinds of finding that an audit makes, their advice, and the two exceptions that end a parse."""
 
-from typing import Literal
-
-from rankproof.model.audit import ShardFinding
-
-Kind = Literal[
-    "missing", "truncated", "extra-bytes", "lfs-pointer", "unfinished", "metadata", "escape",
-    "gap", "overlap", "overrun", "duplicate", "disagreement",
-    "zeroed", "bit-flip", "corrupt", "misplaced", "copied", "stale", "leftover",
-    "changed", "added", "seal", "non-finite",
-]  # fmt: skip
+from rankproof.model.audit import ShardFinding, ShardKind
 
 _FETCH = "copy the file again from where it was saved, or go back to an earlier checkpoint"
 _SAVE = "save again into an empty folder, or go back to an earlier checkpoint"
-_ADVICE: dict[Kind, str] = {
+_ADVICE: dict[ShardKind, str] = {
     "missing": f"look on the disk of the node that wrote it; {_FETCH}",
     "truncated": f"check for a full disk or an interrupted transfer; {_FETCH}",
     "lfs-pointer": "run `git lfs install && git lfs pull` in the clone",
@@ -35,7 +26,7 @@ _ADVICE: dict[Kind, str] = {
 
 
 def finding(
-    kind: Kind, summary: str, *details: str, file: str = "", tensor: str = "", box: str = "", advice: str = ""
+    kind: ShardKind, summary: str, *details: str, file: str = "", tensor: str = "", box: str = "", advice: str = ""
 ) -> ShardFinding:
     """Make a finding, whose last detail is `advice`, or the usual advice for its kind."""
     return ShardFinding(
@@ -52,7 +43,7 @@ def finding(
 class DamageError(Exception):
     """Damage that a parser cannot get past. `what` completes a sentence that starts with the file's name."""
 
-    def __init__(self, what: str, kind: Kind = "metadata", file: str = "") -> None:
+    def __init__(self, what: str, kind: ShardKind = "metadata", file: str = "") -> None:
         super().__init__(what)
         self.what, self.kind, self.file = what, kind, file
 

@@ -65,7 +65,7 @@ def contract(
 
 
 def _list_contracts() -> None:
-    from rankproof.contracts.catalogue import CONTRACTS
+    from rankproof.contracts.catalog import CONTRACTS
 
     width = max(map(len, CONTRACTS))
     for name, listed in CONTRACTS.items():

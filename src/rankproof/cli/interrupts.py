@@ -45,9 +45,9 @@ class CommandInterrupts:
         finally:
             if self._previous:
                 atexit.register(_ignore_signals)  # Python takes a moment to exit, and the status must survive that.
-            self.release()
+            self._release()
 
-    def release(self) -> None:
+    def _release(self) -> None:
         """Give the signals back to the handlers that they had before."""
         if signal.SIGALRM in self._previous:
             signal.alarm(0)

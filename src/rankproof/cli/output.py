@@ -48,20 +48,18 @@ class Output(Progress):
         junit: str | None = None,
         scripts: Path | None = None,
         writes: bool = True,
-        may_block: bool = False,
         most_rows: int | None = None,
     ) -> None:
         """Raise `UsageError` for an output that cannot be written, or that would overwrite another.
 
-        `writes` is false on the ranks of a job other than 0, whose hosts need not have the folders. `may_block` is for
-        a rank that can be stuck inside a library, where Python's signal handlers never run, so that it must keep the
-        system's. `most_rows` limits the tables on the terminal.
+        `writes` is false on the ranks of a job other than 0, whose hosts need not have the folders.
+        `most_rows` limits the tables on the terminal.
         """
         flags = {"--html": html, "--junit": junit, "--json": json}
         self.destinations = [Destination.of(flag, name) for flag, name in flags.items() if name is not None]
         self._json = self.destinations[-1] if json is not None else None
         self._command, self._scripts, self._most_rows = command, scripts, most_rows
-        self._writes, self._may_block = writes, may_block
+        self._writes = writes
         self._display = ProgressDisplay()
         self._takes_stdout = any(destination.is_stdout for destination in self.destinations)
         self._real_stdout: int | None = None
@@ -99,8 +97,6 @@ class Output(Progress):
         try:
             if self._takes_stdout:
                 self._divert_stdout()
-            if self._may_block:
-                INTERRUPTS.release()
             with INTERRUPTS.raising():
                 status = self._conclude(work())
         except KeyboardInterrupt:

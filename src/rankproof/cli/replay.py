@@ -30,7 +30,7 @@ def replay(
     json: JsonOption = None,
 ) -> None:
     """Repeat a finding's calls: exit 1 while the fault is there, and 0 once it is gone."""
-    output = open_output("replay", json, scripts, may_join=backend != "sim")
+    output = open_output("replay", json, scripts)
 
     def work() -> int:
         from rankproof.collectives import api

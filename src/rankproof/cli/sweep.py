@@ -34,16 +34,10 @@ ScriptsOption = Annotated[
 ]
 
 
-def open_output(command: str, json: str | None, scripts: Path | None, *, may_join: bool) -> Output:
-    """Open the output of a sweep or a replay. `may_join` says that it runs as a rank, if a launcher started it."""
+def open_output(command: str, json: str | None, scripts: Path | None) -> Output:
+    """Open the output of a sweep or a replay. In a launcher's job, only rank 0 writes."""
     launcher = find_launcher()
-    return Output(
-        command,
-        json=json,
-        scripts=scripts,
-        writes=launcher is None or launcher.rank == 0,
-        may_block=may_join and launcher is not None,
-    )
+    return Output(command, json=json, scripts=scripts, writes=launcher is None or launcher.rank == 0)
 
 
 def sweep(
@@ -80,7 +74,7 @@ def sweep(
 
         print(list_faults())
         return
-    output = open_output("sweep", json, scripts, may_join=backend != "sim" and hostfile is None and not dry_run)
+    output = open_output("sweep", json, scripts)
     if hostfile is not None:
         output.protect([hostfile], "the host file")
 

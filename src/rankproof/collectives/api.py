@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral
-from os import PathLike, fspath
+from os import PathLike
 
 from rankproof.backends.catalog import backend_under, local_backend
 from rankproof.collectives import options as checks
@@ -21,6 +21,7 @@ from rankproof.jobs.memory import available_memory
 from rankproof.jobs.supervisor import MAX_LOCAL_RANKS
 from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
+from rankproof.typechecks import as_flag, as_path, as_progress
 from rankproof.units import parse_duration, parse_size, plural
 
 _REPLAY_EXPLAIN_TIME = 10.0
@@ -63,21 +64,21 @@ def sweep(
         dtypes=checks.check_dtypes(dtypes),
         reductions=checks.check_reductions(reduce),
         sizes=checks.check_sizes(sizes),
-        max_size=None if max_size is None else parse_size(max_size),
+        max_size=None if max_size is None else parse_size(max_size, "--max-size"),
         repeat=None if repeat is None else checks.check_number("--repeat", repeat, 1, MAX_REPEAT),
         timeout=checks.check_timeout(timeout),
         start_timeout=checks.check_start_timeout(start_timeout),
-        duration=None if duration is None else parse_duration(duration),
+        duration=None if duration is None else parse_duration(duration, "--duration"),
         seed=checks.check_number("--seed", seed, 0, 2**64 - 1),
-        explain_time=Options.explain_time if explain_time is None else parse_duration(explain_time),
+        explain_time=Options.explain_time if explain_time is None else parse_duration(explain_time, "--explain-time"),
         device=checks.check_device(device),
         faults=checks.check_texts("fault", fault),
         algorithms=algorithms,
-        allow_known=checks.check_flag("allow_known", allow_known),
-        hostfile=None if hostfile is None else _check_path(hostfile),
+        allow_known=as_flag(allow_known, "allow_known"),
+        hostfile=None if hostfile is None else str(as_path(hostfile, "hostfile")),
     )
-    run = _plan if checks.check_flag("dry_run", dry_run) else _execute
-    return run(checks.check_together(options), _check_progress(progress))
+    run = _plan if as_flag(dry_run, "dry_run") else _execute
+    return run(checks.check_together(options), as_progress(progress))
 
 
 def replay(
@@ -114,7 +115,7 @@ def replay(
         replay=recorded.trials,
     )
     check_forced(options)
-    return _execute(checks.check_together(options), _check_progress(progress))
+    return _execute(checks.check_together(options), as_progress(progress))
 
 
 def _execute(options: Options, progress: Progress) -> SweepReport:
@@ -187,13 +188,3 @@ def _check_ranks(ranks: int | None) -> int | None:
     if ranks is not None and (isinstance(ranks, bool) or not isinstance(ranks, Integral)):
         raise UsageError(f"-n must be a whole number, not {ranks!r}")
     return None if ranks is None else int(ranks)
-
-
-def _check_path(path: str | PathLike[str]) -> str:
-    return checks.check_text("host file's path", fspath(path) if isinstance(path, PathLike) else path)
-
-
-def _check_progress(progress: Progress | None) -> Progress:
-    if progress is not None and not all(hasattr(progress, name) for name in ("say", "update", "finish")):
-        raise UsageError(f"progress must be a rankproof.progress.Progress, not {progress!r}")
-    return progress or Progress()

@@ -83,12 +83,6 @@ def check_texts(what: str, given: object) -> tuple[str, ...]:
     return tuple(check_text(what, item) for item in items)
 
 
-def check_flag(name: str, given: object) -> bool:
-    if given not in (True, False):
-        raise UsageError(f"{name} must be True or False, not {given!r}")
-    return bool(given)
-
-
 def check_backend(name: str) -> str:
     return choose_backend(check_text("back end", name), "auto", "sim")
 
@@ -104,11 +98,11 @@ def check_number(flag: str, number: int, lowest: int, highest: int) -> int:
 
 
 def check_timeout(timeout: str | float | None) -> float:
-    return DEFAULT_TIMEOUT if timeout is None else min(parse_duration(timeout), _LONGEST_TIMEOUT)
+    return DEFAULT_TIMEOUT if timeout is None else min(parse_duration(timeout, "--timeout"), _LONGEST_TIMEOUT)
 
 
 def check_start_timeout(timeout: str | float | None) -> float | None:
-    return None if timeout is None else check_timeout(timeout)
+    return None if timeout is None else min(parse_duration(timeout, "--start-timeout"), _LONGEST_TIMEOUT)
 
 
 def check_ops(given: Names) -> tuple[str, ...] | None:
@@ -131,7 +125,7 @@ def check_sizes(given: Size | Iterable[Size] | None) -> tuple[int, ...] | None:
         given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given],
         "4,32KiB,32MiB",
     )
-    return tuple(sorted({parse_size(word) for word in words}))
+    return tuple(sorted({parse_size(word, "--sizes") for word in words}))
 
 
 def check_together(options: Options) -> Options:

@@ -1,6 +1,5 @@
 """`rankproof.preflight`: a short sweep of the process group that a program already has."""
 
-import io
 import sys
 from dataclasses import replace
 from typing import Any
@@ -22,9 +21,10 @@ from rankproof.collectives.options import (
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import RankproofError, UsageError
 from rankproof.jobs.joining import JoinError
-from rankproof.model.report import Report
+from rankproof.model.report import Report, finding_lines
 from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
+from rankproof.text import printable
 from rankproof.units import KIB, MIB
 
 __all__ = ["PreflightError", "preflight"]
@@ -36,6 +36,7 @@ _OPS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
 _SIZES = (140, 32 * KIB + 4, 64 * KIB + 4, MIB + 4)
 _LARGEST_BUFFER = 32 * MIB
 _EXPLAIN_SECONDS = 3.0
+_FINDINGS_SHOWN = 4
 # Ranks reach the call at different times, as when one is still loading data.
 _SECONDS_TO_ARRIVE = 1800.0
 
@@ -48,12 +49,12 @@ class PreflightError(RankproofError):
         self.report = report
 
     def __str__(self) -> str:
-        return _spell(self.report)
+        return _as_text(self.report)
 
 
 class _ToStandardError(Progress):
     def finish(self, report: Report) -> None:
-        print(_spell(report).encode("ascii", "backslashreplace").decode(), file=sys.stderr, flush=True)
+        print(_as_text(report).encode("ascii", "backslashreplace").decode(), file=sys.stderr, flush=True)
 
     def finish_alone(self, report: Report, rank: int) -> None:
         self.finish(report)
@@ -122,12 +123,10 @@ def _fit(options: Options, ranks: int) -> Options:
     )
 
 
-def _spell(report: Report) -> str:
-    text = io.StringIO()
-    print(f"rankproof's preflight: {report.verdict}: {report.summary}", file=text, end="")
-    for finding in report.findings[:4]:
-        lines = (f"{finding.kind}: {finding.summary}", *finding.details)
-        print(f"\n{finding.title}", *lines, sep="\n  ", file=text, end="")
+def _as_text(report: Report) -> str:
+    lines = [printable(f"rankproof's preflight: {report.verdict}: {report.summary}")]
+    for finding in report.findings[:_FINDINGS_SHOWN]:
+        lines += [printable(finding.title), *(f"  {line}" for line in finding_lines(finding))]
     if report.verdict == "inconclusive":
-        print("", *report.notes, sep="\n  ", file=text, end="")
-    return text.getvalue()
+        lines += [f"  {printable(note)}" for note in report.notes]
+    return "\n".join(lines)

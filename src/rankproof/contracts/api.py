@@ -14,6 +14,7 @@ from rankproof.contracts.record import make_record
 from rankproof.contracts.verdict import ONLY_STRICT, conclude, conclude_own_failure
 from rankproof.errors import UsageError, choose
 from rankproof.model.contract import ContractReport, RecordReport
+from rankproof.model.report import finding_lines
 from rankproof.progress import Progress
 from rankproof.typechecks import as_flag, as_progress, brief
 from rankproof.units import parse_duration
@@ -68,9 +69,7 @@ def assert_contract(
     for warning in report.warnings:
         warnings.warn(f"{warning.summary} ({ONLY_STRICT})", stacklevel=2)
     if report.verdict != "pass":
-        lines = [
-            line for finding in report.findings for line in (f"{finding.kind}: {finding.summary}", *finding.details)
-        ]
+        lines = [line for finding in report.findings for line in finding_lines(finding)]
         raise AssertionError("\n  ".join((report.summary, *(lines or report.notes))))
 
 

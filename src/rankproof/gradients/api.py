@@ -11,7 +11,7 @@ from rankproof.gradients.checks.conclude import Replayer, conclude
 from rankproof.gradients.checks.faults import report_without_checks, unjudged_report
 from rankproof.gradients.job.follow import follow
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import WatcherFault, Halt, Trace
+from rankproof.gradients.records import Halt, Trace, WatcherFault
 from rankproof.gradients.releases import require_torch
 from rankproof.jobs.joining import JoinError
 from rankproof.jobs.launchers import Launcher, job_to_join
@@ -21,6 +21,7 @@ from rankproof.jobs.supervisor import Supervisor
 from rankproof.jobs.watchdog import SECONDS_TO_REPORT
 from rankproof.model.grad import GradReport
 from rankproof.progress import Progress
+from rankproof.typechecks import as_progress
 from rankproof.units import plural, rough_size
 
 __all__ = ["Options", "check_script"]
@@ -44,7 +45,7 @@ def check_script(options: Options, progress: Progress) -> int:
     require_torch()
     import_module("torch._dynamo")  # Every optimizer imports it, which takes as long as torch itself.
     with catch_interrupts() as interrupts, Supervisor() as job:
-        check = _ScriptCheck(options, progress, job, interrupts)
+        check = _ScriptCheck(options, as_progress(progress), job, interrupts)
         return check.run_locally() if launcher is None else check.run_joined(launcher)
 
 

@@ -1,6 +1,5 @@
 """What a rank writes down as the script runs. Each record is written at once, so a hang or a crash loses none."""
 
-import struct
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, Self
@@ -9,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rankproof.comm.framing import FrameReader, frame
 from rankproof.errors import InternalError, describe_internal_error
 
 Vector = NDArray[np.float64]
@@ -215,24 +215,10 @@ class End(TraceRecord, frozen=True, kw_only=True):
 
 
 _DECODER = msgspec.msgpack.Decoder(Backward | Update | CollectiveCall | Wrapped | Epoch | WatcherFault | End)
-_LENGTH = struct.Struct("<I")
 
 
-def frame(record: TraceRecord) -> bytes:
-    """A record as bytes, after their length."""
-    body = msgspec.msgpack.encode(record)
-    return _LENGTH.pack(len(body)) + body
-
-
-def whole_frames(data: bytes | bytearray) -> int:
-    """The length of the records at the start of `data` that are complete."""
-    length = 0
-    while length + _LENGTH.size <= len(data):
-        stop = length + _LENGTH.size + _LENGTH.unpack_from(data, length)[0]
-        if stop > len(data):
-            break
-        length = stop
-    return length
+def frame_record(record: TraceRecord) -> bytes:
+    return frame(msgspec.msgpack.encode(record))
 
 
 @dataclass
@@ -247,15 +233,12 @@ class Trace:
     epochs: list[Epoch] = field(default_factory=list)
     faults: list[WatcherFault] = field(default_factory=list)
     end: End | None = None
-    _rest: bytearray = field(default_factory=bytearray)
+    _reader: FrameReader = field(default_factory=FrameReader)
 
     def feed(self, data: bytes) -> None:
         """Add the records in some more bytes of the trace. One that is incomplete waits for the next call."""
-        self._rest += data
-        start = _LENGTH.size
-        while len(self._rest) >= start and len(self._rest) >= (stop := start + _LENGTH.unpack_from(self._rest)[0]):
-            self.add(_DECODER.decode(bytes(self._rest[start:stop])))
-            del self._rest[:stop]
+        for body in self._reader.feed(data):
+            self.add(_DECODER.decode(body))
 
     def add(self, record: TraceRecord) -> None:
         match record:

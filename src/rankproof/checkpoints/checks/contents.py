@@ -8,10 +8,10 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from rankproof.checkpoints.description import Checkpoint, Record, Shard, Tensor, row_major
-from rankproof.checkpoints.results import DamageError, Kind, finding
+from rankproof.checkpoints.results import DamageError, finding
 from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader, reach
 from rankproof.checkpoints.stream.scan import Scan
-from rankproof.model.audit import ShardFinding
+from rankproof.model.audit import ShardFinding, ShardKind
 from rankproof.units import MIB
 
 MOST_EXPLAINED = 16
@@ -33,7 +33,7 @@ class CrcMismatch:
 
     tensor: str
     box: str
-    kind: Kind | None = None
+    kind: ShardKind | None = None
     """None if the difference is neither one flipped bit nor a run of zeros."""
     evidence: tuple[str, ...] = ()
 

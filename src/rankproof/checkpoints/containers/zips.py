@@ -11,8 +11,9 @@ from zlib_ng.zlib_ng import crc32
 
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.folder import ReadAt
-from rankproof.checkpoints.results import DamageError, Kind
+from rankproof.checkpoints.results import DamageError
 from rankproof.errors import UsageError
+from rankproof.model.audit import ShardKind
 
 MAGIC = b"PK\3\4"
 _LOCAL = struct.Struct("<4s10s3L2H")
@@ -187,7 +188,7 @@ def _is_padding(extra: bytes, length: int) -> bool:
     return at == length
 
 
-def _kind(content: bytes) -> Kind:
+def _kind(content: bytes) -> ShardKind:
     return "zeroed" if content and (bytes(32) in content or not any(content)) else "corrupt"
 
 

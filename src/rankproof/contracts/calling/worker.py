@@ -5,7 +5,6 @@ It sends ENTERING just before the user's code runs. A crash or a hang is the use
 
 import faulthandler
 import os
-import signal
 import sys
 import threading
 import time
@@ -14,33 +13,25 @@ from functools import reduce
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec, spec_from_file_location
-from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rankproof.contracts.calling.outcome import IMPORT_SECONDS, describe, locate, observe
+from rankproof.contracts.calling.outcome import describe, locate, observe
 from rankproof.errors import UsageError, describe_internal_error
+from rankproof.jobs.lifeline import hold_lifeline
 
 ENTERING, IMPORTING, READY = "entering", "importing", "ready"
 
 
 def main() -> None:
-    line = Connection(int(sys.argv[1]))
-    os.set_inheritable(line.fileno(), False)
-    del sys.argv[1:]
-    lock = threading.Lock()
-
-    def send(message: object) -> None:
-        with lock:
-            line.send(message)
-
+    lifeline = hold_lifeline()
     faulthandler.enable()
-    threading.Thread(target=_watch, args=(os.getppid(), send), daemon=True).start()
+    threading.Thread(target=_report_imports, args=(lifeline.send,), daemon=True).start()
     try:
-        _serve(line.recv, send)
+        _serve(lifeline.receive, lifeline.send)
     except Exception as error:
-        send(describe_internal_error(error))
+        lifeline.send(describe_internal_error(error))
 
 
 def _serve(receive: Callable[[], Any], send: Callable[[object], None]) -> None:
@@ -54,26 +45,22 @@ def _serve(receive: Callable[[], Any], send: Callable[[object], None]) -> None:
         return
     send(READY)
     while True:
-        args, timeout = receive()
-        # If the checker is killed while a loop in C starves the watching thread, this still ends us.
-        signal.alarm(int(min(timeout, 1e6)) + 2 * IMPORT_SECONDS)
+        args = receive()
         send(ENTERING)
         send(observe(function, args))
 
 
-def _watch(parent: int, send: Callable[[object], None]) -> None:
-    """Says when time is going into imports, and ends this process and its children if the checker has gone."""
+def _report_imports(send: Callable[[object], None]) -> None:
+    """Say when time is going into imports, which the timeout does not count."""
     loaded = len(sys.modules)
     try:
-        while os.getppid() == parent:
+        while True:
             time.sleep(0.05)
             if len(sys.modules) > loaded:
                 loaded = len(sys.modules)
                 send(IMPORTING)
     except Exception as error:
         send(describe_internal_error(error))
-    finally:
-        os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _find(module_name: str, name: str) -> Callable[..., Any]:
@@ -114,7 +101,4 @@ def _load(name: str) -> ModuleType:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    finally:
-        os.killpg(os.getpid(), signal.SIGKILL)
+    main()

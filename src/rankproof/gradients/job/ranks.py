@@ -7,17 +7,19 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
+from rankproof.comm.framing import FrameReader, frame
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import End, Watcher, WatcherFault, frame, whole_frames
+from rankproof.gradients.records import End, Watcher, WatcherFault, frame_record
 from rankproof.gradients.releases import LIBUV_TAKES_A_SOCKET, torch_release
-from rankproof.gradients.watch.script import watch_script
 from rankproof.gradients.watch.replay_inputs import InputPlayer, InputRecorder, ReplayInputs
+from rankproof.gradients.watch.script import watch_script
 from rankproof.jobs.environment import LOOPBACK, inherited_variables, torchrun_variables
 from rankproof.jobs.lifeline import Lifeline
 from rankproof.jobs.signals import was_interrupted
@@ -39,16 +41,14 @@ class ForkedRanks:
         self.was_interrupted = False
         """Whether a signal that asks to stop has ended one of them."""
         self._job, self._first_id = job, first_id
-        self._files: list[Path] = []
-        self._read: list[int] = []
+        self._files: list[tuple[FileIO, FrameReader]] = []
 
     def start(self, environ: Mapping[str, str], body: Body) -> None:
         number = self._first_id + len(self._files)
         path = self._job.folder / f"records-{number}"
         with self._job.writing():
             path.touch()
-        self._files.append(path)
-        self._read.append(0)
+        self._files.append((FileIO(path), FrameReader()))
         self._job.fork(number, environ, lambda lifeline: _run_rank(lifeline, path, body))
 
     def read(self) -> list[bytes]:
@@ -63,7 +63,7 @@ class ForkedRanks:
                 case Message(number, records) if number >= self._first_id:
                     last[number - self._first_id] += records
                 case Ended(number) if number >= self._first_id:
-                    last[number - self._first_id] += frame(self._end_of(number))
+                    last[number - self._first_id] += frame_record(self._end_of(number))
         return [self._new_records(index) + records for index, records in enumerate(last)]
 
     def cut(self) -> None:
@@ -72,19 +72,15 @@ class ForkedRanks:
 
     def stop(self) -> None:
         """Kill the forks, and pass on what they had printed."""
-        was_interrupted = self.was_interrupted
         self._job.stop()
         self.read()
-        self.was_interrupted = was_interrupted
+        for file, _ in self._files:
+            file.close()
 
     def _new_records(self, index: int) -> bytes:
-        """Only whole ones: a record that a death cut short must not swallow the last."""
-        with self._files[index].open("rb") as file:
-            file.seek(self._read[index])
-            data = file.read()
-        length = whole_frames(data)
-        self._read[index] += length
-        return data[:length]
+        """The fork's new, whole records. One that its death cut short must not swallow the last."""
+        file, reader = self._files[index]
+        return b"".join(map(frame, reader.feed(file.readall())))
 
     def _end_of(self, number: int) -> End:
         status = self._job.exit_status(number)
@@ -97,7 +93,8 @@ def first_run(options: Options, folder: Path, rank: int, room: int) -> Body:
     """The script's run on one of the ranks. `room` is the largest model, in bytes, to keep for a replay."""
 
     def body(file: int, on_cut: OnCut) -> NoReturn:
-        watch_script(options, file, options.steps, InputRecorder(folder, rank, room) if room else ReplayInputs(), on_cut, None)
+        inputs = InputRecorder(folder, rank, room) if room else ReplayInputs()
+        watch_script(options, file, options.steps, inputs, on_cut, None)
 
     return body
 
@@ -163,4 +160,5 @@ def _run_rank(lifeline: Lifeline, records: Path, body: Body) -> None:
         body(os.open(records, os.O_WRONLY), on_cut)
     except BaseException as error:
         # Not by the file, since a full disk may be what went wrong.
-        lifeline.send(frame(WatcherFault.of(Watcher.SCRIPT, error)) + frame(End(how="broken", time=time.time())))
+        last = (WatcherFault.of(Watcher.SCRIPT, error), End(how="broken", time=time.time()))
+        lifeline.send(b"".join(map(frame_record, last)))

@@ -28,7 +28,7 @@ from rankproof.gradients.records import (
     Watcher,
     WatcherFault,
     Wrapped,
-    frame,
+    frame_record,
 )
 from rankproof.gradients.watch import calls, sites
 from rankproof.gradients.watch.blame import delegate
@@ -171,7 +171,7 @@ class Recorder:
 
     def _write(self, record: TraceRecord) -> None:
         with self._lock:
-            data = memoryview(frame(record))
+            data = memoryview(frame_record(record))
             while data and not self._ended and os.getpid() == self._pid:
                 data = data[os.write(self._file, data) :]
 
