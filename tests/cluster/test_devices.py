@@ -118,7 +118,7 @@ def test_a_slurm_task_with_gpus_of_its_own_is_not_refused(gpus):
 @pytest.mark.parametrize(("hosts", "refused"), [("aab", True), ("abc", False)])
 def test_one_gpu_twice_is_refused_only_within_a_host(hosts, refused):
     held = {host: spans_of(rank for rank, own in enumerate(hosts) if own == host) for host in hosts}
-    objection = Roster(3, (), {"host": held, "gpu": {"GPU-0": ((0, 3),)}}).objection()
+    objection = Roster(3, (), {"host": held, "gpu": {"GPU-0": ((0, 3),)}}).usage_error()
     assert (objection or "").startswith("ranks 0, 1 (a) are on the same GPU") == refused
 
 
