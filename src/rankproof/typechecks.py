@@ -4,6 +4,7 @@ import os
 import reprlib
 from numbers import Integral
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -37,6 +38,6 @@ def as_progress(value: object) -> Progress:
     """The caller's `Progress`, or a silent one for None."""
     if value is None:
         return Progress()
-    if not isinstance(value, Progress):
+    if isinstance(value, type) or not callable(getattr(value, "update", None)) or not hasattr(value, "say"):
         raise UsageError(f"progress must be an instance of rankproof.progress.Progress or None, not {brief(value)}")
-    return value
+    return cast(Progress, value)

@@ -48,7 +48,10 @@ def test_a_test_that_meets_our_bug_fails_and_asks_for_a_report(monkeypatch):
     [
         ("outcome._text = fail", "planted"),
         ("outcome._plain = lambda *args: lambda: 'cannot be pickled'", "pickle"),
-        ("signal.alarm = lambda seconds: os._exit(7)", "outside your function, the worker ended the interpreter"),
+        (
+            "import rankproof.jobs.lifeline as line; line.Lifeline._inbox = property(lambda self: os._exit(7))",
+            "outside your function, the worker ended the interpreter",
+        ),
     ],
 )
 def test_a_worker_that_fails_in_our_code_is_no_crash(fault, words, tmp_path):
@@ -66,13 +69,13 @@ def test_a_worker_that_cannot_start_is_not_blamed_on_the_users_module(tmp_path, 
 
 
 def test_an_error_of_ours_while_waiting_for_the_worker_is_no_crash(tmp_path, monkeypatch):
-    def fail_once_started(caller, wait):
-        if caller._running and wait:
+    def fail_once_started(caller):
+        if caller._running:
             raise OSError("planted")
-        return read_output(caller, wait)
+        return poll(caller)
 
-    read_output = ProcessCaller._read_output
-    monkeypatch.setattr(ProcessCaller, "_read_output", fail_once_started)
+    poll = ProcessCaller._poll
+    monkeypatch.setattr(ProcessCaller, "_poll", fail_once_started)
     (tmp_path / "mine.py").write_text(MEAN)
     with pytest.raises(OSError, match="planted"):
         check_contract("replica-mean", f"{tmp_path}/mine.py:mean", timeout=60)

@@ -27,11 +27,11 @@ _FOR_ONE_MACHINE = ("mpi", "gloo", "mlx-ring")
 
 
 def choose_backend(given: str, *others: str) -> str:
-    """The name of the back end that `given` spells, or else one of `others`."""
+    """The name that `given` spells: "auto", a back end's, or one of `others`."""
     try:
-        return choose("back end", given, [*others, *CATALOG])
+        return choose("back end", given, ["auto", *CATALOG, *others])
     except UsageError:
-        return choose("back end", given, [*others, *CATALOG, *_plugins()])
+        return choose("back end", given, ["auto", *CATALOG, *_plugins(), *others])
 
 
 def traits_of(name: str) -> Traits:

@@ -84,7 +84,7 @@ def check_texts(what: str, given: object) -> tuple[str, ...]:
 
 
 def check_backend(name: str) -> str:
-    return choose_backend(check_text("back end", name), "auto", "sim")
+    return choose_backend(check_text("back end", name), "sim")
 
 
 def check_device(device: str | None) -> str | None:

@@ -27,7 +27,7 @@ def run_on_ranks(item: pytest.Item, n: int = 2, backend: str = "auto", timeout: 
     try:
         if not isinstance(n, int) or not 1 <= n <= MAX_LOCAL_RANKS:
             raise UsageError(f"n must be a whole number from 1 to {MAX_LOCAL_RANKS}, not {n!r}")
-        name, seconds = local_backend(choose_backend(str(backend), "auto")), parse_duration(timeout, "timeout")
+        name, seconds = local_backend(choose_backend(str(backend))), parse_duration(timeout, "timeout")
         with Supervisor() as job:
             launch_ranks(job, name, n, [*_RANK_PROGRAM, str(job.folder), name, *_arguments(item)])
             results = _wait(job, n, seconds)
