@@ -46,8 +46,9 @@ def test_a_simulated_fault_is_caught_and_its_token_fails_with_it_and_passes_with
         assert replay_status(finding.replay, with_fault=False) == 0
 
 
-def test_95_percent_of_simulated_faults_get_their_true_kind_first():
-    assert_mostly_true({name: simulated(name).findings[0].kind for name in CATALOGUE})
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_a_simulated_fault_is_one_finding_of_its_true_kind(name):
+    assert [finding.kind for finding in simulated(name).findings] == [CATALOGUE[name].kind]
 
 
 def sweep_beneath_mpi(plans, folder):
