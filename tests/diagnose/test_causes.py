@@ -1,9 +1,12 @@
 """Many failed cases become few findings, each with the kind that all its cases bear out."""
 
+from dataclasses import replace
+
 import numpy as np
 from support.scenes import Stage
 
 from rankproof.collectives.diagnose.causes import find_causes
+from rankproof.collectives.diagnose.selection import LABEL_COST, SWITCH_COST, choose_labels
 from rankproof.collectives.evidence import Failure
 
 COUNTS = (1, 2, 3, 17, 100, 1025, 4099)
@@ -81,3 +84,43 @@ def test_one_kind_on_different_ranks_in_different_ops_is_two_findings_and_on_one
         )
 
     assert (len(kinds(*both(0))), len(kinds(*both(2)))) == (1, 2)
+
+
+def test_an_op_that_cannot_say_which_ranks_are_at_fault_does_not_join_two_faults():
+    one, other = failures("all_gather", "int32", zero_the_tail), failures("all_reduce", "int32", zero_the_tail, rank=2)
+    assert kinds(one, other, failures("gather", "int32", zero_the_tail)) == ["zeroed", "zeroed"]
+
+
+def test_a_fault_of_other_reductions_is_a_finding_where_the_sums_of_its_dtype_are_right():
+    sums = failures("all_reduce", "int32", flip_one_low_bit)
+    maxima = failures("all_reduce", "float32", zero_the_tail, reduce="max")
+    assert sorted(kinds(sums, maxima)) == ["bit-flip", "zeroed"]
+
+
+def test_larger_cases_that_nobody_examined_do_not_silence_the_small_ones():
+    tiny = failures("all_reduce", "int32", zero_the_tail, counts=(4, 8, 16))
+    large = failures("all_reduce", "int32", zero_the_tail, counts=(20, 100))
+    unexamined = (replace(failure, observations=()) for failure in large)
+    assert sorted(kinds(tiny, unexamined, failures("gather", "int32", flip_one_low_bit))) == ["bit-flip", "zeroed"]
+
+
+def test_each_failure_has_one_cause_and_an_unexamined_one_goes_with_the_cases_most_like_it():
+    small = list(failures("all_gather", "int32", flip_one_low_bit, counts=(17, 40, 70, 100, 120)))
+    large = list(failures("all_gather", "int32", zero_the_tail, counts=(4000, 5000, 9000)))
+    small[-1], large[0] = (replace(failure, observations=()) for failure in (small[-1], large[0]))
+    causes = find_causes(small + large)
+    assert {cause.kind: cause.failures for cause in causes} == {"bit-flip": small, "zeroed": large}
+
+
+def test_a_label_must_earn_its_cost_and_more_if_it_interrupts_another():
+    def labels(bits, *, interrupts):
+        usual, odd = [{"usual": 100.0}], [{"odd": bits}]
+        return choose_labels([usual + odd + usual] if interrupts else [usual, odd])
+
+    for cost, interrupts in ((LABEL_COST, False), (LABEL_COST + 2 * SWITCH_COST, True)):
+        assert labels(cost - 1, interrupts=interrupts) == ["usual"]
+        assert labels(cost + 1, interrupts=interrupts) == ["usual", "odd"]
+
+
+def test_a_compromise_between_two_labels_is_dropped_once_both_are_chosen():
+    assert choose_labels([[{"both": 60.0, "one": 100.0}], [{"both": 60.0, "other": 100.0}]]) == ["one", "other"]

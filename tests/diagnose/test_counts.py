@@ -17,9 +17,9 @@ def kinds_found(failures):
     return sorted(cause.kind for cause in find_causes(failures))
 
 
-def misjudged_pairs(names, **recording):
+def misjudged_pairs(names):
     """The kinds found for each pair that does not give exactly its two, and how many pairs there are."""
-    pairs = pairs_of({name: failures_of(name, **recording) for name in names})
+    pairs = pairs_of({name: failures_of(name) for name in names})
     found = {pair: kinds_found(failures) for pair, failures in pairs}
     true = {pair: sorted(CATALOGUE[name].kind for name in pair[:2]) for pair in found}
     return {pair: kinds for pair, kinds in found.items() if kinds != true[pair]}, len(found)
@@ -35,14 +35,22 @@ def test_one_fault_is_one_finding_of_its_kind(name):
 def test_two_faults_are_two_findings_of_their_kinds():
     wrong, pairs = misjudged_pairs(REPRESENTATIVE)
     assert pairs > 300
-    # Known to be wrong: a fault that has no explanation, or that spares sums, is taken for part of the other.
-    assert [pair for pair in wrong if {"garbage", "rccl-745"}.isdisjoint(pair)] == []
-    assert len(wrong) <= 63
+    # Known to be wrong: a fault with little or no explanation, or that spares sums, is taken for part of the other.
+    weak = {"garbage", "rccl-745", "unwritten-bytes", "bit-flip-link"}
+    assert [pair for pair in wrong if weak.isdisjoint(pair)] == []
+    assert all(len(kinds) == 1 for kinds in wrong.values())
+    assert len(wrong) <= 35
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "seed"), [(2, 5), (5, 11), (7, 9)])
+def test_one_fault_is_one_finding_on_other_ranks_and_seeds(ranks, seed):
+    found = {name: kinds_found(failures_of(name, ranks, seed)) for name in FAULTS}
+    assert found == {name: [CATALOGUE[name].kind] for name in FAULTS}
 
 
 @pytest.mark.slow
 def test_nearly_all_pairs_of_faults_are_two_findings_of_their_kinds():
     wrong, pairs = misjudged_pairs(FAULTS)
     assert pairs > 4500
-    # Known to be wrong, by the number of findings that they give.
-    assert Counter(map(len, wrong.values())) <= Counter({1: 485, 2: 2, 3: 12})
+    assert len(wrong) <= 0.06 * pairs, Counter(map(len, wrong.values()))

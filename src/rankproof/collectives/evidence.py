@@ -6,6 +6,9 @@ from rankproof.model.cases import Case
 from rankproof.model.sweep import Example, Particulars, Piece
 from rankproof.units import Spans, merge_spans
 
+CERTAIN = 1000.0
+"""The score of what was observed and not inferred, such as an exception or a write outside the output."""
+
 _OBSERVATIONS_KEPT = 12
 
 

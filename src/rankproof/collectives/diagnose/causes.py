@@ -1,26 +1,80 @@
-"""Groups failed cases by cause, and settles each cause's kind from all the calls that were examined."""
+"""Groups failed cases by cause, so that each fault is one finding. Nothing else in the package does.
+
+The problem. One fault fails thousands of cases, and does not look the same in all of them. A rank that is left out of
+a sum looks like lost precision in one element, and like cleared memory in a product. Two faults, though, must be two
+findings, even if the second shows in a few cases only.
+
+The rule. Choose the causes that explain the most bits of wrong data, with a charge for each cause, and another for each
+change of cause between neighbouring cases of an op. This is minimum description length: `selection.py` does the search.
+
+- A candidate is a kind of explanation, with what is known of its signature and its ranks (`_Candidate`).
+- A failure offers each candidate the score of its explanation of that kind, less what chance gives, and up to a cap
+  (`Witness.bits`). Without the cap, one huge buffer would outvote every other case.
+- A failure offers next to nothing where a clearer case like it failed too (`_Clearest`). The two are not independent
+  evidence: the same fault struck both, and the clearer one shows it better.
+
+Invariants.
+
+1. Each failure belongs to exactly one cause, and each cause has a failure. Grouping never changes a verdict.
+2. A cause's kind is that of an explanation which reproduced one of its calls, or else "unexplained".
+3. What was observed and not inferred (an exception, a write outside the output) is worth more than any charge.
+4. The result depends on the failures alone, never on a clock, so every rank comes to the same causes.
+5. No step compares each failure with each other one, since a sweep may have tens of thousands.
+
+The limits. A failure has one cause, so two faults that only ever strike the same cases are one finding. And a fault
+whose evidence is all weak or all covered is taken for part of another, until that one is mended.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
 
-from rankproof.collectives.evidence import Explanation, Failure, Observation, Trial
-from rankproof.model.cases import DTYPES, OPS, REDUCING_OPS, REDUCTIONS, ROOTED_OPS, Case
+from rankproof.collectives.diagnose.selection import choose_labels
+from rankproof.collectives.evidence import CERTAIN, Explanation, Failure, Observation, Trial
+from rankproof.model.cases import DTYPES, OPS, REDUCTIONS, ROOTED_OPS, Case
 from rankproof.model.sweep import Blame, Particulars
-from rankproof.units import members, merge_spans
+from rankproof.units import Spans, members, merge_spans
 
 UNEXPLAINED = "unexplained"
 AXES = ("group", "input_layout", "output_layout", "mode", "api", "in_place", "uneven", "values")
 """The fields of a case that only `deep` varies."""
+PLAIN = Case("", "", 0)
+"""Has the usual value of each axis."""
+ENOUGH_SUPPORT = 3
+"""This many calls with evidence beyond chance settle a cause's kind."""
 
-# A reading this far above chance, or this much wrong data with no reading, is evidence by itself.
-_DECISIVE_BITS = 20
-# Where no reading at all would count, one this far above chance counts too.
-_PLAUSIBLE_BITS = 8
-_CERTAIN = 1000
-_SEARCHED = ("misplaced", "stale")
+# Hundreds of hypotheses are tried on each buffer, so the best of them scores about this much by chance.
+_CHANCE_BITS = 10
+_MOST_BITS = 64
+# "Unexplained" is offered this share of the wrong bits. It must lose to a kind that reproduces the same calls.
+_UNEXPLAINED_SHARE = 0.5
+# The weight of evidence that may choose between kinds, and must never add up to a further cause.
+_TIE_BREAK = 1e-5
+# Up to this count, a buffer has no room for a fault's pattern.
 _TINY_COUNT = 16
-_PLAIN = Case("", "", 0)
+# Elements of this width seldom agree by chance.
+_WIDE_BYTES = 4
+# An explanation this far behind the best, and with under half its score, is no rival to it.
+_FAR_BEHIND_BITS = 32
+# A replay starts this many calls early, and goes on this many past the first that was wrong.
+_REPLAY_LEAD_IN, _REPLAY_MARGIN = 3, 16
+
+
+def varied_axes(case: Case) -> list[str]:
+    """The axes on which a case departs from the plain call."""
+    return [axis for axis in AXES if getattr(case, axis) != getattr(PLAIN, axis)]
+
+
+def simplicity(case: Case) -> tuple[int, ...]:
+    """A sort key that puts first the case that is easiest to read."""
+    return (*_series_order(case), OPS.index(case.op), case.count, case.root)
+
+
+def _series_order(case: Case) -> tuple[int, int, int]:
+    reduction = REDUCTIONS.index(case.reduce) if case.reduce else 0
+    return len(varied_axes(case)), reduction, list(DTYPES).index(case.dtype)
 
 
 @dataclass(frozen=True)
@@ -35,43 +89,58 @@ class Shape:
 
 @dataclass(frozen=True)
 class Witness:
+    """One rank's observation of a wrong call, with the failed case that it belongs to."""
+
     failure: Failure
     observation: Observation
 
     def reading(self, kind: str) -> Explanation | None:
-        """Its reading of this kind, unless another is far better."""
+        """Its explanation of this kind, unless another is far better."""
+        return next((explanation for explanation in self._rivals if explanation.kind == kind), None)
+
+    @property
+    def _rivals(self) -> list[Explanation]:
         explanations = self.observation.explanations
-        close = (
-            each for each in explanations if each.score >= min(explanations[0].score - 32, explanations[0].score / 2)
-        )
-        return next((each for each in close if each.kind == kind), None)
+        best = explanations[0].score if explanations else 0
+        return [rival for rival in explanations if rival.score >= min(best - _FAR_BEHIND_BITS, best / 2)]
 
     @property
     def kinds(self) -> list[str]:
-        return [each.kind for each in self.observation.explanations if self.reading(each.kind) is each] or [UNEXPLAINED]
+        """The kinds that it bears out, the best first."""
+        return list(dict.fromkeys(explanation.kind for explanation in self._rivals)) or [UNEXPLAINED]
 
     @property
-    def is_decisive(self) -> bool:
-        observation, case = self.observation, self.failure.case
-        score = observation.explanations[0].score if observation.explanations else None
-        if case.dtype == "bool":
-            return score is not None and score >= _CERTAIN
-        plenty = observation.wrong_bits >= _DECISIVE_BITS or (observation.total > _TINY_COUNT and case.itemsize > 1)
-        if score is None:
-            # Only a sum can be taken apart, so a wrong maximum with no reading says little against a known cause.
-            return plenty and case.reduce in (None, "sum")
-        return score >= (_PLAUSIBLE_BITS if plenty else _DECISIVE_BITS)
+    def is_certain(self) -> bool:
+        return self.kinds[0] in ("overrun", "input-changed", "error")
+
+    @property
+    def bits(self) -> float:
+        """How much evidence it gives for its best kind: 0, if chance could have given as much."""
+        if self.is_certain:
+            return CERTAIN
+        if explanations := self.observation.explanations:
+            return max(0, min(explanations[0].score - _CHANCE_BITS, _MOST_BITS))
+        return min(self.observation.wrong_bits, _MOST_BITS) * _UNEXPLAINED_SHARE
+
+    def shares(self) -> dict[str, float]:
+        """How well each kind explains it, as a share of how well the best does."""
+        if not (rivals := self._rivals):
+            return {UNEXPLAINED: 1.0}
+        return {rival.kind: rival.score / rivals[0].score if rivals[0].score > 0 else 1.0 for rival in rivals[::-1]}
 
     def shows(self, kind: str, signature: str) -> bool:
-        """Whether it is fit to stand for such a cause. A tiny case may fit the kind and get the particulars wrong."""
+        """Whether it can stand for such a cause. A tiny case may fit the kind and get the particulars wrong."""
         if not self.observation.explanations:
             return kind == UNEXPLAINED
         best = self.observation.explanations[0]
-        return (best.kind, best.signature) == (kind, signature) and (best.score >= 10 or kind not in _SEARCHED)
+        found_by_chance = kind in ("misplaced", "stale") and best.score < _CHANCE_BITS
+        return (best.kind, best.signature) == (kind, signature) and not found_by_chance
 
 
-@dataclass
+@dataclass(eq=False)
 class Cause:
+    """One fault: its kind, the cases that it failed, and what shrinking and the search for blame have added."""
+
     kind: str
     failures: list[Failure]
     witnesses: list[Witness]
@@ -83,204 +152,303 @@ class Cause:
 
     @property
     def exhibit(self) -> Witness:
+        """The call that the finding describes: the simplest of those that show the fault plainly."""
         if self.shown is not None:
             return self.shown
         if self.witnesses:
             signature = self.signature
-            fit = [each for each in self.witnesses if each.shows(self.kind, signature)] or self.witnesses
-            return min(fit, key=lambda each: (not each.is_decisive, simplicity(each.failure.case)))
-        failure = min(self.failures, key=lambda each: simplicity(each.case))
+            plain = [witness for witness in self.witnesses if witness.shows(self.kind, signature)] or self.witnesses
+            return min(plain, key=lambda witness: (not witness.bits, simplicity(witness.failure.case)))
+        failure = min(self.failures, key=lambda failure: simplicity(failure.case))
         return Witness(failure, Observation(failure.ranks[0][0], failure.seed, failure.serial))
 
     @property
     def signature(self) -> str:
-        """That of the strongest evidence in the plainest series."""
+        """What tells this fault from others of its kind, such as which bit flips.
 
-        def strength(witness: Witness) -> tuple[object, ...]:
-            reading = witness.reading(self.kind)
-            return (not witness.is_decisive, simplicity(witness.failure.case)[:3], -reading.score if reading else 0)
+        It can differ by dtype and reduction, so it is taken from the best explained call of the simplest series.
+        """
 
-        reading = min(self.witnesses, key=strength).reading(self.kind) if self.witnesses else None
-        return reading.signature if reading else ""
+        def order(witness: Witness) -> tuple[object, ...]:
+            explanation = witness.reading(self.kind)
+            return (not witness.bits, _series_order(witness.failure.case), -explanation.score if explanation else 0)
+
+        explanation = min(self.witnesses, key=order).reading(self.kind) if self.witnesses else None
+        return explanation.signature if explanation else ""
 
     @property
     def reading(self) -> Explanation | None:
+        """The explanation that the finding gives."""
         return self.exhibit.reading(self.kind)
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        return members(merge_spans(span for failure in self.failures for span in failure.ranks))
+        """The ranks that saw it."""
+        return members(_ranks_of(self.failures))
 
     @property
     def support(self) -> int:
-        return sum(each.is_decisive for each in self.witnesses)
-
-    def absorb(self, other: "Cause") -> None:
-        self.failures += other.failures
-        self.witnesses += other.witnesses * (other.kind == self.kind)
+        """How many calls bear it out beyond chance."""
+        return sum(1 for witness in self.witnesses if witness.bits)
 
     def replay(self) -> tuple[Trial, ...]:
-        """The exhibit's case, after the earlier call that its stale data came from."""
-        failure, observation, reading = self.exhibit.failure, self.exhibit.observation, self.reading
-        case, earlier = failure.case, reading.earlier if reading else None
+        """The trials that show it again: the example's case, after the call that any stale data came from."""
+        example, explanation = self.exhibit, self.reading
+        failure, observation, case = example.failure, example.observation, example.failure.case
         # It may have been the number of calls before it, and not the case, that brought it about.
-        before = min(each.serial for each in self.failures) + 16
+        before = min(failed.serial for failed in self.failures) + _REPLAY_MARGIN
         calls = max(self.shape.calls if self.shape else 0, 2 * failure.calls // failure.wrong_calls, before)
-        if earlier is not None and earlier.case != case:
-            return earlier, Trial(case, calls, observation.seed, observation.serial)
-        return (
-            Trial(
-                case,
-                calls,
-                observation.seed,
-                observation.serial - min(observation.serial // case.depth, 3) * case.depth,
-            ),
-        )
+        if explanation and explanation.earlier and explanation.earlier.case != case:
+            return explanation.earlier, Trial(case, calls, observation.seed, observation.serial)
+        lead_in = min(observation.serial // case.depth, _REPLAY_LEAD_IN) * case.depth
+        return (Trial(case, calls, observation.seed, observation.serial - lead_in),)
 
 
-def varied_axes(case: Case) -> list[str]:
-    return [axis for axis in AXES if getattr(case, axis) != getattr(_PLAIN, axis)]
+@dataclass(frozen=True)
+class _Candidate:
+    """What a cause may be. None stands for a trait that the evidence leaves open.
+
+    A fault beneath the ops, as on a wire, shows alike in several of them. So each op proposes its own candidates, and
+    its evidence counts for every candidate that fits them.
+    """
+
+    kind: str
+    signature: str | None = None
+    ranks: Spans | None = None
+    op: str | None = None
+    """Set if it needs an unusual form of call. Each op has its own code for those."""
+
+    @classmethod
+    def of(cls, cause: Cause) -> "_Candidate":
+        case = cause.exhibit.failure.case
+        op = case.op if varied_axes(case) else None
+        # The few calls that an intermittent fault strikes are too small a sample of its bits and its ranks.
+        if not cause.support or any(failure.wrong_calls < failure.calls for failure in cause.failures):
+            return cls(cause.kind, op=op)
+        # Where only some ranks receive, who saw it depends on the root.
+        telling = [failure for failure in cause.failures if failure.case.op not in (*ROOTED_OPS, "send_recv")]
+        return cls(cause.kind, cause.signature, _ranks_of(telling) or None, op)
+
+    def fits(self, seen: "_Candidate") -> bool:
+        """Whether this candidate has every trait that the other states."""
+        if (self.kind, self.op) != (seen.kind, seen.op) or seen.signature not in (None, self.signature):
+            return False
+        return seen.ranks is None or not set(members(seen.ranks)).isdisjoint(members(self.ranks or ()))
 
 
-def simplicity(case: Case) -> tuple[int, ...]:
-    """The one sort key for which case is easier to read."""
-    reduction = REDUCTIONS.index(case.reduce) if case.reduce else 0
-    return (
-        len(varied_axes(case)),
-        reduction,
-        list(DTYPES).index(case.dtype),
-        OPS.index(case.op),
-        case.count,
-        case.root,
-    )
+class _Clearest:
+    """The failed cases that show a fault best, indexed so as to find one that is like a less clear case."""
+
+    def __init__(self, failures: Sequence[Failure]) -> None:
+        self._sums = _failing_bands(failure for failure in failures if failure.case.reduce == "sum")
+        self._roomy = _failing_bands(failure for failure in failures if _is_roomy(failure.case))
+        # By how many the explained cases outnumber the unexplained, where they do. Fits by chance are a minority.
+        margins: Counter[tuple[str, tuple[bool, ...], int]] = Counter()
+        for failure in failures:
+            for witness in _witnesses(failure)[:1]:
+                if witness.bits:
+                    key = (failure.case.op, _opacity(failure.case), _size_band(failure.case))
+                    margins[key] += 1 if witness.observation.explanations else -1
+        self._explained = +margins
+
+    def cover(self, witness: Witness) -> bool:
+        """Whether a clearer case like this call's failed too."""
+        case = witness.failure.case
+        near = {_size_band(case) + step for step in (-1, 0, 1)}
+        # A sum can be taken apart. Under max or a logical or, one fault passes for several others.
+        if case.reduce not in (None, "sum") and near & self._sums[case.op, _is_float(case), "sum"]:
+            return True
+        # A few elements, or narrow ones, hold so little that they fit many explanations.
+        if not _is_roomy(case) and near & self._roomy[case.op, _is_float(case), case.reduce]:
+            return True
+        return not witness.observation.explanations and self._is_explained_elsewhere(case)
+
+    def _is_explained_elsewhere(self, case: Case) -> bool:
+        """Whether cases no larger and no more opaque are explained: in this op, or for a reduction in several.
+
+        A large buffer can exhaust the search for an explanation, and arithmetic can hide a fault beneath the ops.
+        """
+        by_op: Counter[str] = Counter()
+        for (op, opacity, band), count in self._explained.items():
+            if opacity <= _opacity(case) and band <= _size_band(case) + 1:
+                by_op[op] += count
+        return by_op[case.op] >= ENOUGH_SUPPORT or (case.reduce is not None and len(by_op) > 1)
+
+
+def _failing_bands(failures: Iterable[Failure]) -> defaultdict[tuple[str, bool, str | None], set[int]]:
+    """The size bands that failed, by op, floatness and reduction. A series that nobody examined can cover nothing."""
+    series = defaultdict(list)
+    for failure in failures:
+        series[failure.case.op, _is_float(failure.case), failure.case.reduce].append(failure)
+    examined = {key: failed for key, failed in series.items() if any(failure.observations for failure in failed)}
+    return defaultdict(set, {key: {_size_band(failure.case) for failure in examined[key]} for key in examined})
+
+
+def _is_float(case: Case) -> bool:
+    return DTYPES[case.dtype].family in ("float", "complex")
+
+
+def _is_roomy(case: Case) -> bool:
+    return case.count > _TINY_COUNT and case.itemsize >= _WIDE_BYTES
+
+
+def _opacity(case: Case) -> tuple[bool, bool, bool]:
+    """A sort key for how well an op hides what it was given: moves, integer sums, float sums, other reductions."""
+    reduces = case.reduce is not None
+    return reduces, reduces and case.reduce != "sum", reduces and _is_float(case)
+
+
+def _size_band(case: Case) -> int:
+    """Sizes in one band differ by less than a factor of 4. All tiny ones share a band."""
+    return max(case.size, _TINY_COUNT * _WIDE_BYTES).bit_length() // 2
 
 
 def find_causes(failures: Iterable[Failure]) -> list[Cause]:
-    """The best supported first."""
-    by_op = defaultdict(list)
-    for failure in failures:
-        by_op[failure.case.op].append(failure)
-    found = [cause for each in by_op.values() for cause in _causes_in_op(each)]
-    causes: list[Cause] = []
-    for cause in sorted(found, key=_best_first):
-        if twin := next((each for each in causes if is_same_fault(each, cause)), None):
-            twin.absorb(cause)
-        else:
-            causes.append(cause)
-    return sorted(causes, key=_best_first)
+    """The causes of these failures, the best supported first."""
+    failures = list(failures)
+    offers = _offers_to_candidates(failures)
+    chains: defaultdict[str, list[dict[_Candidate, float]]] = defaultdict(list)
+    for failure, offer in sorted(zip(failures, offers, strict=True), key=lambda pair: _chain_order(pair[0].case)):
+        if offer:
+            chains[failure.case.op].append(offer)
+    chosen = {candidate: Cause(candidate.kind, [], []) for candidate in choose_labels(chains.values())}
+    if not chosen:
+        return [Cause(UNEXPLAINED, failures, [])] if failures else []
+
+    # A failure goes to the cause that explains it best. If none does, it goes with the cases that are most like it.
+    owners: dict[int, Cause] = {}
+    for index, (failure, offer) in enumerate(zip(failures, offers, strict=True)):
+        if able := [candidate for candidate in chosen if candidate in offer]:
+            owners[index] = owner = chosen[max(able, key=offer.__getitem__)]
+            owner.witnesses += [witness for witness in _witnesses(failure) if owner.kind in witness.kinds]
+    causes = [cause for cause in chosen.values() if cause.witnesses]
+    nearest = _nearest_among(causes)
+    for index, failure in enumerate(failures):
+        owner = owners[index] if index in owners else nearest(_Traits.of(failure.case))
+        owner.failures.append(failure)
+    return sorted(causes, key=lambda cause: (cause.kind == UNEXPLAINED, -cause.support, -len(cause.failures)))
 
 
 def resettle(cause: Cause, further: list[Failure]) -> None:
-    """Hear the calls that were made to settle its kind, with those that were heard before."""
-    witnesses = [each for failure in (*cause.failures, *further) for each in _witnesses(failure)]
-    if witnesses:
-        kind = _likeliest_kind([each for each in witnesses if each.is_decisive] or witnesses)
-        cause.kind, cause.witnesses = kind, [each for each in witnesses if kind in each.kinds]
+    """Choose a cause's kind again, with the further calls that were made to settle it."""
+    failures = [*cause.failures, *further]
+    totals: defaultdict[str, float] = defaultdict(float)
+    for by_kind in _offers_to_kinds(failures):
+        for kind, bits in by_kind.items():
+            totals[kind] += bits
+    if totals:
+        cause.kind = max(totals, key=lambda kind: totals[kind])
+        witnesses = (witness for failure in failures for witness in _witnesses(failure))
+        cause.witnesses = [witness for witness in witnesses if cause.kind in witness.kinds]
 
 
-def _best_first(cause: Cause) -> tuple[object, ...]:
-    return (not cause.support, cause.kind == UNEXPLAINED, -cause.support, -len(cause.failures))
+def merge_if_known(causes: list[Cause], cause: Cause) -> None:
+    """Fold a cause into one that was shrunk before it, if further calls have shown them to be the same."""
+    new = _Candidate.of(cause)
+    for known in (other for other in causes if other.shape and other is not cause):
+        old = _Candidate.of(known)
+        if old.fits(new) or new.fits(old):
+            known.failures += cause.failures
+            known.witnesses += cause.witnesses
+            causes.remove(cause)
+            return
+
+
+def confine(causes: list[Cause], cause: Cause, meets: Callable[[Case], bool]) -> None:
+    """Give a cause exactly the failures that meet the conditions which shrinking found, and group the rest anew.
+
+    Conditions were measured, so they overrule the score. Causes that have been shrunk already keep their failures.
+    """
+    unsettled = [other for other in causes if other.shape is None and other.kind != "error"]
+    unsettled = [other for other in unsettled if any(meets(failure.case) for failure in other.failures)]
+    failures = [failure for other in (cause, *unsettled) for failure in other.failures]
+    if own := [failure for failure in failures if meets(failure.case)]:
+        cause.shown, cause.failures = cause.exhibit, own
+        cause.witnesses = [witness for witness in cause.witnesses if meets(witness.failure.case)]
+        rest = find_causes(failure for failure in failures if not meets(failure.case))
+        causes[:] = [other for other in causes if other not in unsettled] + rest
 
 
 def _witnesses(failure: Failure) -> list[Witness]:
-    """Where one rank's memory was trampled, what the others received is a consequence."""
-    everyone = [Witness(failure, observation) for observation in failure.observations]
-    return [each for each in everyone if each.kinds[0] in ("overrun", "input-changed", "error")] or everyone
+    """A failure's examined calls. Where one rank's memory was trampled, what the others got is only a consequence."""
+    witnesses = [Witness(failure, observation) for observation in failure.observations]
+    return [witness for witness in witnesses if witness.is_certain] or witnesses
 
 
-def _causes_in_op(failures: list[Failure]) -> list[Cause]:
-    witnesses = [each for failure in failures for each in _witnesses(failure)]
-    open_ = [each for each in witnesses if each.is_decisive] or witnesses
-    causes: list[Cause] = []
-    while open_:
-        kind = _likeliest_kind(open_)
-        cause = Cause(kind, [], [each for each in open_ if kind in each.kinds])
-        open_ = [each for each in open_ if kind not in each.kinds]
-        if not any(_is_side_effect(cause, known) for known in causes):
-            causes.append(cause)
-    causes = [cause for cause in causes if not any(_outweighs_unexplained(other, cause) for other in causes)]
-    causes = causes or [Cause(UNEXPLAINED, [], [])]
+def _offers_to_kinds(failures: Sequence[Failure]) -> list[dict[str, float]]:
+    """The bits that each failure offers to each kind: the mean over its examined calls."""
+    clearest, offers = _Clearest(failures), []
+    for witnesses in map(_witnesses, failures):
+        by_kind: defaultdict[str, float] = defaultdict(float)
+        for witness in witnesses:
+            bits = witness.bits
+            if not witness.is_certain and clearest.cover(witness):
+                bits *= _TIE_BREAK
+            # Even what chance could have given chooses a kind, where there is nothing better.
+            bits += _TIE_BREAK * (1 if witness.observation.explanations else _UNEXPLAINED_SHARE)
+            for kind, share in witness.shares().items():
+                by_kind[kind] += share * bits / len(witnesses)
+        offers.append(dict(by_kind))
+    return offers
+
+
+def _offers_to_candidates(failures: Sequence[Failure]) -> list[dict[_Candidate, float]]:
+    """The bits that each failure offers to each candidate. The calls of each op and kind propose one."""
+    groups: dict[tuple[str, str], Cause] = {}
     for failure in failures:
-        _nearest(causes, failure).failures.append(failure)
-    return [cause for cause in causes if cause.failures]
+        witnesses = _witnesses(failure)
+        for kind in dict.fromkeys(kind for witness in witnesses for kind in witness.kinds):
+            group = groups.setdefault((failure.case.op, kind), Cause(kind, [], []))
+            group.failures.append(failure)
+            group.witnesses += [witness for witness in witnesses if kind in witness.kinds]
+    proposed = {key: _Candidate.of(group) for key, group in groups.items()}
+    candidates = dict.fromkeys(proposed.values())
+    fitting = {key: [candidate for candidate in candidates if candidate.fits(seen)] for key, seen in proposed.items()}
+    return [
+        {candidate: bits for kind, bits in by_kind.items() for candidate in fitting[failure.case.op, kind]}
+        for failure, by_kind in zip(failures, _offers_to_kinds(failures), strict=True)
+    ]
 
 
-def _likeliest_kind(witnesses: list[Witness]) -> str:
-    """The kind that fits the most calls, with sums and moves heard before the other reductions."""
-    clear = [each for each in witnesses if each.failure.case.reduce in (None, "sum")] or witnesses
-    votes: Counter[str] = Counter(kind for each in clear for kind in each.kinds)
-    firsts: Counter[str] = Counter(each.kinds[0] for each in clear if each.failure.case.count > _TINY_COUNT)
-    small_firsts: Counter[str] = Counter(each.kinds[0] for each in clear)
-    return max(votes, key=lambda kind: (votes[kind], firsts[kind], small_firsts[kind]))
+def _chain_order(case: Case) -> tuple[object, ...]:
+    """A sort key that puts side by side the cases that one fault is likely to strike together."""
+    return varied_axes(case), _series_order(case), case.count, case.root
 
 
-def _is_side_effect(cause: Cause, known: Cause) -> bool:
-    """Whether this is only how a better supported cause looks in some cases."""
-    if not cause.support:
-        return True
-    if "error" in (cause.kind, known.kind):
-        return False
-    mine = [each.failure.case for each in cause.witnesses]
-    theirs = [each.failure.case for each in known.witnesses]
-    if {frozenset(varied_axes(case)) for case in mine}.isdisjoint(frozenset(varied_axes(case)) for case in theirs):
-        return False
-    parts = {piece.kind for each in known.witnesses for piece in getattr(each.reading(known.kind), "pieces", ())}
-    overlaps = min(case.size for case in theirs) <= 4 * max(case.size for case in mine) + 256
-    other_reductions = {case.reduce for case in mine}.isdisjoint({"sum", None}) and "sum" in {c.reduce for c in theirs}
-    tiny = all(case.count <= _TINY_COUNT for case in mine) and any(case.count > _TINY_COUNT for case in theirs)
-    by_chance = 6 * cause.support < known.support and all(each.observation.wrong_bits <= 32 for each in cause.witnesses)
-    by_chance &= min(each.observation.wrong_bits for each in known.witnesses) <= 32
-    # A few elements of a narrow sum hold so little that almost any error there is one bit, or one small input.
-    by_chance |= all(
-        each.failure.case.reduce and each.failure.case.itemsize <= 2 and each.observation.wrong <= 8
-        for each in cause.witnesses
-    )
-    same_calls = {id(each.failure) for each in cause.witnesses} <= {id(each.failure) for each in known.witnesses}
-    slight = tiny and all(
-        max((r.score for r in each.observation.explanations), default=0) < 64 for each in cause.witnesses
-    )
-    return (
-        same_calls
-        or slight
-        or (overlaps and (cause.kind in parts or other_reductions or tiny or by_chance or cause.kind == UNEXPLAINED))
-    )
+class _Traits(NamedTuple):
+    """What makes two cases alike."""
+
+    op: str
+    axes: frozenset[str]
+    dtype: str
+    reduce: str | None
+    log_size: int
+
+    @classmethod
+    def of(cls, case: Case) -> "_Traits":
+        return cls(case.op, frozenset(varied_axes(case)), case.dtype, case.reduce, case.size.bit_length())
+
+    def distance(self, other: "_Traits") -> tuple[int, int, int]:
+        differences = [self.dtype != other.dtype, self.reduce != other.reduce].count(True)
+        return len(self.axes ^ other.axes), differences, abs(self.log_size - other.log_size)
 
 
-def _outweighs_unexplained(explained: Cause, cause: Cause) -> bool:
-    """Rounding can hide a cause in float sums that int32 shows plainly, so the plain cases speak for them."""
-    if cause.kind != UNEXPLAINED or explained.kind in (UNEXPLAINED, "error") or explained.support < 3:
-        return False
-    plain = explained.exhibit.failure.case
-    alike = sum(each.failure.case.dtype == plain.dtype for each in cause.witnesses)
-    return plain.op in REDUCING_OPS and alike < sum(
-        each.failure.case.dtype == plain.dtype for each in explained.witnesses
-    )
+def _nearest_among(causes: list[Cause]) -> Callable[[_Traits], Cause]:
+    """A function that gives the cause with the most similar examined case: of the same op, if there is one."""
+    by_op: defaultdict[str, dict[_Traits, Cause]] = defaultdict(dict)
+    for cause in causes:
+        for witness in cause.witnesses:
+            by_op[witness.failure.case.op].setdefault(_Traits.of(witness.failure.case), cause)
+
+    @cache
+    def nearest(traits: _Traits) -> Cause:
+        known = by_op[traits.op]
+        if len(causes) == 1 or not known:
+            return max(causes, key=lambda cause: len(cause.witnesses))
+        return known[min(known, key=traits.distance)]
+
+    return nearest
 
 
-def _nearest(causes: list[Cause], failure: Failure) -> Cause:
-    """A case that was not examined, or too small to tell, goes with the cause whose cases are most like it."""
-    if len(causes) == 1:
-        return causes[0]
-    case, axes = failure.case, set(varied_axes(failure.case))
-
-    def distance(witness: Witness) -> tuple[object, ...]:
-        other = witness.failure.case
-        series = (other.dtype != case.dtype) + (other.reduce != case.reduce)
-        unlike = len(axes.symmetric_difference(varied_axes(other)))
-        return (witness.failure is not failure, unlike, series, abs(other.size.bit_length() - case.size.bit_length()))
-
-    return min(causes, key=lambda cause: min(map(distance, cause.witnesses[:: 1 + len(cause.witnesses) // 200])))
-
-
-def is_same_fault(known: Cause, cause: Cause) -> bool:
-    """One fault beneath the ops, as on a wire, shows in several of them in the same way."""
-    if any(varied_axes(each.exhibit.failure.case) for each in (known, cause)):
-        return False
-    ops, op = {failure.case.op for failure in known.failures}, cause.failures[0].case.op
-    sometimes = any(failure.wrong_calls < failure.calls for failure in cause.failures)
-    everyone_receives = op not in ROOTED_OPS and op != "send_recv" and not ops <= {*ROOTED_OPS, "send_recv"}
-    if everyone_receives and not sometimes and set(known.ranks).isdisjoint(cause.ranks):
-        return False
-    if cause.kind == UNEXPLAINED and known.kind != UNEXPLAINED:
-        return op not in ops and len(ops) > 1 and (op in REDUCING_OPS or not cause.support)
-    return cause.kind == known.kind and (known.signature == cause.signature or sometimes or not cause.support)
+def _ranks_of(failures: Iterable[Failure]) -> Spans:
+    return merge_spans(span for failure in failures for span in failure.ranks)

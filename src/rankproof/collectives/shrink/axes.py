@@ -25,9 +25,9 @@ class Condition:
     axis: str
     values: tuple[object, ...]
 
-    def holds(self, case: Case, in_place: bool) -> bool:
+    def holds(self, case: Case) -> bool:
         # In place, the one buffer has the input's layout.
-        axis = "input_layout" if in_place and self.axis == "output_layout" else self.axis
+        axis = "input_layout" if case.in_place and self.axis == "output_layout" else self.axis
         return getattr(case, axis) in self.values or (self.axis == "group" and case.group is not None)
 
     def words(self) -> str:

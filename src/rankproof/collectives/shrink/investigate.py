@@ -6,11 +6,13 @@ from dataclasses import replace
 from math import ceil
 
 from rankproof.collectives.diagnose.causes import (
+    ENOUGH_SUPPORT,
     Cause,
     Shape,
     Witness,
+    confine,
     find_causes,
-    is_same_fault,
+    merge_if_known,
     resettle,
     varied_axes,
 )
@@ -49,33 +51,11 @@ def investigate(runner: Runner, options: Options, ledger: Ledger, publish: Calla
         with suppress(OutOfTimeError):
             shrinker.run()
         cause.shape = shrinker.shape()
-        _regroup(causes, cause, shrinker.conditions)
+        if shrinker.conditions:
+            confine(causes, cause, shrinker.meets_conditions)
+        else:
+            merge_if_known(causes, cause)
     ledger.explain_seconds += prober.spent
-
-
-def _regroup(causes: list[Cause], cause: Cause, conditions: list[Condition] | None) -> None:
-    """A cause whose conditions are known takes in the failures that meet them, and gives up those that do not."""
-    if not conditions:
-        # Further calls may have shown it to be a fault that is known already.
-        if twin := next(
-            (each for each in causes if each.shape and each is not cause and is_same_fault(each, cause)), None
-        ):
-            twin.absorb(cause)
-            causes[:] = [each for each in causes if each is not cause]
-        return
-    op = cause.exhibit.failure.case.op
-
-    def meets(case: Case) -> bool:
-        return case.op == op and all(condition.holds(case, case.in_place) for condition in conditions)
-
-    unsettled = [other for other in causes if other.shape is None and other.kind != "error"]
-    unsettled = [other for other in unsettled if any(meets(failure.case) for failure in other.failures)]
-    everything = [failure for each in (cause, *unsettled) for failure in each.failures]
-    if mine := [failure for failure in everything if meets(failure.case)]:
-        cause.shown, cause.failures = cause.exhibit, mine
-        cause.witnesses = [each for each in cause.witnesses if meets(each.failure.case)]
-        rest = find_causes(failure for failure in everything if not meets(failure.case))
-        causes[:] = [each for each in causes if not any(each is other for other in unsettled)] + rest
 
 
 class _Shrinker:
@@ -92,10 +72,13 @@ class _Shrinker:
     def shape(self) -> Shape:
         return Shape(tuple(self._lines), self._facts, 2 * self._calls)
 
+    def meets_conditions(self, case: Case) -> bool:
+        return case.op == self._case.op and all(condition.holds(case) for condition in self.conditions or ())
+
     def run(self) -> None:
         if not self._measure_rate():
             return
-        if self._cause.support < 3:
+        if self._cause.support < ENOUGH_SUPPORT:
             self._settle_kind()
         if varied_axes(self._case):
             self._find_conditions()
