@@ -18,7 +18,7 @@ from rankproof.collectives.options import Options
 from rankproof.collectives.plan.algorithms import list_algorithms
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.run import rank
-from rankproof.collectives.run.replay import _fit
+from rankproof.collectives.replay import adapt_trial
 from rankproof.jobs.heartbeat import Heartbeat, Phase, RankState, Timeouts
 from rankproof.model.cases import Case
 from rankproof.model.sweep import Library
@@ -164,8 +164,8 @@ def test_a_plan_sends_unbatched_only_to_the_neighbours_and_in_batches_to_all_the
 
 def test_a_stored_token_of_a_distant_send_replays_as_a_batch():
     trial = Trial(Case("send_recv", "int32", 35, root=2), 2)
-    assert _fit(trial, CATALOG["nccl"].capabilities(8, None)).case.api == "batch"
-    assert _fit(trial, CATALOG["gloo"].capabilities(8, None)) == trial
+    assert adapt_trial(trial, CATALOG["nccl"].capabilities(8, None)).case.api == "batch"
+    assert adapt_trial(trial, CATALOG["gloo"].capabilities(8, None)) == trial
 
 
 def test_ll128_is_forced_only_on_request_and_nothing_that_needs_several_hosts_is(monkeypatch):

@@ -1,20 +1,44 @@
-"""A whole sweep on a crew: run the plan, then find the causes of what failed."""
+"""The stages of a sweep, in order. Every rank runs them alike, and so does the simulator.
+
+1. `drive` runs the plan, or `replay` a token's calls. Each wrong call is diagnosed by the rank that saw it.
+2. `diagnose.causes` groups the failed cases by cause.
+3. `shrink` finds when each cause shows.
+4. `blame` finds the rank, host or link behind it.
+
+All of them make their calls through one `Prober`, and write what they learn into one `Ledger`.
+"""
 
 from collections.abc import Callable
 
-from rankproof.collectives.blame.locate import locate_faults
+from rankproof.collectives.blame.locate import locate_faults, survey_after_soak
+from rankproof.collectives.diagnose.causes import find_causes
+from rankproof.collectives.drive import drive
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.run.drive import drive
-from rankproof.collectives.run.replay import replay_calls
+from rankproof.collectives.probe import Prober
+from rankproof.collectives.replay import replay_calls
 from rankproof.collectives.run.runner import Runner
-from rankproof.collectives.shrink.investigate import investigate
+from rankproof.collectives.shrink.shrinker import shrink_causes
 
 
 def run_session(runner: Runner, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
-    """`publish` is called whenever the ledger is consistent and has news."""
-    (replay_calls if options.replay else drive)(runner, options, ledger, publish)
-    if ledger.complete:
-        investigate(runner, options, ledger, publish)
+    """Go on from where the ledger stands. `publish` is called whenever the ledger is consistent and has news."""
+    prober = Prober(runner, ledger, options.seed, publish)
+    if options.replay:
+        replay_calls(prober, options, ledger)
+    else:
+        drive(prober, options, ledger)
+    if not ledger.complete:
+        return
+    # Blame makes groups of its own, which a job that has halted cannot risk. A replay only asks if the fault is gone.
+    may_blame = bool(ledger.calls) and not ledger.halts and not options.replay
+    passed = not ledger.failures
+    if passed and may_blame and options.duration:
         runner.release_groups()
-        locate_faults(runner, options, ledger, publish)
+        survey_after_soak(prober, options, ledger)
+    ledger.causes = find_causes(ledger.failures.values())
+    if not passed:
+        shrink_causes(prober, options, ledger, ledger.causes)
+    runner.release_groups()
+    if may_blame and ledger.causes:
+        locate_faults(prober, options, ledger, ledger.causes)

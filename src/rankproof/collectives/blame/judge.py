@@ -8,11 +8,16 @@ from rankproof.units import name_ranks, plural
 
 # If a fault struck anywhere alike, so many would all spare one pair of three less than once in 200 runs.
 _ENOUGH_WRONG_CALLS = 16
-_ENOUGH_EACH = 4
+_ENOUGH_PER_LINK = 4
+# With this share of the pairs failing, no one part can be at fault.
+_NEARLY_ALL = 0.8
+_MOST_LINKS_NAMED = 4
 
 
 @dataclass(frozen=True)
 class Hosts:
+    """Which host each rank is on."""
+
     names: Sequence[str]
     """Each rank's host."""
 
@@ -26,23 +31,27 @@ class Hosts:
 def is_enough(links: Iterable[Link]) -> bool:
     """Whether the clean links would have failed too, had they the same fault."""
     bad = [link for link in links if link.wrong_calls]
-    always = bool(bad) and all(link.wrong_calls >= max(link.calls, _ENOUGH_EACH) for link in bad)
+    always = bool(bad) and all(link.wrong_calls >= max(link.calls, _ENOUGH_PER_LINK) for link in bad)
     return always or sum(link.wrong_calls for link in bad) >= _ENOUGH_WRONG_CALLS
 
 
 def is_settled(links: Collection[Link]) -> bool:
     """Whether more calls are unlikely to show a further bad link."""
     wrong = [link.wrong_calls for link in links if link.wrong_calls]
-    return is_enough(links) and sum(wrong) >= _ENOUGH_EACH * len(wrong)
+    return is_enough(links) and sum(wrong) >= _ENOUGH_PER_LINK * len(wrong)
 
 
 def undecided(*reasons: str) -> Blame:
+    """A blame that names nobody, and says why."""
     first, *more = reasons
     return Blame("undecided", (), (f"who is at fault is not decided: {first}", *more))
 
 
 def judge(links: Collection[Link], hosts: Hosts, tried: str) -> Blame:
-    """At least one link has failed. `tried` names the calls, such as "all_reduce in pairs"."""
+    """Name the link, rank, host or library that explains every failing link. At least one must have failed.
+
+    `tried` names the calls, such as "all_reduce in pairs".
+    """
     bad = sorted((link for link in links if link.wrong_calls), key=lambda link: (link.sender, link.receiver))
     pairs = {frozenset((link.sender, link.receiver)) for link in links}
     failed = {frozenset((link.sender, link.receiver)) for link in bad}
@@ -55,7 +64,7 @@ def judge(links: Collection[Link], hosts: Hosts, tried: str) -> Blame:
     named = _name_link(bad, failed, hosts) or _name_rank(bad, failed, pairs, hosts) or _name_host(failed, pairs, hosts)
     if named is not None:
         return Blame(named.culprit, named.ranks, (*named.lines, evidence))
-    if len(failed) > 0.8 * len(pairs):
+    if len(failed) > _NEARLY_ALL * len(pairs):
         which = "every pair" if failed == pairs else "nearly every pair"
         line = f"at fault: the library, or a setting that all ranks share, since {which} of ranks fails"
         return Blame("library", (), (line, evidence))
@@ -65,6 +74,7 @@ def judge(links: Collection[Link], hosts: Hosts, tried: str) -> Blame:
 
 
 def _name_link(bad: list[Link], failed: set[frozenset[int]], hosts: Hosts) -> Blame | None:
+    """The link, if only one pair failed."""
     if len(failed) > 1:
         return None
     sender, receiver = hosts.name(bad[0].sender), hosts.name(bad[0].receiver)
@@ -74,6 +84,7 @@ def _name_link(bad: list[Link], failed: set[frozenset[int]], hosts: Hosts) -> Bl
 
 
 def _name_rank(bad: list[Link], failed: set[frozenset[int]], pairs: set[frozenset[int]], hosts: Hosts) -> Blame | None:
+    """The rank that is in every failing pair, if there is one."""
     for rank in frozenset.intersection(*failed):
         # A rank with a few bad partners among many good ones has bad links.
         if 2 * len(failed) <= sum(rank in pair for pair in pairs):
@@ -89,6 +100,7 @@ def _name_rank(bad: list[Link], failed: set[frozenset[int]], pairs: set[frozense
 
 
 def _name_host(failed: set[frozenset[int]], pairs: set[frozenset[int]], hosts: Hosts) -> Blame | None:
+    """The host, or the link between two hosts, that every failing pair uses and some clean pair does not."""
     routes = {frozenset(hosts.names[rank] for rank in pair) for pair in failed}
     clean = {frozenset(hosts.names[rank] for rank in pair) for pair in pairs - failed}
     common = frozenset.intersection(*routes)
@@ -105,7 +117,8 @@ def _name_host(failed: set[frozenset[int]], pairs: set[frozenset[int]], hosts: H
 
 def _list(bad: list[Link]) -> str:
     first = bad[0]
-    rest = [f"{link.sender} -> {link.receiver} in {link.wrong_calls:,}" for link in bad[1:4]]
-    rest += [f"and {len(bad) - 4} more"] if len(bad) > 4 else []
+    rest = [f"{link.sender} -> {link.receiver} in {link.wrong_calls:,}" for link in bad[1:_MOST_LINKS_NAMED]]
+    if len(bad) > _MOST_LINKS_NAMED:
+        rest.append(f"and {len(bad) - _MOST_LINKS_NAMED} more")
     lead = f"{first.sender} -> {first.receiver} was wrong in {first.wrong_calls:,} of {plural(first.calls, 'call')}"
     return ", ".join([lead, *rest])

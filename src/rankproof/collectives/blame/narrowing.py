@@ -12,6 +12,8 @@ PANEL = 8
 
 @dataclass(frozen=True)
 class Narrowed:
+    """How far a failing call could be narrowed."""
+
     group: Group
     """The smallest that was seen to fail."""
     disjoint: bool
@@ -19,7 +21,10 @@ class Narrowed:
 
 
 def narrow(ranks: Group, failing: Callable[[list[Group]], list[Group]]) -> Narrowed:
-    """`failing` runs one round. If neither half fails, the fault needs a rank of each, and both sides are halved."""
+    """Halve the group while a half still fails. `failing` runs one round, and returns the groups that failed.
+
+    If neither half fails, the fault needs a rank of each, and both sides are halved.
+    """
     disjoint = False
     while len(ranks) > 2:
         halves = _halves(ranks)
@@ -44,9 +49,11 @@ def _halves(ranks: Group) -> list[Group]:
 
 
 def choose_panel(suspects: Sequence[int], hosts: Hosts) -> Group:
-    """The suspects, a second rank of each one's host, and witnesses from far away, to tell all culprits apart."""
+    """The ranks to try in pairs: the suspects, a second rank of their hosts, and ranks far away for comparison."""
     size = len(hosts.names)
-    mates = [next((r for r in hosts.ranks_on(hosts.names[each]) if r != each), each) for each in suspects[:2]]
+    mates = [
+        next((r for r in hosts.ranks_on(hosts.names[suspect]) if r != suspect), suspect) for suspect in suspects[:2]
+    ]
     near = {hosts.names[rank] for rank in suspects}
     far = [rank for rank in range(size) if hosts.names[rank] not in near] or list(range(size))
     spread = [far[len(far) * part // 4] for part in range(4)]

@@ -44,6 +44,8 @@ PLAIN = Case("", "", 0)
 """Has the usual value of each axis."""
 ENOUGH_SUPPORT = 3
 """This many calls with evidence beyond chance settle a cause's kind."""
+TINY_COUNT = 16
+"""Up to this count, a buffer has no room for a fault's pattern."""
 
 # Hundreds of hypotheses are tried on each buffer, so the best of them scores about this much by chance.
 _CHANCE_BITS = 10
@@ -52,8 +54,6 @@ _MOST_BITS = 64
 _UNEXPLAINED_SHARE = 0.5
 # The weight of evidence that may choose between kinds, and must never add up to a further cause.
 _TIE_BREAK = 1e-5
-# Up to this count, a buffer has no room for a fault's pattern.
-_TINY_COUNT = 16
 # Elements of this width seldom agree by chance.
 _WIDE_BYTES = 4
 # An explanation this far behind the best, and with under half its score, is no rival to it.
@@ -289,7 +289,7 @@ def _is_float(case: Case) -> bool:
 
 
 def _is_roomy(case: Case) -> bool:
-    return case.count > _TINY_COUNT and case.itemsize >= _WIDE_BYTES
+    return case.count > TINY_COUNT and case.itemsize >= _WIDE_BYTES
 
 
 def _opacity(case: Case) -> tuple[bool, bool, bool]:
@@ -300,7 +300,7 @@ def _opacity(case: Case) -> tuple[bool, bool, bool]:
 
 def _size_band(case: Case) -> int:
     """Sizes in one band differ by less than a factor of 4. All tiny ones share a band."""
-    return max(case.size, _TINY_COUNT * _WIDE_BYTES).bit_length() // 2
+    return max(case.size, TINY_COUNT * _WIDE_BYTES).bit_length() // 2
 
 
 def find_causes(failures: Iterable[Failure]) -> list[Cause]:

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from rankproof.collectives.diagnose.causes import varied_axes
+from rankproof.collectives.diagnose.causes import PLAIN, varied_axes
 from rankproof.model.cases import LAYOUTS, Case
 
 Fails = Callable[[Iterable[Case]], dict[Case, bool]]
 """Tries each case. It leaves out those that the library cannot make."""
 
-_PLAIN = Case("", "", 0)
 _GAPPED = frozenset({"strided", "column"})
 _VALUES = {
     "full": "values that span the type's whole range",
@@ -31,6 +30,7 @@ class Condition:
         return getattr(case, axis) in self.values or (self.axis == "group" and case.group is not None)
 
     def words(self) -> str:
+        """The condition as it follows "only" in a finding."""
         listed = " or ".join(map(str, self.values))
         if self.axis.endswith("_layout"):
             side = self.axis.removesuffix("_layout")
@@ -47,14 +47,14 @@ class Condition:
 
 
 def simplify(fails: Fails, case: Case, relatives: list[Case]) -> tuple[Case, list[Condition]]:
-    """The case with every needless feature taken off, and for each needed one the values that serve."""
+    """The case without the features that the fault does not need, and a condition for each one that it does."""
     needed: set[str] = set()
     # Again after each success, because one feature may only be removable once another has gone.
     progress = True
     while progress:
         progress = False
         for axis in varied_axes(case):
-            plainer = _with(case, axis, getattr(_PLAIN, axis))
+            plainer = _with(case, axis, getattr(PLAIN, axis))
             verdict = fails([plainer]).get(plainer)
             if verdict:
                 case, progress = plainer, True
@@ -68,13 +68,14 @@ def _with(case: Case, axis: str, value: object) -> Case:
 
 
 def _condition(fails: Fails, case: Case, axis: str, relatives: list[Case]) -> Condition:
+    """Try the other values of an axis that the fault needs, to find all those with which it shows."""
     mine = getattr(case, axis)
     if axis == "group":
         return Condition(axis, (mine,))
-    values = LAYOUTS if axis.endswith("_layout") else sorted({getattr(each, axis) for each in relatives})
+    values = LAYOUTS if axis.endswith("_layout") else sorted({getattr(relative, axis) for relative in relatives})
     # A count with small factors too, since a matrix of a prime count is a plain row.
     counts = (case.count, (case.count // 6 + 2) * 6)
-    others = [value for value in values if value not in (mine, getattr(_PLAIN, axis))]
+    others = [value for value in values if value not in (mine, getattr(PLAIN, axis))]
     tried = fails(_with(replace(case, count=count), axis, value) for value in others for count in counts)
-    serving = {mine} | {getattr(each, axis) for each, failed in tried.items() if failed}
+    serving = {mine} | {getattr(other, axis) for other, failed in tried.items() if failed}
     return Condition(axis, tuple(value for value in dict.fromkeys([*values, mine]) if value in serving))

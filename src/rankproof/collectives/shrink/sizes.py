@@ -7,6 +7,10 @@ from math import gcd
 Fails = Callable[[Iterable[int]], dict[int, bool]]
 """Tries each count. It may leave out some that the library refuses."""
 
+# Counts this small are all tried, since a fault may skip any of them.
+_SMALL_COUNTS = 9
+_MOST_NEIGHBOURS = 32
+
 
 @dataclass(frozen=True)
 class Pattern:
@@ -16,6 +20,7 @@ class Pattern:
     remainders: frozenset[int] = frozenset({0})
 
     def words(self, itemsize: int, ranks: int) -> str | None:
+        """A line for the finding, or None if every count fails."""
         modulus, remainders = self.modulus, sorted(self.remainders)
         if modulus == 1:
             return None
@@ -28,7 +33,10 @@ class Pattern:
 
 
 def find_pattern(fails: Fails, start: int, width: int, others: Iterable[int]) -> Pattern:
-    """From `width` neighbouring counts, each period being seen twice; or from the `others` that are known to fail."""
+    """The period of the failing counts, from `width` counts in a row, in which it must repeat.
+
+    A longer period shows only as the common divisor of the `others` that are known to fail.
+    """
     tried = fails(range(start, start + width))
     wrong = [count for count, failed in tried.items() if failed]
     for modulus in range(1, width // 2 + 1):
@@ -46,11 +54,11 @@ def find_smallest(fails: Fails, failing: int, pattern: Pattern) -> int:
     step = pattern.modulus
     base = failing % step or step
     rungs = sorted({base + (failing - base >> shift) // step * step for shift in range(failing.bit_length() + 1)})
-    tried = fails([*rungs[:-1], *range(1, min(failing, 9))])
+    tried = fails([*rungs[:-1], *range(1, min(failing, _SMALL_COUNTS))])
     high = min([failing, *(count for count, failed in tried.items() if failed)])
     low = max((count for count in rungs if count < high and (high - count) % step == 0), default=high)
     high = _bisect(fails, low, high, step)
-    neighbours = fails(range(max(1, high - min(step, 32)), high))
+    neighbours = fails(range(max(1, high - min(step, _MOST_NEIGHBOURS)), high))
     return min([high, *(count for count, failed in neighbours.items() if failed)])
 
 

@@ -1,28 +1,31 @@
-"""Shrinks each cause in turn, and writes down what it learns as it goes, so that running out of time loses nothing."""
+"""Shrinks each cause to its simplest failing case, and finds when it shows: how often, at which sizes, in which dtypes.
 
-from collections.abc import Callable, Iterable
+Each pass varies one thing in the cause's example. It writes down what it learns at once, so that running out of time
+loses nothing. Every rank runs the same passes on the same merged results, and so asks for the same calls.
+"""
+
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from math import ceil
 
 from rankproof.collectives.diagnose.causes import (
     ENOUGH_SUPPORT,
+    TINY_COUNT,
     Cause,
     Shape,
     Witness,
     confine,
-    find_causes,
     merge_if_known,
     resettle,
     varied_axes,
 )
-from rankproof.collectives.evidence import Trial
+from rankproof.collectives.evidence import Failure, Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.switches import switches
-from rankproof.collectives.run.runner import Runner
+from rankproof.collectives.probe import Probe, Prober
 from rankproof.collectives.shrink.axes import Condition, simplify
-from rankproof.collectives.shrink.prober import OutOfTimeError, Prober
 from rankproof.collectives.shrink.sizes import Pattern, find_end, find_pattern, find_smallest
 from rankproof.model.cases import DTYPES, OPS, ROOTED_OPS, Case
 from rankproof.model.sweep import Particulars
@@ -31,49 +34,65 @@ from rankproof.units import KIB, exact_size, name_ranks, plural
 # The rest is left for finding the rank or link at fault.
 _SHARE_OF_TIME = 0.7
 _MOST_CAUSES = 40
+# A cause may use the time left, divided by the causes still waiting or by this, since the first ones matter most.
+_MOST_SHARERS = 4
 _MOST_ROOTS = 8
 # A probe makes this many times the calls that one fault needs, so that it misses one about once in 3,000.
 _SURE = 8
-_CALLS_A_PROBE = 3
+_CALLS_PER_PROBE = 3
+# A rate is measured until this many calls were wrong, starting with a few and ending at the most.
+_WRONG_CALLS_FOR_RATE, _FIRST_CALLS_FOR_RATE, _MOST_CALLS_FOR_RATE = 8, 12, 50_000
+# Above this rate, data that fails every time is no surprise.
+_NEARLY_ALWAYS = 0.8
+# About as many probes as all the passes make.
+_PROBES_PER_CAUSE = 80
+# Odd counts, with room for a fault's pattern.
+_SETTLING_COUNTS = (67, 1031)
+# How many neighbouring counts are tried for a pattern. Each period must be seen twice.
+_NARROWEST_WINDOW, _WIDEST_WINDOW = 4, 64
+_MOST_DTYPES_NAMED = 4
 
 
-def investigate(runner: Runner, options: Options, ledger: Ledger, publish: Callable[[], None]) -> None:
-    """Sets the ledger's causes."""
-    ledger.causes = causes = find_causes(ledger.failures.values())
-    prober = Prober(runner, ledger, options.seed)
-    budget = _SHARE_OF_TIME * options.explain_time - ledger.explain_seconds
+class _OutOfTimeError(Exception):
+    """Ends the shrinking of one cause, on every rank at the same point."""
+
+
+def shrink_causes(prober: Prober, options: Options, ledger: Ledger, causes: list[Cause]) -> None:
+    """Give each cause its `shape`. What is learned may move failures between causes, so the list is changed too."""
     while (waiting := [cause for cause in causes[:_MOST_CAUSES] if cause.shape is None]) and not prober.interrupted:
         cause = waiting[0]
         ledger.activity = f"shrinking the failure in {cause.exhibit.failure.case.op}"
-        publish()
-        prober.seconds_left = (budget - prober.spent) / min(len(waiting), 4)
+        prober.publish()
+        seconds_left = _SHARE_OF_TIME * options.explain_time - ledger.explain_seconds
+        prober.seconds_left = seconds_left / min(len(waiting), _MOST_SHARERS)
         shrinker = _Shrinker(cause, prober, ledger)
-        with suppress(OutOfTimeError):
+        with suppress(_OutOfTimeError):
             shrinker.run()
         cause.shape = shrinker.shape()
         if shrinker.conditions:
             confine(causes, cause, shrinker.meets_conditions)
         else:
             merge_if_known(causes, cause)
-    ledger.explain_seconds += prober.spent
 
 
 class _Shrinker:
+    """The passes for one cause, and what they have found so far."""
+
     def __init__(self, cause: Cause, prober: Prober, ledger: Ledger) -> None:
-        self.conditions: list[Condition] | None = None
+        self.conditions: list[Condition] = []
         self._cause, self._prober, self._ledger = cause, prober, ledger
         self._case = cause.exhibit.failure.case
-        self._ranks = prober.runner.capabilities.size
+        self._ranks = prober.ranks
         self._lines: list[str] = []
         self._facts: Particulars = {}
-        self._calls = _CALLS_A_PROBE
+        self._calls = _CALLS_PER_PROBE
         self._known: dict[Case, bool] = {}
 
     def shape(self) -> Shape:
         return Shape(tuple(self._lines), self._facts, 2 * self._calls)
 
     def meets_conditions(self, case: Case) -> bool:
-        return case.op == self._case.op and all(condition.holds(case) for condition in self.conditions or ())
+        return case.op == self._case.op and all(condition.holds(case) for condition in self.conditions)
 
     def run(self) -> None:
         if not self._measure_rate():
@@ -87,9 +106,21 @@ class _Shrinker:
         self._find_dtypes()
         self._find_roots()
 
+    def _run(self, trials: list[Trial]) -> list[Probe]:
+        if trials and not self._prober.can_afford(trials):
+            raise _OutOfTimeError
+        return self._prober.probe(trials)
+
+    def _try(self, cases: Iterable[Case], calls: int, *, explain: bool = False) -> dict[Case, Failure | None]:
+        """Each case's failure, or None if it passed. Unsupported cases are left out."""
+        supported = filter(self._prober.can_run, dict.fromkeys(cases))
+        probes = self._run([self._prober.trial(case, calls, explain=explain) for case in supported])
+        return {probe.case: probe.failure for probe in probes}
+
     def _fails(self, cases: Iterable[Case]) -> dict[Case, bool]:
+        """Whether each supported case fails. A case is tried once only."""
         cases = list(cases)
-        results = self._prober.run((case for case in cases if case not in self._known), self._calls)
+        results = self._try((case for case in cases if case not in self._known), self._calls)
         self._known |= {case: failure is not None for case, failure in results.items()}
         return {case: self._known[case] for case in cases if case in self._known}
 
@@ -98,49 +129,53 @@ class _Shrinker:
         return {case.count: failed for case, failed in tried.items()}
 
     def _measure_rate(self) -> bool:
-        """Whether the fault comes often enough to be shrunk."""
+        """Measure how often the example fails. True if that is often enough to shrink it in the time left."""
         case, prober = self._case, self._prober
         if self._cause.kind == "error":
             return bool(self._fails([case]).get(case))
         wrong = calls = 0
-        batch = max(2, min(12, prober.affordable(case, 0.05)))
-        while batch and (not calls or 0 <= wrong < min(calls, 8)) and calls < 50_000:
-            failure = prober.run([case], batch).get(case)
+        batch = max(2, min(_FIRST_CALLS_FOR_RATE, prober.affordable_calls(case, 0.05)))
+        while batch and (not calls or wrong < min(calls, _WRONG_CALLS_FOR_RATE)) and calls < _MOST_CALLS_FOR_RATE:
+            failure = self._try([case], batch).get(case)
             wrong, calls = wrong + (failure.wrong_calls if failure else 0), calls + batch
-            batch = min(3 * calls, prober.affordable(case, 0.15))
-            batch = batch if batch > calls // 4 else 0
+            batch = min(3 * calls, prober.affordable_calls(case, 0.15))
+            if batch <= calls // 4:
+                break  # So few more calls would add little.
         self._facts |= {"calls": calls, "wrong_calls": wrong}
         if wrong == calls:
             return True
         self._calls = ceil(_SURE * calls / max(wrong, 1))
         rate = f"wrong in {wrong:,} of {calls:,} further calls of this case"
-        if 5 * wrong > 4 * calls:
+        if wrong > _NEARLY_ALWAYS * calls:
             self._lines.append(rate)
         elif self._follows_the_data():
             self._lines.append(f"depends on the values: the same data fails every time, and fresh data was {rate}")
         elif wrong:
-            self._lines.append(f"intermittent: {rate}" + (f", about 1 in {calls / wrong:,.0f}" * (calls >= 2 * wrong)))
+            odds = f", about 1 in {calls / wrong:,.0f}" if calls >= 2 * wrong else ""
+            self._lines.append(f"intermittent: {rate}{odds}")
         else:
             seen = sum(failure.wrong_calls for failure in self._cause.failures)
             sweep = f"the sweep's {plural(self._ledger.calls, 'call')}"
             self._lines.append(f"intermittent: seen in {seen:,} of {sweep}, and in none of {calls:,} more of this case")
-        return wrong > 0 and prober.affordable(case, 1 / 80) >= self._calls
+        return wrong > 0 and prober.affordable_calls(case, 1 / _PROBES_PER_CAUSE) >= self._calls
 
     def _follows_the_data(self) -> bool:
+        """Whether the example's own data fails every time, although fresh data does not."""
         observation = self._cause.exhibit.observation
         again = Trial(self._case, 1, observation.seed, observation.serial, explain=False)
         # Enough repeats that a fault which strikes at random, however often, is unlikely to strike them all.
         rounds = [[again] * 4, [again] * (8 if self._calls > 2 * _SURE else 100)]
-        return all(failure for trials in rounds for _, failure in self._prober.run_trials(trials))
+        return all(probe.failure for trials in rounds for probe in self._run(trials))
 
     def _settle_kind(self) -> None:
-        """A tiny case fits many explanations. Larger ones of the same series, and more calls, tell them apart."""
+        """Examine larger cases of the same series, since a tiny case fits many explanations."""
         case = self._case
-        counts = [case.count, *(count for count in (67, 1031) if count > case.count)]
-        found = self._prober.run((replace(case, count=count) for count in counts), self._calls, explain=True)
+        counts = [case.count, *(count for count in _SETTLING_COUNTS if count > case.count)]
+        found = self._try((replace(case, count=count) for count in counts), self._calls, explain=True)
         resettle(self._cause, [failure for failure in found.values() if failure])
 
     def _find_conditions(self) -> None:
+        """Find which of the example's layouts, call form, group and values the fault needs."""
         relatives = [failure.case for failure in self._cause.failures]
         self._case, self.conditions = simplify(self._fails, self._case, relatives)
         if self.conditions:
@@ -149,16 +184,21 @@ class _Shrinker:
         self._show([self._case.count])
 
     def _find_sizes(self) -> None:
+        """Find the smallest and the largest size that fail, and any period in between."""
         case, item = self._case, self._case.itemsize
         alike = [
-            each.case.count
-            for each in self._cause.failures
-            if replace(each.case, count=case.count, root=case.root) == case
+            failure.case.count
+            for failure in self._cause.failures
+            if replace(failure.case, count=case.count, root=case.root) == case
         ]
-        width = min(64, self._prober.affordable(case, 0.3) // self._calls)
+        width = min(_WIDEST_WINDOW, self._prober.affordable_calls(case, 0.3) // self._calls)
         # Past the first few counts, at which many faults have no room to show.
-        start = case.count if case.count > 16 else min((count for count in alike if count > 16), default=case.count)
-        pattern = find_pattern(self._fails_at, start, width, alike) if width >= 4 else Pattern()
+        start = (
+            case.count
+            if case.count > TINY_COUNT
+            else min((count for count in alike if count > TINY_COUNT), default=case.count)
+        )
+        pattern = find_pattern(self._fails_at, start, width, alike) if width >= _NARROWEST_WINDOW else Pattern()
         anchor = case.count if case.count % pattern.modulus in pattern.remainders else start
         smallest = min(case.count, find_smallest(self._fails_at, anchor, pattern))
         self._facts["smallest_failing_bytes"] = smallest * item
@@ -181,61 +221,61 @@ class _Shrinker:
             )
 
     def _name_switch(self, low: int, high: int) -> str:
-        """The library's own switch if one lies between these counts. Another's is only a hint."""
+        """Words for a size switch between these counts: the library's own, or else another's as a hint."""
         case, library = self._case, self._prober.runner.library.name
         there = [
-            each
-            for each in switches()
-            if case.op in each.ops
-            and case.dtype in each.dtypes
-            and any(low <= count <= high for count in each.counts(case.group_size(self._ranks), case.itemsize))
+            switch
+            for switch in switches()
+            if case.op in switch.ops
+            and case.dtype in switch.dtypes
+            and any(low <= count <= high for count in switch.counts(case.group_size(self._ranks), case.itemsize))
         ]
-        if high > 2 and (own := [each for each in there if each.belongs_to(library, case.op)]):
+        if high > 2 and (own := [switch for switch in there if switch.belongs_to(library, case.op)]):
             self._facts.setdefault("switch", own[0].name)
             return f": {own[0].name} lies there ({own[0].source})"
-        there = [each for each in there if each.ops != OPS and each.unit == "bytes"]
+        there = [switch for switch in there if switch.ops != OPS and switch.unit == "bytes"]
         if there and low * case.itemsize >= 16 * KIB:
             owner, size = there[0].library.strip("*"), exact_size(low * case.itemsize)
             return f": no switch of {library} is on record at {size}, but {owner} has {there[0].name} there"
         return ""
 
     def _show(self, counts: list[int]) -> None:
-        """Make the exhibit the first of these counts that shows the cause's kind plainly."""
+        """Take as the example the first of these counts that shows the cause's kind plainly."""
         cause = self._cause
         for case in (replace(self._case, count=count) for count in counts):
             if case == cause.exhibit.failure.case:
                 return
-            failure = self._prober.run([case], self._calls, explain=True).get(case)
+            failure = self._try([case], self._calls, explain=True).get(case)
             witnesses = [Witness(failure, observation) for observation in failure.observations] if failure else []
-            if plain := [each for each in witnesses if each.shows(cause.kind, cause.signature)]:
+            if plain := [witness for witness in witnesses if witness.shows(cause.kind, cause.signature)]:
                 cause.shown = plain[0]
                 return
 
     def _find_dtypes(self) -> None:
-        """Tries the dtypes that the sweep spared at a size that fails, since they may only have run before it began."""
+        """Try the dtypes that passed in the sweep, since they may only have run before the fault began."""
         case, failures = self._case, self._cause.failures
-        struck = [name for name in DTYPES if any(each.case.dtype == name for each in failures)]
+        struck = [name for name in DTYPES if any(failure.case.dtype == name for failure in failures)]
         spared = [name for name in DTYPES if name in self._ledger.ops[case.op].dtypes and name not in struck]
         sizes = {name: (case.count, -(-case.size // DTYPES[name].size)) for name in spared}
         tried = self._fails(replace(case, dtype=name, count=count) for name in spared for count in sizes[name])
-        now = {each.dtype for each, failed in tried.items() if failed}
-        right = [name for name in spared if name not in now and any(each.dtype == name for each in tried)]
+        now = {other.dtype for other, failed in tried.items() if failed}
+        right = [name for name in spared if name not in now and any(other.dtype == name for other in tried)]
         ran = self._ledger.ops[case.op].sizes
-        if case.size in ran and spared[:1] == ["int32"] and "int32" in now and self._calls == _CALLS_A_PROBE:
-            first = min(each.serial for each in failures)
+        if case.size in ran and spared[:1] == ["int32"] and "int32" in now and self._calls == _CALLS_PER_PROBE:
+            first = min(failure.serial for failure in failures)
             self._lines.append(f"it began part-way, after {plural(first, 'call')}: int32 passed before, and fails now")
         elif right and len(right) >= len(struck) + len(now):
-            others = " and others" * (len(right) > 4)
-            self._lines.append(
-                f"only {', '.join([*struck, *sorted(now)])}: {', '.join(right[:4])}{others} came out right"
-            )
+            named = ", ".join(right[:_MOST_DTYPES_NAMED])
+            others = " and others" if len(right) > _MOST_DTYPES_NAMED else ""
+            self._lines.append(f"only {', '.join([*struck, *sorted(now)])}: {named}{others} came out right")
         elif right:
             self._lines.append(f"not in {', '.join(right)}")
 
     def _find_roots(self) -> None:
+        """Find whether the fault needs a particular root."""
         case, size = self._case, self._case.group_size(self._ranks)
         if case.op in ROOTED_OPS and size <= _MOST_ROOTS:
             tried = self._fails(replace(case, root=root) for root in range(size))
             if any(tried.values()) and not all(tried.values()):
-                roots = [each.world_rank(each.root) for each, failed in tried.items() if failed]
+                roots = [other.world_rank(other.root) for other, failed in tried.items() if failed]
                 self._lines.append(f"only with {name_ranks(roots)} as the root")
