@@ -136,8 +136,8 @@ def is_caught(checker: Checker, spec: str, ranks: int = RANKS) -> bool:
 def _judge_call(checker: Checker, saboteur: Saboteur, case: Case, inputs: list[Array]) -> Iterator[bool]:
     """Whether each rank's output passes."""
     dtype, ranks, call = DTYPES[case.dtype], len(inputs), saboteur.begin(case)
-    peers = HeldPeers(case, [each.view(np.uint8) for each in inputs])
-    exact = HeldPeers(replace(case, dtype="float64"), [each.astype(np.float64) for each in inputs])
+    peers = HeldPeers(case, [data.view(np.uint8) for data in inputs])
+    exact = HeldPeers(replace(case, dtype="float64"), [data.astype(np.float64) for data in inputs])
     for rank in (rank for rank in range(ranks) if meaning.has_output(case, rank)):
         right = exact.output(case.reduce, meaning.flows(case, ranks, rank)).view(np.float64)
         # Cleared before each call, with room around it that nobody looks at.
@@ -201,7 +201,7 @@ def main() -> None:
         [f"of {len(ours)} faults", "caught", "missed", "not reached", "true kind given", "with no fault"], totals
     )
     rows: list[list[object]] = [
-        [f"`{name}`", CATALOGUE[name].kind, *(each[name] for each in theirs.values()), ", ".join(kinds) or MISSED]
+        [f"`{name}`", CATALOGUE[name].kind, *(results[name] for results in theirs.values()), ", ".join(kinds) or MISSED]
         for name, kinds in ours.items()
     ]
     columns = ["ranks", "bfloat16, 2%", "bfloat16, 10%", "int32, exact", "rankproof, in bfloat16"]

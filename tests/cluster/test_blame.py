@@ -47,7 +47,7 @@ def test_beneath_real_mpi_a_bad_sender_is_told_from_a_library_bug(fault, where, 
     for name, value in (QUIET_MPI | plant(fault, **where)).items():
         monkeypatch.setenv(name, value)
     report = rankproof.sweep(backend="mpi", ranks=3, ops="all_gather", sizes="256", dtypes="int32", explain_time=10)
-    assert [(each.blame.culprit, each.blame.ranks) for each in report.findings] == [expected]
+    assert [(finding.blame.culprit, finding.blame.ranks) for finding in report.findings] == [expected]
 
 
 def test_two_ranks_decide_nothing():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from support.scenes import Stage
+from support.spoiled import TrueCall
 
 from rankproof.collectives.diagnose.causes import find_causes
 from rankproof.collectives.diagnose.selection import LABEL_COST, SWITCH_COST, choose_labels
@@ -14,26 +14,26 @@ COUNTS = (1, 2, 3, 17, 100, 1025, 4099)
 
 def failures(op, dtype, spoil, counts=COUNTS, rank=0, **options):
     for count in counts:
-        stage = Stage(op, dtype, count, rank=rank, **options)
-        output = stage.right()
-        spoil(output, stage)
-        if output.tobytes() != stage.right().tobytes():
-            yield Failure(stage.case, 0, stage.serial, 1, 1, ((rank, rank + 1),), (stage.diagnose(output),))
+        call = TrueCall(op, dtype, count, rank=rank, **options)
+        output = call.right()
+        spoil(output, call)
+        if output.tobytes() != call.right().tobytes():
+            yield Failure(call.case, 0, call.serial, 1, 1, ((rank, rank + 1),), (call.diagnose(output),))
 
 
 def kinds(*groups):
     return [cause.kind for cause in find_causes(failure for group in groups for failure in group)]
 
 
-def clear_the_lowest_bit(output, stage):
+def clear_the_lowest_bit(output, call):
     output.view(np.uint32)[:] &= ~np.uint32(1)
 
 
-def flip_one_low_bit(output, stage):
+def flip_one_low_bit(output, call):
     output.view(np.uint8)[0] ^= 1
 
 
-def zero_the_tail(output, stage):
+def zero_the_tail(output, call):
     output[len(output) // 2 :] = 0
 
 
@@ -43,7 +43,7 @@ def test_a_cut_bit_and_a_flipped_bit_are_told_apart_by_the_larger_cases():
 
 
 def test_one_misplaced_element_a_call_is_enough():
-    def repeat_the_first(output, stage):
+    def repeat_the_first(output, call):
         output[-1] = output[0]
 
     assert kinds(failures("all_reduce", "float32", repeat_the_first, counts=range(20, 20_000, 1777))) == ["misplaced"]
@@ -52,16 +52,16 @@ def test_one_misplaced_element_a_call_is_enough():
 def test_a_random_byte_that_sometimes_fits_by_chance_stays_unexplained():
     random = np.random.default_rng(0)
 
-    def spoil(output, stage):
-        output.view(np.uint8)[0] ^= 4 if stage.case.count == 23 else random.integers(1, 256)
+    def spoil(output, call):
+        output.view(np.uint8)[0] ^= 4 if call.case.count == 23 else random.integers(1, 256)
 
     assert kinds(failures("send_recv", "int32", spoil, counts=range(20, 40))) == ["unexplained"]
 
 
 def test_how_a_fault_looks_in_other_reductions_is_no_second_finding():
     def without_rank_2(reduce):
-        def spoil(output, stage):
-            output[:] = reduce([*stage.inputs()[:2], np.zeros_like(output)], axis=0)
+        def spoil(output, call):
+            output[:] = reduce([*call.inputs()[:2], np.zeros_like(output)], axis=0)
 
         return spoil
 

@@ -32,6 +32,10 @@ def test_one_fault_is_one_finding_of_its_kind(name):
     assert kinds_found(failures_of(name)) == [CATALOGUE[name].kind]
 
 
+def test_partial_sums_that_are_rounded_are_explained_with_only_two_ranks():
+    assert kinds_found(failures_of("rounded-partial-sums", ranks=2)) == ["precision"]
+
+
 def test_two_faults_are_two_findings_of_their_kinds():
     wrong, pairs = misjudged_pairs(REPRESENTATIVE)
     assert pairs > 300

@@ -88,7 +88,7 @@ def by_definition(op, inputs, rank, root, count):
         "gather": lambda: np.concatenate(inputs) if rank == root else [],
         "broadcast": lambda: inputs[root] if rank != root else [],
         "scatter": lambda: inputs[root][mine],
-        "all_to_all": lambda: np.concatenate([each[mine] for each in inputs]),
+        "all_to_all": lambda: np.concatenate([data[mine] for data in inputs]),
         "send_recv": lambda: inputs[(rank - root - 1) % size],
     }[op]()
 

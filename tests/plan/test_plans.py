@@ -86,4 +86,4 @@ def test_a_plan_that_cannot_fit_is_refused_with_the_op_that_needs_most():
 
 
 def test_every_switch_cites_its_source_and_names_real_ops():
-    assert all(each.source and set(each.ops) <= set(OPS) and each.counts(3, 4) for each in switches())
+    assert all(switch.source and set(switch.ops) <= set(OPS) and switch.counts(3, 4) for switch in switches())

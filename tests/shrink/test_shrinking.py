@@ -42,10 +42,10 @@ def test_patterns_read_plainly():
 
 def test_only_the_axes_that_matter_are_kept():
     case = Case("gather", "int32", 12, output_layout="column", input_layout="offset", mode="async", group=(1, 0))
-    fails = trying(lambda each: each.output_layout in ("strided", "column") and each.mode == "async")
+    fails = trying(lambda tried: tried.output_layout in ("strided", "column") and tried.mode == "async")
     simplest, conditions = simplify(fails, case, [case])
     assert simplest == replace(case, input_layout="contiguous", group=None)
-    assert [each.words() for each in conditions] == [
+    assert [condition.words() for condition in conditions] == [
         "when the output is not contiguous (strided or column)",
         "when the call is async",
     ]

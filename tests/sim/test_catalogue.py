@@ -41,7 +41,7 @@ def test_a_simulated_fault_is_caught_and_its_token_fails_with_it_and_passes_with
     report = simulated(name)
     assert report.exit_status == 1
     # Ranks that were started differently make no call, so there is none to replay.
-    for finding in (each for each in report.findings if each.kind != "disagreement"):
+    for finding in (finding for finding in report.findings if finding.kind != "disagreement"):
         assert replay_status(finding.replay) == 1
         assert replay_status(finding.replay, with_fault=False) == 0
 
@@ -67,7 +67,7 @@ def sweep_beneath_mpi(plans, folder):
     results = json.loads((folder / "results").read_text())
     assert {name: result for name, result in results.items() if result["status"] != 1} == {}
     replays = {name: result["replays"] for name, result in results.items() if name != "disagreement"}
-    assert {name: seen for name, seen in replays.items() if not seen or any(each != [1, 0] for each in seen)} == {}
+    assert {name: seen for name, seen in replays.items() if not seen or any(pair != [1, 0] for pair in seen)} == {}
     return {name: result["kinds"][0] for name, result in results.items()}
 
 

@@ -29,7 +29,7 @@ VARIABLE = "PLANTED_FAULT"
 
 def python_path(*first):
     folders = [*first, Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
-    return os.pathsep.join(str(each) for each in folders if each)
+    return os.pathsep.join(str(folder) for folder in folders if folder)
 
 
 def beneath_mpi(spec):

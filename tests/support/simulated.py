@@ -20,7 +20,7 @@ def simulator(spec, ranks):
 
     def call(case, inputs):
         dtype = DTYPES[case.dtype]
-        peers = HeldPeers(case, [np.array(each, dtype.numpy).view(np.uint8) for each in inputs])
+        peers = HeldPeers(case, [np.array(data, dtype.numpy).view(np.uint8) for data in inputs])
         begun, outputs = saboteur.begin(case), []
         for rank in range(ranks):
             output = np.full(sum(flow.count for flow in flows(case, ranks, rank)), UNWRITTEN, dtype.numpy)

@@ -33,7 +33,7 @@ class Explanation:
     """Bits of wrong data that it predicts, less the bits that it takes to state. Chance alone scores about 0."""
     text: str
     signature: str = ""
-    """The same for sightings of one fault, whatever their size and dtype."""
+    """The same for all observations of one fault, whatever their size and dtype."""
     pieces: tuple[Piece, ...] = ()
     particulars: Particulars = field(default_factory=dict)
     earlier: Trial | None = None
@@ -42,7 +42,7 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Observation:
-    """One wrong call, as one rank saw it. With no readings, it is unexplained."""
+    """One wrong call, as one rank saw it. With no explanations, it is unexplained."""
 
     rank: int
     seed: int
@@ -75,6 +75,7 @@ class Failure:
     observations: tuple[Observation, ...] = ()
 
     def across_ranks(self, other: "Failure") -> "Failure":
+        """Merge another rank's account of the same calls."""
         first = min(self, other, key=lambda failure: failure.serial)
         return replace(
             first,
@@ -84,14 +85,15 @@ class Failure:
         )
 
     def then(self, later: "Failure") -> "Failure":
+        """Merge later calls of the same case."""
         merged = self.across_ranks(later)
         return replace(merged, calls=self.calls + later.calls, wrong_calls=self.wrong_calls + later.wrong_calls)
 
 
 def _keep_varied(observations: tuple[Observation, ...]) -> tuple[Observation, ...]:
-    """A bounded few, in which every kind that was seen is present."""
+    """The first few observations, among them one of every kind that was seen."""
     ordered = sorted(observations, key=lambda observation: (observation.serial, observation.rank))
-    firsts = {each.explanations[0].kind if each.explanations else "": each for each in reversed(ordered)}
+    firsts = {seen.explanations[0].kind if seen.explanations else "": seen for seen in reversed(ordered)}
     ordered.sort(key=lambda observation: all(observation is not first for first in firsts.values()))
     return tuple(ordered[:_OBSERVATIONS_KEPT])
 

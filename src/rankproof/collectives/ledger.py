@@ -14,6 +14,8 @@ from rankproof.units import plural
 
 @dataclass
 class Tally:
+    """How many cases of one op and size came to each end. Unlike the report's `Counts`, it changes as they run."""
+
     passed: int = 0
     failed: int = 0
     unsupported: int = 0
@@ -21,6 +23,8 @@ class Tally:
 
 @dataclass
 class OpAccount:
+    """What has been run of one op."""
+
     by_size: dict[int, Tally] = field(default_factory=dict)
     """By the bit length of the size."""
     dtypes: set[str] = field(default_factory=set)
@@ -31,6 +35,8 @@ class OpAccount:
 
 @dataclass
 class Ledger:
+    """How far a sweep has come, and all that it has found. It is pickled, so that a job launched anew can resume."""
+
     roster: Roster | None = None
     planned: int = 0
     """Cases in the plan, those that the back end lacks included."""
@@ -50,7 +56,7 @@ class Ledger:
     """By values and reduction, one case in which the library chose otherwise than we would, as it may."""
     halts: list[Halt] = field(default_factory=list)
     causes: list[Cause] | None = None
-    """Set once the failures have been shrunk."""
+    """Set once the plan is complete."""
     links: list[Link] = field(default_factory=list)
     complete: bool = False
     """Whether the plan, or the duration, was run to its end."""
@@ -61,6 +67,7 @@ class Ledger:
 
     @property
     def status(self) -> str:
+        """A line for the progress display."""
         return self.activity + (f", {plural(len(self.failures), 'case')} failed" if self.failures else "")
 
     def tally(self, case: Case) -> Tally:
@@ -73,13 +80,14 @@ class Ledger:
         self.reasons[reason] += 1
 
     def add_run(self, trial: Trial, failure: Failure | None, *, again: bool) -> None:
-        """`again` says that the case has been counted before."""
+        """Count a trial that ran. `again` says that its case has been counted before."""
         case = trial.case
         tally, account = self.tally(case), self.ops[case.op]
         account.calls += trial.calls * case.depth
         account.dtypes.add(case.dtype)
         account.sizes.add(case.size)
-        account.reductions.update([case.reduce] if case.reduce else [])
+        if case.reduce:
+            account.reductions.add(case.reduce)
         if not again and case not in self.failures:
             tally.passed += 1
         if failure is not None:
@@ -88,20 +96,22 @@ class Ledger:
             self.add_failure(Failure(case, trial.seed, trial.serial, trial.calls, 0, ()), was_passed=False)
 
     def add_failure(self, failure: Failure, *, was_passed: bool) -> None:
+        """Record a failure. `was_passed` says that its case stands counted as a pass.
+
+        A wrong result that the libraries leave open is kept apart, for a note.
+        """
         case = failure.case
-        if case.values in OPEN_VALUES and all(each.total and each.buffer == "output" for each in failure.observations):
+        if case.values in OPEN_VALUES and all(seen.total and seen.buffer == "output" for seen in failure.observations):
             if failure.observations:
                 self.open_results.setdefault((case.values, case.reduce), failure)
         elif case in self.failures:
             self.failures[case] = self.failures[case].then(failure)
         else:
             self.failures[case] = failure
-            tally = self.tally(case)
-            tally.failed += 1
-            tally.passed -= was_passed and tally.passed > 0
+            self._count_failed(case, was_passed=was_passed)
 
     def add_pending(self, failures: Iterable[Failure]) -> None:
-        """Failures that single ranks saw, in a batch that a halt kept them from merging."""
+        """Record the failures that single ranks saw, in a batch that a halt kept them from merging."""
         merged: dict[Case, Failure] = {}
         for failure in failures:
             if failure.case not in self.failures:
@@ -110,9 +120,14 @@ class Ledger:
             self.add_failure(failure, was_passed=self.position >= self.planned)
 
     def add_halt(self, halt: Halt) -> None:
+        """Record why the job stopped, and count the case that it stopped in as failed."""
         self.halts.append(halt)
         # Once the plan is complete, the calls are the shrinker's own and count as no case.
         if halt.trial is not None and halt.trial.case not in self.failures and not self.complete:
-            tally = self.tally(halt.trial.case)
-            tally.failed += 1
-            tally.passed -= self.position >= self.planned and tally.passed > 0
+            self._count_failed(halt.trial.case, was_passed=self.position >= self.planned)
+
+    def _count_failed(self, case: Case, *, was_passed: bool) -> None:
+        tally = self.tally(case)
+        tally.failed += 1
+        if was_passed and tally.passed:
+            tally.passed -= 1

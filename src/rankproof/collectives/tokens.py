@@ -37,6 +37,8 @@ _PLAIN = Case("", "", -1)
 
 @dataclass(frozen=True)
 class Replay:
+    """What a token holds."""
+
     backend: str
     ranks: int
     trials: tuple[Trial, ...]
@@ -52,9 +54,10 @@ def encode(replay: Replay) -> str:
 
 
 def decode(token: str) -> Replay:
+    """Read a token, whatever case, quotes and line breaks it has picked up. Raises `UsageError` if it is not one."""
     match = re.fullmatch(r"rp(\d{1,4})-(.*)", "".join(token[:_LONGEST].split()).strip("'\"`").lower())
     if match is None:
-        raise UsageError(f"{token[:60]!r} is not a replay token: one starts with rp{_VERSION}-, and ends each finding")
+        raise UsageError(f"{token[:60]!r} is not a replay token: one starts with rp{_VERSION}-, and ends trial finding")
     if int(match[1]) != _VERSION:
         raise UsageError(f"this token has version {match[1]}, and this rankproof reads {_VERSION}: mistyped, or newer")
     try:
@@ -67,7 +70,7 @@ def decode(token: str) -> Replay:
     try:
         backend, ranks, trials, settings = msgspec.msgpack.decode(body)
         fields = {"backend": _unpack(backend), "ranks": ranks, "settings": settings}
-        replay = msgspec.convert(fields | {"trials": [_unpack_trial(each) for each in trials]}, Replay)
+        replay = msgspec.convert(fields | {"trials": [_unpack_trial(trial) for trial in trials]}, Replay)
     except (ValueError, TypeError, IndexError, msgspec.MsgspecError) as error:
         raise UsageError(f"the token is from a newer rankproof, or none at all: {error}") from error
     if not (1 <= replay.ranks <= _MOST_RANKS and replay.trials and all(map(_is_sound, replay.trials))):
@@ -88,6 +91,7 @@ def _unpack(word: Any) -> Any:
 
 
 def _pack_case(case: Case) -> list[Any]:
+    """A case's fields, without the trailing ones that have their default."""
     kept = 1 + max(index for index, name in enumerate(_FIELDS) if getattr(case, name) != getattr(_PLAIN, name))
     return [_pack(getattr(case, name)) if name in _WORD_FIELDS else getattr(case, name) for name in _FIELDS[:kept]]
 
@@ -100,6 +104,7 @@ def _unpack_trial(packed: list[Any]) -> dict[str, Any]:
 
 
 def _is_sound(trial: Trial) -> bool:
+    """Whether a decoded trial can be run without breaking an assumption of the code."""
     case = trial.case
     return (
         case.op in OPS

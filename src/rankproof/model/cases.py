@@ -25,7 +25,7 @@ REDUCING_OPS = frozenset({"all_reduce", "reduce_scatter", "reduce"})
 ROOTED_OPS = frozenset({"broadcast", "reduce", "gather", "scatter"})
 REDUCTIONS = ("sum", "max", "min", "prod", "avg", "band", "bor", "bxor", "land", "lor", "lxor")
 PIECED_OPS = frozenset({"all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"})
-"""Those whose input or output has one piece a rank."""
+"""Those whose input or output has one piece per rank."""
 
 LAYOUTS = ("contiguous", "offset", "unaligned", "strided", "column", "transposed", "3d")
 DENSE_LAYOUTS = frozenset({"contiguous", "offset", "unaligned", "3d"})
@@ -39,9 +39,12 @@ OPEN_VALUES = frozenset({"nan", "overflow"})
 
 @dataclass(frozen=True)
 class DType:
+    """An element type, and what can be checked exactly in it."""
+
     name: str
     family: Literal["signed", "unsigned", "float", "complex", "bool"]
     size: int
+    """Bytes per element."""
     digits: int
     """Bits of magnitude that it holds exactly."""
 
@@ -83,8 +86,9 @@ class DType:
         if reduction is None or self.family in ("unsigned", "complex"):
             return ("whole", "full")
         if self.family == "signed":
-            return ("whole", "full", *(["overflow"] * (reduction in ("sum", "prod"))))
-        return ("whole", "full", "subnormal", "infinite", *(["nan"] * (reduction in ("max", "min"))))
+            return ("whole", "full", "overflow") if reduction in ("sum", "prod") else ("whole", "full")
+        floats = ("whole", "full", "subnormal", "infinite")
+        return (*floats, "nan") if reduction in ("max", "min") else floats
 
 
 # In the order that a sweep takes them: int32 gives the clearest evidence.
@@ -141,6 +145,7 @@ class Case:
 
     @property
     def size(self) -> int:
+        """The bytes in `count` elements."""
         return self.count * self.itemsize
 
     @property
@@ -153,6 +158,7 @@ class Case:
         return {self.input_layout, self.output_layout}
 
     def group_size(self, world: int) -> int:
+        """How many ranks take part, in a job of `world` ranks."""
         return world if self.group is None else len(self.group)
 
     def place_of(self, world_rank: int) -> int | None:
@@ -162,4 +168,5 @@ class Case:
         return self.group.index(world_rank) if world_rank in self.group else None
 
     def world_rank(self, place: int) -> int:
+        """The world rank at a place in the group."""
         return place if self.group is None else self.group[place]

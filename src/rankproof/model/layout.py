@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+# A multiple of every element size that is no multiple of a cache line.
+_OFFSET_BYTES = 48
+
 
 @dataclass(slots=True)
 class Placement:
-    """In elements. Pieces follow one another along the first axis."""
+    """Where a buffer lies in its memory, counted in elements. Pieces follow one another along the first axis."""
 
     offset: int
     shape: tuple[int, ...]
@@ -15,9 +18,9 @@ class Placement:
 
 
 def place(layout: str, count: int, piece: int, itemsize: int) -> Placement:
-    """`count` elements in all, made of pieces of `piece` elements."""
+    """Lay out `count` elements, which are made of pieces of `piece` elements."""
     if layout in ("contiguous", "offset", "unaligned"):
-        offset = {"contiguous": 0, "offset": 48 // itemsize, "unaligned": 1}[layout]
+        offset = {"contiguous": 0, "offset": _OFFSET_BYTES // itemsize, "unaligned": 1}[layout]
         return Placement(offset, (count,), (1,), True)
     if layout in ("strided", "column"):
         return Placement(0, (count,), (2,), False) if layout == "strided" else Placement(1, (count,), (3,), False)
@@ -29,4 +32,5 @@ def place(layout: str, count: int, piece: int, itemsize: int) -> Placement:
 
 
 def _small_factor(number: int) -> int:
+    """A small proper factor to use as a dimension, or 1 if there is none."""
     return next((factor for factor in (3, 2, 5, 7, 11, 13) if number > factor and number % factor == 0), 1)

@@ -42,22 +42,25 @@ class Flow:
     count: int
 
 
-def fold(reduction: str, inputs: Iterable[Array], size: int) -> Array:
-    """The reduction of the inputs in their own dtype. `size` is avg's divisor."""
+def fold(reduction: str, inputs: Iterable[Array], group_size: int) -> Array:
+    """The reduction of the inputs in their own dtype. `group_size` is avg's divisor."""
     with np.errstate(all="ignore"):
         result = reduce(lambda a, b: _COMBINE[reduction](a, b).astype(a.dtype, copy=False), inputs)
         if reduction != "avg":
             return result
         # Complex parts are divided one by one, because a complex division rounds.
         parts = result.view(result.real.dtype) if result.dtype.kind == "c" else result
-        return (parts.astype(np.float64) / size).astype(parts.dtype).view(result.dtype)
+        return (parts.astype(np.float64) / group_size).astype(parts.dtype).view(result.dtype)
 
 
 def piece(case: Case, sender: int, receiver: int) -> int:
     """Elements that `sender` contributes to `receiver`'s output."""
     if not case.uneven:
         return case.count
-    turn = sender * (case.op in _JOINS_OUTPUT) + receiver * (case.op in _CUTS_INPUT) * (1 + (case.op == "all_to_all"))
+    turn = sender if case.op in _JOINS_OUTPUT else 0
+    if case.op in _CUTS_INPUT:
+        # Counting the receiver twice makes all_to_all's lengths differ between the two directions.
+        turn += 2 * receiver if case.op == "all_to_all" else receiver
     # The pattern turns with the count, so that even two ranks meet an empty piece.
     return (case.count, case.count // 2, 0, max(case.count - 1, 0), case.count // 3)[
         (turn + case.count // 2) % _PATTERN
@@ -65,52 +68,59 @@ def piece(case: Case, sender: int, receiver: int) -> int:
 
 
 def has_input(case: Case, rank: int) -> bool:
+    """Whether the call reads an input on this rank."""
     return rank == case.root or case.op not in ("broadcast", "scatter")
 
 
 def has_output(case: Case, rank: int) -> bool:
+    """Whether the call writes an output on this rank."""
     if case.op == "broadcast":
         return rank != case.root
     return rank == case.root or case.op not in ("reduce", "gather")
 
 
-def send_counts(case: Case, size: int, rank: int) -> list[int]:
+def send_counts(case: Case, group_size: int, rank: int) -> list[int]:
     """The pieces that the input is cut into; empty where it goes whole."""
     if case.op not in _CUTS_INPUT or not has_input(case, rank):
         return []
-    return [piece(case, rank, receiver) for receiver in range(size)] if case.uneven else [case.count] * size
+    return [piece(case, rank, receiver) for receiver in range(group_size)] if case.uneven else [case.count] * group_size
 
 
-def receive_counts(case: Case, size: int, rank: int) -> list[int]:
+def receive_counts(case: Case, group_size: int, rank: int) -> list[int]:
     """The pieces that the output is joined from; empty where it comes whole."""
     if case.op not in _JOINS_OUTPUT or not has_output(case, rank):
         return []
-    return [piece(case, sender, rank) for sender in range(size)] if case.uneven else [case.count] * size
+    return [piece(case, sender, rank) for sender in range(group_size)] if case.uneven else [case.count] * group_size
 
 
-def input_count(case: Case, size: int, rank: int) -> int:
+def input_count(case: Case, group_size: int, rank: int) -> int:
+    """The elements in a rank's input."""
     if not has_input(case, rank):
         return 0
-    return _before(case, rank, size) if case.op in _CUTS_INPUT else piece(case, rank, rank)
+    return _before(case, rank, group_size) if case.op in _CUTS_INPUT else piece(case, rank, rank)
 
 
-def buffer_counts(case: Case, size: int) -> tuple[int, int]:
+def buffer_counts(case: Case, group_size: int) -> tuple[int, int]:
     """The most elements that any rank's input and output hold."""
-    return case.count * (size if case.op in _CUTS_INPUT else 1), case.count * (size if case.op in _JOINS_OUTPUT else 1)
+    return case.count * (group_size if case.op in _CUTS_INPUT else 1), case.count * (
+        group_size if case.op in _JOINS_OUTPUT else 1
+    )
 
 
-def delivered_count(case: Case, size: int) -> int:
+def delivered_count(case: Case, group_size: int) -> int:
     """The elements in all the ranks' outputs together."""
     if not case.uneven:
-        return {"broadcast": size - 1, "reduce": 1, "gather": 1}.get(case.op, size) * buffer_counts(case, size)[1]
+        return {"broadcast": group_size - 1, "reduce": 1, "gather": 1}.get(case.op, group_size) * buffer_counts(
+            case, group_size
+        )[1]
     # The lengths of uneven pieces repeat, so the first few ranks stand for all the others.
-    everyone = {rank: len(range(rank, size, _PATTERN)) for rank in range(min(size, _PATTERN))}
+    everyone = {rank: len(range(rank, group_size, _PATTERN)) for rank in range(min(group_size, _PATTERN))}
     senders = everyone if case.op in _JOINS_OUTPUT else {0: 1}
     receivers = {case.root: 1} if case.op == "gather" else everyone
     return sum(piece(case, a, b) * senders[a] * receivers[b] for a in senders for b in receivers)
 
 
-def flows(case: Case, size: int, rank: int) -> list[Flow]:
+def flows(case: Case, group_size: int, rank: int) -> list[Flow]:
     """Where each part of a rank's output comes from, in order."""
     if not has_output(case, rank):
         return []
@@ -118,9 +128,9 @@ def flows(case: Case, size: int, rank: int) -> list[Flow]:
     if case.reduce is not None:
         sources = [None]
     elif case.op in _JOINS_OUTPUT:
-        sources = range(size)
+        sources = range(group_size)
     else:
-        sources = [neighbours(case, rank, size)[1] if case.op == "send_recv" else case.root]
+        sources = [neighbours(case, rank, group_size)[1] if case.op == "send_recv" else case.root]
     result, at = [], 0
     for source in sources:
         count = piece(case, source or 0, rank)
@@ -131,4 +141,4 @@ def flows(case: Case, size: int, rank: int) -> list[Flow]:
 
 def _before(case: Case, sender: int, receiver: int) -> int:
     """Elements of the sender's input that precede the receiver's piece."""
-    return sum(piece(case, sender, each) for each in range(receiver)) if case.uneven else case.count * receiver
+    return sum(piece(case, sender, earlier) for earlier in range(receiver)) if case.uneven else case.count * receiver

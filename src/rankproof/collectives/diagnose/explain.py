@@ -1,4 +1,9 @@
-"""Covers a wrong buffer with guesses that reproduce it, and puts the result into words."""
+"""Explains a wrong buffer, by finding hypotheses that reproduce its every wrong byte.
+
+Families of hypotheses are tried at the first wrong byte, the cheapest first, until one matches beyond doubt. If no one
+hypothesis reaches the end of the buffer, several are joined into a patchwork. To add a family, write a function that
+yields `Hypothesis` objects, and list it in `_hypotheses_by_effort`.
+"""
 
 import time
 from collections import Counter
@@ -8,154 +13,185 @@ from functools import cached_property
 
 import numpy as np
 
-from rankproof.collectives.diagnose.copies import copy_guesses, share_guesses
-from rankproof.collectives.diagnose.fills import fill_guesses, flip_guesses
+from rankproof.collectives.diagnose.context import DiagnosisContext
+from rankproof.collectives.diagnose.copies import copy_hypotheses, share_hypotheses
+from rankproof.collectives.diagnose.fills import fill_hypotheses, flip_hypotheses
 from rankproof.collectives.diagnose.formulas import Sample
-from rankproof.collectives.diagnose.guess import Fit, Guess, try_guess
-from rankproof.collectives.diagnose.inquiry import Inquiry
-from rankproof.collectives.diagnose.origins import Call, calls_to_search, distant_calls
-from rankproof.collectives.diagnose.precision import input_flip_guesses, precision_guesses
-from rankproof.collectives.diagnose.shuffles import reversal_guesses, scramble_guess
-from rankproof.collectives.diagnose.strides import stride_guesses
-from rankproof.collectives.diagnose.weights import weight_guesses
-from rankproof.collectives.diagnose.wording import as_reading
-from rankproof.collectives.diagnose.wrong_ops import wrong_op_guesses
+from rankproof.collectives.diagnose.hypothesis import Hypothesis, Match, try_hypothesis
+from rankproof.collectives.diagnose.origins import SourceCall, calls_to_search, distant_calls
+from rankproof.collectives.diagnose.precision import input_flip_hypotheses, precision_hypotheses
+from rankproof.collectives.diagnose.rearrangements import reversal_hypotheses, scramble_hypothesis, stride_hypotheses
+from rankproof.collectives.diagnose.reductions import weight_hypotheses, wrong_op_hypotheses
+from rankproof.collectives.diagnose.wording import as_explanation
 from rankproof.collectives.evidence import Explanation
 from rankproof.model.cases import Array
 
-_SECONDS = 1.5
-_MOST_PIECES = 96
-# A fit this far above chance ends the search for others.
-_BEYOND_DOUBT = 96
+# A patchwork is given up after this long, or this many pieces.
+_SECONDS, _MOST_PIECES = 1.5, 96
+# A match this far above chance, and this close to its full worth, ends the search for others.
+_BEYOND_DOUBT, _NEARLY_FULL = 96, 0.9
+# A source that costs more bits than this lies at an odd offset, and is trusted only for a run longer than a window.
 _ODD_SOURCE, _LONGER_THAN_A_WINDOW = 14, 1 << 17
-# A piece that scores less may be chance; a few of them are, wherever two real pieces meet.
-_WEAK, _MOST_WEAK = 12, 4
-# Data that was searched for must beat chance by this much; other guesses only describe the bytes.
+# A piece that scores less may be chance. A few such are allowed, and one more in every few, where real pieces meet.
+_WEAK, _MOST_WEAK, _PIECES_PER_WEAK = 12, 4, 4
+# At most one part in this many of the wrong bytes may be left unexplained between pieces.
+_WRONG_BYTES_PER_SEAM_BYTE = 16
+# Data that was searched for must beat chance by this much; other hypotheses only describe the bytes.
 _SEARCH_MARGIN = 4
+# Another source that scores within this many bits cannot be ruled out.
+_AS_GOOD = 6
+_MOST_RETRIED = 4
 
 
-def explain(inquiry: Inquiry) -> tuple[Explanation, ...]:
-    """Every kind that accounts for all the wrong bytes, the best first."""
+def explain(context: DiagnosisContext) -> tuple[Explanation, ...]:
+    """The best explanation of each kind that accounts for all the wrong bytes, the best first."""
     with np.errstate(all="ignore"):
-        return _Search(inquiry).run()
+        return _Explainer(context).run()
 
 
-class _Search:
-    def __init__(self, inquiry: Inquiry) -> None:
-        self._inquiry, self._damage = inquiry, inquiry.damage
+class _Explainer:
+    def __init__(self, context: DiagnosisContext) -> None:
+        self._context, self._diff = context, context.diff
         self._deadline = time.monotonic() + _SECONDS
 
     @cached_property
-    def _calls(self) -> list[Call]:
-        return calls_to_search(self._inquiry)
+    def _calls(self) -> list[SourceCall]:
+        return calls_to_search(self._context)
 
     def run(self) -> tuple[Explanation, ...]:
-        fits = self._fits_at(self._damage.first)
-        best_of_kind: dict[str, Fit] = {}
-        for fit in fits:
-            if fit.resume is None:
-                best_of_kind.setdefault(fit.guess.kind, fit)
-        explanations = [as_reading(self._inquiry, [fit], [], _rivals(fit, fits)) for fit in best_of_kind.values()]
-        if (not fits or fits[0].resume is not None) and (patchwork := self._patchwork(fits)):
+        matches = self._matches_at(self._diff.first)
+        best_of_kind: dict[str, Match] = {}
+        for match in matches:
+            if match.resume is None:
+                best_of_kind.setdefault(match.hypothesis.kind, match)
+        explanations = [
+            as_explanation(self._context, [match], [], _rivals(match, matches)) for match in best_of_kind.values()
+        ]
+        if (not matches or matches[0].resume is not None) and (patchwork := self._patchwork(matches)):
             explanations.append(patchwork)
-        if not explanations and (scramble := scramble_guess(self._inquiry)):
+        if not explanations and (scramble := scramble_hypothesis(self._context)):
             explanations = [
-                as_reading(self._inquiry, [fit], [], 0) for fit in self._try([scramble], self._damage.first)
+                as_explanation(self._context, [match], [], 0) for match in self._try([scramble], self._diff.first)
             ]
-        return tuple(sorted(explanations, key=lambda reading: -reading.score))
+        return tuple(sorted(explanations, key=lambda explanation: -explanation.score))
 
-    def _patchwork(self, fits: list[Fit]) -> Explanation | None:
-        """Several guesses in turn, each taking over where the last one fails."""
-        item, start = self._damage.dtype.size, self._damage.first
-        chosen: list[Fit] = []
+    def _patchwork(self, matches: list[Match]) -> Explanation | None:
+        """An explanation by several hypotheses, each of which takes over where the last one fails."""
+        item, start = self._diff.dtype.size, self._diff.first
+        chosen: list[Match] = []
         seams: list[tuple[int, int]] = []
         weak = 0
         while True:
-            weak += not fits or fits[0].score < _WEAK
-            if weak > _MOST_WEAK + len(chosen) // 4 or len(chosen) > _MOST_PIECES or time.monotonic() > self._deadline:
+            if not matches or matches[0].score < _WEAK:
+                weak += 1
+            if (
+                weak > _MOST_WEAK + len(chosen) // _PIECES_PER_WEAK
+                or len(chosen) > _MOST_PIECES
+                or time.monotonic() > self._deadline
+            ):
                 return None
-            if fits:
-                chosen.append(fits[0])
-                resume = fits[0].resume
+            if matches:
+                chosen.append(matches[0])
+                resume = matches[0].resume
             else:
                 seams.append((start, start - start % item + item))
-                resume = self._damage.next_wrong(seams[-1][1])
+                resume = self._diff.next_wrong(seams[-1][1])
             if resume is None:
                 break
-            start, fits = resume, self._fits_again(chosen, resume) or self._fits_at(resume)
+            start, matches = resume, self._matches_again(chosen, resume) or self._matches_at(resume)
         # Where a cut falls inside an element of a sum, that element mixes two sources and matches neither.
         left = sum(stop - start for start, stop in seams)
         if (
             len(seams) > len(chosen) + 1
-            or 16 * left > self._damage.wrong_bytes
-            or (seams and not self._inquiry.case.reduce)
+            or _WRONG_BYTES_PER_SEAM_BYTE * left > self._diff.wrong_bytes
+            or (seams and not self._context.case.reduce)
         ):
             return None
-        reading = as_reading(self._inquiry, chosen, seams, 0)
-        return reading if reading.score >= _WEAK + 2 * len(chosen) else None
+        explanation = as_explanation(self._context, chosen, seams, 0)
+        return explanation if explanation.score >= _WEAK + 2 * len(chosen) else None
 
-    def _fits_again(self, chosen: list[Fit], start: int) -> list[Fit]:
-        """Faults repeat frame after frame, so what explained one piece is tried first, and in the end all at once."""
-        strong = list({id(fit.guess): fit.guess for fit in chosen if fit.score >= _WEAK}.values())
-        uses = Counter(id(fit.guess) for fit in chosen)
-        if len(repeated := [guess for guess in strong if uses[id(guess)] > 2]) > 1:
+    def _matches_again(self, chosen: list[Match], start: int) -> list[Match]:
+        """Try first what explained earlier pieces, since faults repeat frame after frame."""
+        strong = list({id(match.hypothesis): match.hypothesis for match in chosen if match.score >= _WEAK}.values())
+        uses = Counter(id(match.hypothesis) for match in chosen)
+        if len(repeated := [hypothesis for hypothesis in strong if uses[id(hypothesis)] > 2]) > 1:
             strong = [self._either(repeated)]
-        fits = [replace(fit, score=fit.score + fit.guess.cost) for fit in self._try(strong[-4:], start)]
-        return sorted((fit for fit in fits if fit.score >= 2 * _WEAK), key=lambda fit: -fit.score)
+        matches = [
+            replace(match, score=match.score + match.hypothesis.cost)
+            for match in self._try(strong[-_MOST_RETRIED:], start)
+        ]
+        return sorted((match for match in matches if match.score >= 2 * _WEAK), key=lambda match: -match.score)
 
-    def _either(self, guesses: list[Guess]) -> Guess:
-        item = self._damage.dtype.size
+    def _either(self, hypotheses: list[Hypothesis]) -> Hypothesis:
+        """One hypothesis that holds wherever any of these does, for pieces that keep alternating."""
+        item = self._diff.dtype.size
 
         def predict(low: int, high: int) -> Array:
-            observed = self._damage.observed[low:high].view(f"V{item}" if item > 8 else f"u{item}")
-            merged = guesses[0].predict(low, high).view(observed.dtype).copy()
-            for guess in guesses[1:]:
-                theirs = guess.predict(low, high).view(observed.dtype)
+            observed = self._diff.observed[low:high].view(f"V{item}" if item > 8 else f"u{item}")
+            merged = hypotheses[0].predict(low, high).view(observed.dtype).copy()
+            for hypothesis in hypotheses[1:]:
+                theirs = hypothesis.predict(low, high).view(observed.dtype)
                 np.copyto(merged, theirs, where=theirs == observed)
             return merged.view(np.uint8)
 
-        return Guess(guesses[0].kind, predict, "the same again, in turn", 0, guesses[0].rate - 1, scattered=True)
+        return Hypothesis(
+            hypotheses[0].kind, predict, "the same again, in turn", 0, hypotheses[0].rate - 1, scattered=True
+        )
 
-    def _fits_at(self, start: int) -> list[Fit]:
-        """The best first."""
-        fits: list[Fit] = []
-        for guesses in self._guesses_by_effort(start):
-            fits += (fit for fit in self._try(guesses, start) if fit.score > _SEARCH_MARGIN * bool(fit.guess.source))
-            if any(map(_is_beyond_doubt, fits)):
+    def _matches_at(self, start: int) -> list[Match]:
+        """The matches from this wrong byte, the best first."""
+        matches: list[Match] = []
+        for hypotheses in self._hypotheses_by_effort(start):
+            matches += (match for match in self._try(hypotheses, start) if match.score > _least_score(match.hypothesis))
+            if any(map(_is_beyond_doubt, matches)):
                 break
-        return sorted(fits, key=lambda fit: -fit.score)
+        return sorted(matches, key=lambda match: -match.score)
 
-    def _try(self, guesses: list[Guess], start: int) -> list[Fit]:
-        return [fit for guess in guesses if (fit := try_guess(self._damage, guess, start))]
+    def _try(self, hypotheses: list[Hypothesis], start: int) -> list[Match]:
+        return [match for hypothesis in hypotheses if (match := try_hypothesis(self._diff, hypothesis, start))]
 
-    def _guesses_by_effort(self, start: int) -> Iterator[list[Guess]]:
-        inquiry = self._inquiry
-        sample = Sample(inquiry, start)
-        reduced = weight_guesses(sample, start) + wrong_op_guesses(sample) if inquiry.case.reduce else []
-        yield [*fill_guesses(inquiry, start), *reduced, *stride_guesses(inquiry), *reversal_guesses(inquiry)]
-        yield copy_guesses(
-            inquiry, [call for call in self._calls if call.payload.tables == inquiry.payload.tables], start
+    def _hypotheses_by_effort(self, start: int) -> Iterator[list[Hypothesis]]:
+        """The families of hypotheses, in order of the time that they take to build."""
+        context = self._context
+        sample = Sample(context, start)
+        reduced = weight_hypotheses(sample, start) + wrong_op_hypotheses(sample) if context.case.reduce else []
+        yield [*fill_hypotheses(context, start), *reduced, *stride_hypotheses(context), *reversal_hypotheses(context)]
+        yield copy_hypotheses(
+            context, [call for call in self._calls if call.payload.tables == context.payload.tables], start
         )
-        yield [*flip_guesses(inquiry, start), *precision_guesses(sample), *input_flip_guesses(sample)]
-        yield from share_guesses(inquiry, self._calls, start)
-        yield copy_guesses(
-            inquiry, [call for call in self._calls if call.payload.tables != inquiry.payload.tables], start
+        yield [*flip_hypotheses(context, start), *precision_hypotheses(sample), *input_flip_hypotheses(sample)]
+        yield from share_hypotheses(context, self._calls, start)
+        yield copy_hypotheses(
+            context, [call for call in self._calls if call.payload.tables != context.payload.tables], start
         )
-        yield copy_guesses(inquiry, distant_calls(inquiry, self._damage.observed[start : start + 24]), start)
+        yield copy_hypotheses(context, distant_calls(context, start), start)
 
 
-def _is_beyond_doubt(fit: Fit) -> bool:
-    """A run within one window occurs in many calls, at odd offsets. A plainer source may lie further back."""
+def _least_score(hypothesis: Hypothesis) -> float:
+    return _SEARCH_MARGIN if hypothesis.source else 0
+
+
+def _is_beyond_doubt(match: Match) -> bool:
+    """Whether to stop searching.
+
+    A run within one window occurs in many calls at odd offsets, and a plainer source may lie further back.
+    """
     by_chance = (
-        fit.guess.source is not None and fit.guess.cost > _ODD_SOURCE and fit.wrong_bytes < _LONGER_THAN_A_WINDOW
+        match.hypothesis.source is not None
+        and match.hypothesis.cost > _ODD_SOURCE
+        and match.wrong_bytes < _LONGER_THAN_A_WINDOW
     )
-    return fit.score >= max(_BEYOND_DOUBT, 0.9 * fit.guess.rate * fit.wrong_bytes) and not by_chance
+    return match.score >= max(_BEYOND_DOUBT, _NEARLY_FULL * match.hypothesis.rate * match.wrong_bytes) and not by_chance
 
 
-def _rivals(fit: Fit, fits: list[Fit]) -> int:
+def _rivals(match: Match, matches: list[Match]) -> int:
     """How many other sources fit about as well: a short run may occur more than once in a long buffer."""
-    if fit.guess.source is None:
+    if match.hypothesis.source is None:
         return 0
-    start = fit.runs[0][0]
-    close = [each.guess for each in fits if each.guess.kind == fit.guess.kind and each.score > fit.score - 6]
-    return len({(guess.calls_ago, guess.source(start)) for guess in close if guess.source}) - 1
+    start = match.runs[0][0]
+    close = [
+        other.hypothesis
+        for other in matches
+        if other.hypothesis.kind == match.hypothesis.kind and other.score > match.score - _AS_GOOD
+    ]
+    return len({(hypothesis.calls_ago, hypothesis.source(start)) for hypothesis in close if hypothesis.source}) - 1

@@ -1,66 +1,80 @@
-"""Guesses that need no arithmetic: never written, cleared, filled from a fence, or a bit flipped."""
+"""Hypotheses that need no arithmetic: never written, cleared, filled from a fence, or a bit flipped."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from rankproof.collectives.diagnose.guess import Guess
-from rankproof.collectives.diagnose.inquiry import Inquiry
+from rankproof.collectives.diagnose.context import DiagnosisContext
+from rankproof.collectives.diagnose.diff import BufferDiff
+from rankproof.collectives.diagnose.hypothesis import Hypothesis
 from rankproof.collectives.payload.markers import POISON, is_canary
 from rankproof.model.cases import Array
 
-# One flipped bit with a whole buffer right around it says more than its one byte.
-_LONE_FLIP_BONUS, _ROOMY = 18, 16
+# One flipped bit with this many right elements around it says this many bits more than its one byte does.
+_ROOMY, _LONE_FLIP_BONUS = 16, 18
 
 
-def fill_guesses(inquiry: Inquiry, start: int) -> Iterator[Guess]:
-    wrong_call, byte = inquiry.wrong_call, int(inquiry.damage.observed[start])
+def fill_hypotheses(context: DiagnosisContext, start: int) -> Iterator[Hypothesis]:
+    """That the bytes from `start` were never written, were cleared, or came from a fence."""
+    wrong_call, byte = context.wrong_call, int(context.diff.observed[start])
     if byte == POISON:
-        yield _constant("unwritten", byte, "never written", 0)
+        yield _constant("unwritten", byte, "never written", cost=0)
     elif byte == 0:
-        yield _constant("zeroed", byte, "set to zero", 1)
+        yield _constant("zeroed", byte, "set to zero", cost=1)
     elif is_canary(byte):
-        yield _constant("misplaced", byte, "read from the memory just outside a buffer", 7)
-    if wrong_call.in_place and inquiry.case.op in ("all_reduce", "reduce", "reduce_scatter", "all_to_all"):
-        mine = inquiry.payload.input(wrong_call.serial, wrong_call.rank)
-        yield Guess("unwritten", mine.read, "never written, so still this rank's input", 0, inquiry.rate, by_byte=True)
+        yield _constant("misplaced", byte, "read from the memory just outside a buffer", cost=7)
+    if wrong_call.in_place and context.case.op in ("all_reduce", "reduce", "reduce_scatter", "all_to_all"):
+        mine = context.payload.input(wrong_call.serial, wrong_call.rank)
+        yield Hypothesis(
+            "unwritten", mine.read, "never written, so still this rank's input", 0, context.rate, by_byte=True
+        )
 
 
-def _constant(kind: str, byte: int, words: str, cost: float) -> Guess:
-    return Guess(kind, lambda low, high: np.full(high - low, byte, np.uint8), words, cost, by_byte=True)
+def _constant(kind: str, byte: int, words: str, cost: float) -> Hypothesis:
+    return Hypothesis(kind, lambda low, high: np.full(high - low, byte, np.uint8), words, cost, by_byte=True)
 
 
-def flip_guesses(inquiry: Inquiry, start: int) -> Iterator[Guess]:
-    damage, item = inquiry.damage, inquiry.dtype.size
+def flip_hypotheses(context: DiagnosisContext, start: int) -> Iterator[Hypothesis]:
+    """That a bit of the output is flipped: always the same one, or any one."""
+    diff, item = context.diff, context.dtype.size
     low = start - start % item
-    change = int.from_bytes((damage.observed[low : low + item] ^ damage.expected(low, low + item)).tobytes(), "little")
+    change = int.from_bytes((diff.observed[low : low + item] ^ diff.expected(low, low + item)).tobytes(), "little")
     # Any wrong bool has its one bit flipped, so that says something only when it is rare.
-    if change.bit_count() != 1 or (inquiry.dtype.family == "bool" and change == 1 and damage.wrong_elements > 1):
+    if change.bit_count() != 1 or (context.dtype.family == "bool" and change == 1 and diff.wrong_elements > 1):
         return
     bit = change.bit_length() - 1
     mask = np.frombuffer(change.to_bytes(item, "little"), np.uint8)
-    roomy = item > 1 and damage.length // item > _ROOMY * damage.wrong_elements
-    cost = 3 - _LONE_FLIP_BONUS * roomy
+    cost = 3 - lone_flip_bonus(diff)
 
     def this_bit(low: int, high: int) -> Array:
-        flipped: Array = damage.expected(low, high) ^ np.tile(mask, (high - low) // item)
+        flipped: Array = diff.expected(low, high) ^ np.tile(mask, (high - low) // item)
         return flipped
 
     def any_bit(low: int, high: int) -> Array:
-        expected = damage.expected(low, high)
-        changed = (damage.observed[low:high] ^ expected).reshape(-1, item)
+        expected = diff.expected(low, high)
+        changed = (diff.observed[low:high] ^ expected).reshape(-1, item)
         single = ((changed & (changed - 1) == 0).all(axis=1)) & (np.count_nonzero(changed, axis=1) == 1)
         flipped: Array = expected ^ np.where(single[:, None], changed, mask).ravel()
         return flipped
 
-    words = f"bit {bit} is flipped{_name_bit(inquiry, bit)}"
-    yield Guess("bit-flip", this_bit, words, cost, 6, scattered=True, signature=str(bit), particulars={"bit": bit})
-    if damage.wrong_elements > 1:
-        yield Guess("bit-flip", any_bit, "one bit is flipped, not always the same one", cost + 1, 3, scattered=True)
+    words = f"bit {bit} is flipped{_name_bit(context, bit)}"
+    yield Hypothesis(
+        "bit-flip", this_bit, words, cost, rate=6, scattered=True, signature=str(bit), particulars={"bit": bit}
+    )
+    if diff.wrong_elements > 1:
+        yield Hypothesis(
+            "bit-flip", any_bit, "one bit is flipped, not always the same one", cost + 1, rate=3, scattered=True
+        )
 
 
-def _name_bit(inquiry: Inquiry, bit: int) -> str:
-    dtype = inquiry.dtype
+def lone_flip_bonus(diff: BufferDiff) -> int:
+    """The bits that a flip gains for being rare in its buffer."""
+    item = diff.dtype.size
+    return _LONE_FLIP_BONUS if item > 1 and diff.length // item > _ROOMY * diff.wrong_elements else 0
+
+
+def _name_bit(context: DiagnosisContext, bit: int) -> str:
+    dtype = context.dtype
     if bit == 0:
         return " (the lowest)"
     if bit == 8 * dtype.size - 1 and dtype.family in ("signed", "float"):

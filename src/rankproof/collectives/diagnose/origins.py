@@ -1,4 +1,4 @@
-"""The data that was about in this call and in earlier ones, and where in it a run of bytes occurs."""
+"""Where wrong data may have come from: the buffers of this call and of earlier ones, and a search in them."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -6,22 +6,33 @@ from itertools import islice
 
 import numpy as np
 
-from rankproof.collectives.diagnose.inquiry import Inquiry
+from rankproof.collectives.diagnose.context import DiagnosisContext
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.payload.messages import Payload, Tables, tables_for
 from rankproof.collectives.payload.stream import Segment
 from rankproof.model.cases import Array
 from rankproof.model.meaning import has_input, has_output
 
-_RECENT_TRIALS, _CALLS_A_TRIAL, _SAME_SIZE_TRIALS = 12, 24, 12
-_DISTANT_TRIALS, _DISTANT_TABLES = 400, 16
-_NEEDLES = ((0, (4, 8, 16, 64)), (16, (16, 48)))
+_RECENT_TRIALS, _CALLS_PER_TRIAL, _SAME_SIZE_TRIALS, _FIRST_TRIALS = 12, 24, 12, 3
+_DISTANT_TRIALS, _DISTANT_TABLES, _CALLS_PER_DISTANT_TRIAL = 400, 16, 4
+# A needle is some bytes of the wrong data. If those at its start straddle two windows, those this far in do not.
+_SKIP = 16
+_NEEDLES = ((0, (4, 8, 16, 64)), (_SKIP, (16, 48)))
+_LONGEST_NEEDLE = 64
+# Runs shorter than this occur in any table by chance.
+_SURE_RUN = 8
+# A run may seem this much longer than its window, where the bytes after it agree by chance.
+_SLACK = 16
 _MOST_HITS = 4
 _LONGEST_RUN = 1 << 17
+# With more blocks than this, numpy finds the ones that matter faster than a loop does.
+_FEW_BLOCKS = 8
 
 
 @dataclass(frozen=True)
-class Call:
+class SourceCall:
+    """A call whose data may have ended up in the wrong output, `ago` calls away from it."""
+
     payload: Payload
     serial: int
     ago: int
@@ -34,7 +45,7 @@ class Call:
 class Origin:
     """One call's bytes, laid end to end."""
 
-    call: Call
+    call: SourceCall
     segments: list[Segment]
     rank: int | None
     """The place in the group whose input it is. None for an output: this rank's, or a reduction's whole result."""
@@ -53,43 +64,53 @@ class Hit:
     length: int
 
 
-def calls_to_search(inquiry: Inquiry) -> list[Call]:
-    """This call, the last few dozen, and older ones of the same size or op: allocators recycle buffers by size."""
-    case = inquiry.case
-    newest = list(reversed(inquiry.history))
+def calls_to_search(context: DiagnosisContext) -> list[SourceCall]:
+    """This call, the last few dozen, and older ones of the same size or op, as allocators recycle buffers by size."""
+    case = context.case
+    newest = list(reversed(context.history))
     alike = (trial for trial in newest if trial.case.size == case.size or trial.case.count == case.count)
     same_op = [trial for trial in newest if trial.case.op == case.op]
-    chosen = (*newest[:_RECENT_TRIALS], *islice(alike, _SAME_SIZE_TRIALS), *same_op[:_RECENT_TRIALS], *same_op[-3:])
-    return _calls_of(inquiry, (*chosen, *inquiry.suspects), _CALLS_A_TRIAL)
+    chosen = (
+        *newest[:_RECENT_TRIALS],
+        *islice(alike, _SAME_SIZE_TRIALS),
+        *same_op[:_RECENT_TRIALS],
+        *same_op[-_FIRST_TRIALS:],
+    )
+    return _calls_of(context, (*chosen, *context.suspects), _CALLS_PER_TRIAL)
 
 
-def distant_calls(inquiry: Inquiry, data: Array) -> list[Call]:
-    """Hundreds of trials back. Only those whose table holds the data at all, since most of the time none does."""
-    newest = list(reversed(inquiry.history))
-    same_op = (trial for trial in newest if trial.case.op == inquiry.case.op)
+def distant_calls(context: DiagnosisContext, start: int) -> list[SourceCall]:
+    """Calls up to hundreds of trials back, if their table holds the data at `start`. Most of the time none does."""
+    newest = list(reversed(context.history))
+    same_op = (trial for trial in newest if trial.case.op == context.case.op)
     by_tables: dict[Tables, list[Trial]] = {}
     for trial in (*newest[:_DISTANT_TRIALS], *islice(same_op, _DISTANT_TRIALS)):
         case = trial.case
-        tables = tables_for(trial.seed, case.dtype, case.reduce, case.values, case.group_size(inquiry.world))
+        tables = tables_for(trial.seed, case.dtype, case.reduce, case.values, case.group_size(context.world))
         by_tables.setdefault(tables, []).append(trial)
-    needles = [data[skip : skip + 8].tobytes() for skip in (0, 16) if skip + 8 <= len(data)]
-    holding = [each for each in list(by_tables)[:_DISTANT_TABLES] if any(needle in each.of(None) for needle in needles)]
-    return _calls_of(inquiry, [trial for tables in holding for trial in by_tables[tables]], 4) if holding else []
+    data = context.diff.observed[start:]
+    needles = [data[skip : skip + _SURE_RUN].tobytes() for skip in (0, _SKIP) if skip + _SURE_RUN <= len(data)]
+    holding = [
+        tables for tables in list(by_tables)[:_DISTANT_TABLES] if any(needle in tables.of(None) for needle in needles)
+    ]
+    trials = [trial for tables in holding for trial in by_tables[tables]]
+    return _calls_of(context, trials, _CALLS_PER_DISTANT_TRIAL) if trials else []
 
 
-def _calls_of(inquiry: Inquiry, trials: Iterable[Trial], most_a_trial: int) -> list[Call]:
-    now = inquiry.wrong_call.serial
-    calls = {(inquiry.payload.seed, now): Call(inquiry.payload, now, 0)}
+def _calls_of(context: DiagnosisContext, trials: Iterable[Trial], most_per_trial: int) -> list[SourceCall]:
+    now = context.wrong_call.serial
+    calls = {(context.payload.seed, now): SourceCall(context.payload, now, 0)}
     for trial in dict.fromkeys(trials):
-        payload, end = Payload(trial.case, trial.seed, inquiry.world), trial.serial + trial.calls * trial.case.depth
+        payload, end = Payload(trial.case, trial.seed, context.world), trial.serial + trial.calls * trial.case.depth
         # Calls in flight together may mix, so the later ones of this round count too.
         serials = range(trial.serial, min(end, now + trial.case.depth) if trial.serial <= now else end)
-        for serial in (*serials[-most_a_trial:], *serials[:1]):
-            calls.setdefault((trial.seed, serial), Call(payload, serial, abs(now - serial)))
+        for serial in (*serials[-most_per_trial:], *serials[:1]):
+            calls.setdefault((trial.seed, serial), SourceCall(payload, serial, abs(now - serial)))
     return sorted(calls.values(), key=lambda call: call.ago)
 
 
-def outputs_of(call: Call, world_rank: int) -> Iterator[Origin]:
+def outputs_of(call: SourceCall, world_rank: int) -> Iterator[Origin]:
+    """The right output of a call on this rank. For a reduction it is the whole result, of which it may hold a piece."""
     payload, case = call.payload, call.payload.case
     place = case.place_of(world_rank)
     if case.reduce is not None:
@@ -98,13 +119,14 @@ def outputs_of(call: Call, world_rank: int) -> Iterator[Origin]:
         yield Origin(call, payload.output(call.serial, place), None)
 
 
-def inputs_of(call: Call, ranks: range) -> Iterator[Origin]:
+def inputs_of(call: SourceCall, ranks: range) -> Iterator[Origin]:
+    """The inputs that these places gave to a call."""
     payload = call.payload
     return (Origin(call, [payload.input(call.serial, rank)], rank) for rank in ranks if has_input(payload.case, rank))
 
 
 def find_in(table: bytes, data: Array) -> list[Hit]:
-    """Where the start of `data` occurs. If it does not, it may straddle two windows, so a later part is tried."""
+    """Where in a table the start of `data` occurs, or else a later part of it."""
     for skip, lengths in _NEEDLES:
         positions: list[int] = []
         # Short needles first: most searches fail, and then no longer one can succeed.
@@ -117,14 +139,15 @@ def find_in(table: bytes, data: Array) -> list[Hit]:
                 break
         if hits := [_follow(table, data, skip, position) for position in positions]:
             # A few bytes that occur by chance must not hide the real run further on.
-            later = (
-                find_in(table, data[16:80]) if skip == 0 and len(data) > 80 and max(h.length for h in hits) < 8 else []
-            )
-            return hits + [_follow(table, data, 16 + hit.skip, hit.position) for hit in later]
+            if skip == 0 and len(data) > _SKIP + _LONGEST_NEEDLE and max(hit.length for hit in hits) < _SURE_RUN:
+                later = find_in(table, data[_SKIP : _SKIP + _LONGEST_NEEDLE])
+                hits += [_follow(table, data, _SKIP + hit.skip, hit.position) for hit in later]
+            return hits
     return []
 
 
 def _follow(table: bytes, data: Array, skip: int, position: int) -> Hit:
+    """Extend a hit for as long as the data and the table agree."""
     theirs = np.frombuffer(table, np.uint8)[position : position + min(len(data) - skip, _LONGEST_RUN)]
     differs = theirs != data[skip : skip + len(theirs)]
     return Hit(skip, position, int(differs.argmax()) if differs.any() else len(theirs))
@@ -140,7 +163,7 @@ def offsets_of(origin: Origin, hit: Hit) -> Iterator[tuple[int, bool]]:
         windows, stop = segment.windows, segment.start + segment.length
         first, last = segment.start // windows.block, -(-stop // windows.block)
         blocks: Array | range = range(first, last)
-        if last - first > 8:
+        if last - first > _FEW_BLOCKS:
             every = np.arange(first, last)
             into = hit.position - (windows.first + every * windows.step) % windows.period
             blocks = every[(into >= 0) & (into < windows.block)]
@@ -148,7 +171,6 @@ def offsets_of(origin: Origin, hit: Hit) -> Iterator[tuple[int, bool]]:
             inside = hit.position - (windows.first + block * windows.step) % windows.period
             offset = block * windows.block + inside
             room = min(windows.block - inside, stop - offset)
-            # A few bytes more may agree by chance.
-            if 0 <= inside < windows.block and segment.start <= offset < stop and room >= hit.length - 16:
-                yield at + offset - segment.start, 0 <= hit.length - room <= 16
+            if 0 <= inside < windows.block and segment.start <= offset < stop and room >= hit.length - _SLACK:
+                yield at + offset - segment.start, 0 <= hit.length - room <= _SLACK
         at += segment.length

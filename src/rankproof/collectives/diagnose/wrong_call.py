@@ -20,7 +20,10 @@ class Stray:
 
 @dataclass(frozen=True)
 class WrongCall:
-    """`output` and `input` are the bytes in logical order, and None for a buffer that is right."""
+    """One rank's buffers after a call that failed its check.
+
+    `output` and `input` are the bytes in logical order, and None for a buffer that is right.
+    """
 
     payload: Payload
     serial: int

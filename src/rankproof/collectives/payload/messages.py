@@ -12,12 +12,15 @@ from rankproof.model.cases import DTYPES, Case
 from rankproof.model.meaning import Flow, buffer_counts, flows, input_count
 from rankproof.units import KIB
 
+# A table fits the cache, and a stream shows it one block at a time.
 _TABLE, _BLOCK = 512 * KIB, 64 * KIB
 # A reduction's table takes one pass for each active rank. The long one is worth that only for sums of a few ranks,
 # which the diagnosis takes apart.
 _MANY_ACTIVE, _SHORT_TABLE, _SHORT_BLOCK = 64, 64 * KIB, 32 * KIB
 _MOST_REDUCED_ELEMENTS = 1 << 17
 _PART = 12_288
+# Elements between the lanes of short inputs, so that reading past one does not find the next.
+_LANE_GAP = 19
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,11 @@ def _build(tables: Tables, rank: int | None) -> bytes:
 
 
 @lru_cache(maxsize=512)
-def tables_for(seed: int, dtype: str, reduction: str | None, values: str, size: int) -> Tables:
+def tables_for(seed: int, dtype: str, reduction: str | None, values: str, group_size: int) -> Tables:
+    """The tables for a kind of case. Their bytes are built only when they are asked for."""
     if reduction is None:
         return Tables(seed, dtype if dtype == "bool" or values != "whole" else None, None, _TABLE, _BLOCK)
-    recipe = Recipe(seed, dtype, reduction, values, size)
+    recipe = Recipe(seed, dtype, reduction, values, group_size)
     if recipe.active > _MANY_ACTIVE or reduction != "sum":
         return Tables(seed, dtype, recipe, _SHORT_TABLE, _SHORT_BLOCK)
     return Tables(seed, dtype, recipe, min(_TABLE, _MOST_REDUCED_ELEMENTS * DTYPES[dtype].size), _BLOCK)
@@ -73,34 +77,40 @@ class Payload:
         # A prime period keeps any two blocks of a call from showing the same window.
         self._period = _prime_below(self.tables.span // self._item)
         longest, block = buffer_counts(case, self.size)[0], self.tables.block // self._item
-        self._lane = (longest + 19, 0) if longest < block else (0, longest // block + 1)
+        self._lane = (longest + _LANE_GAP, 0) if longest < block else (0, longest // block + 1)
         self._latest = (-1, Windows(0, 0, 0, 0))
         self._sender = (-1, b"", 0)
 
     def windows(self, serial: int, rank: int | None = None) -> Windows:
-        """A reduction's inputs share their windows. Inputs that are only moved share a table, each in its own lane."""
+        """Which parts of the table a call shows.
+
+        A reduction's inputs share their windows. Inputs that are only moved share a table, each in its own lane.
+        """
         if self._latest[0] != serial:
             self._latest = (serial, self._draw_windows(serial))
         shared = self._latest[1]
         if not rank or self.tables.recipe is not None:
             return shared
         lane = self._lane[0] * self._item + self._lane[1] * shared.step
-        lane += self._item * (lane % shared.period == 0)
+        if lane % shared.period == 0:
+            lane += self._item
         return Windows((shared.first + rank * lane) % shared.period, shared.step, shared.block, shared.period)
 
     def _draw_windows(self, serial: int) -> Windows:
-        item, period, size = self._item, self._period, self.size
+        item, period, group_size = self._item, self._period, self.size
         block = self.tables.block // item
         first = drawn = mix(self.seed, serial)
         # A step a little over the block keeps neighbouring blocks apart in the table.
         step = block + 1 + (drawn >> 40) % (block // 2)
-        step += step % period == 0
+        if step % period == 0:
+            step += 1
         if self.tables.recipe is not None:
             # Call after call walks on through the lead's rotation, so that a few small calls see every rank.
-            first = drawn % (period // size or 1) * size + serial * self.case.count % size
+            first = drawn % (period // group_size or 1) * group_size + serial * self.case.count % group_size
         return Windows(first % period * item, step * item, block * item, period * item)
 
     def input(self, serial: int, rank: int) -> Segment:
+        """What a rank sends in a call."""
         if self._sender[0] != rank:
             self._sender = (rank, self.tables.of(rank), input_count(self.case, self.size, rank) * self._item)
         _, table, length = self._sender
@@ -111,8 +121,12 @@ class Payload:
         return self.tables.of(None)
 
     def output(self, serial: int, rank: int) -> list[Segment]:
+        """What a rank must receive in a call."""
         return self.deliver(serial, flows(self.case, self.size, rank))
 
     def deliver(self, serial: int, incoming: list[Flow]) -> list[Segment]:
+        """`output`, for a caller that has worked out the flows already."""
         table, item = self._result_table, self._item
-        return [Segment(table, self.windows(serial, f.source), f.start * item, f.count * item) for f in incoming]
+        return [
+            Segment(table, self.windows(serial, flow.source), flow.start * item, flow.count * item) for flow in incoming
+        ]

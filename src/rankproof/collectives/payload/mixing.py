@@ -9,6 +9,7 @@ _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133
 
 
 def mix(key: int, counter: int) -> int:
+    """The 64-bit hash of a counter under a key."""
     x = (key + (counter + 1) * _GOLDEN) & _MASK
     x = ((x ^ (x >> 30)) * _FIRST) & _MASK
     x = ((x ^ (x >> 27)) * _SECOND) & _MASK

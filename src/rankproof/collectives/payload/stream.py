@@ -51,11 +51,13 @@ class Segment:
     length: int
 
     def write(self, memory: memoryview, at: int) -> None:
+        """Copy its bytes into memory."""
         table = memoryview(self.table)
         for done, origin, taken in self.windows.cut(self.start, self.length):
             memory[at + done : at + done + taken] = table[origin : origin + taken]
 
     def is_at(self, memory: memoryview, at: int) -> bool:
+        """Whether memory holds its bytes."""
         # bytes.startswith is a memcmp that copies nothing.
         starts_with = self.table.startswith
         for done, origin, taken in self.windows.cut(self.start, self.length):

@@ -20,13 +20,15 @@ from rankproof.model.meaning import fold
 # Any run of these bytes reads as finite, normal floats of every width. Zero and poison are left out too, so that a
 # single byte that was cleared or never written always shows.
 _PLAIN_BYTES = np.array([byte for byte in range(256) if 0x08 <= byte & 0x7F < 0x7C and byte != POISON], np.uint8)
+# How many ranks may contribute at a position before the result saturates or hides most of them.
 _MOST_ACTIVE = {"prod": 3, "max": 16, "min": 16, "band": 2, "bor": 2, "bxor": 64, "land": 2, "lor": 2, "lxor": 64}
+# What each reduction comes to on bools.
 _AS_LOGIC = {"sum": "lor", "max": "lor", "prod": "land", "min": "land", "band": "land", "bor": "lor", "bxor": "lxor"}
 _U = np.uint64
 
 
 @cache
-def why_inexact(dtype: str, reduction: str | None, size: int) -> str | None:
+def why_inexact(dtype: str, reduction: str | None, group_size: int) -> str | None:
     """Why no payload makes this reduction exact, if none does.
 
     An average's inputs are k * size for whole numbers k. A library may multiply each by a rounded 1 / size, which gives
@@ -37,19 +39,19 @@ def why_inexact(dtype: str, reduction: str | None, size: int) -> str | None:
         return None
     digits = DTYPES[dtype].digits
     # Libraries may multiply by a rounded 1 / size, in the type's own precision or in float32's.
-    errors = [_reciprocal_error(size, bits) * 2 ** (digits + 1) for bits in {digits, max(digits, 24)}]
-    exact = 2**digits >= 8 * size and max(errors) <= 1
-    return None if exact else f"an average of {size} ranks cannot be checked exactly"
+    errors = [_reciprocal_error(group_size, bits) * 2 ** (digits + 1) for bits in {digits, max(digits, 24)}]
+    exact = 2**digits >= 8 * group_size and max(errors) <= 1
+    return None if exact else f"an average of {group_size} ranks cannot be checked exactly"
 
 
-def has_one_sign(reduction: str | None, size: int) -> bool:
+def has_one_sign(reduction: str | None, group_size: int) -> bool:
     """Whether all ranks' values at a position must share their sign. 1 / size is exact only for a power of two."""
-    return reduction == "avg" and size.bit_count() > 1
+    return reduction == "avg" and group_size.bit_count() > 1
 
 
-def _reciprocal_error(size: int, digits: int) -> Fraction:
-    scale = 2 ** (digits - 1 + (size - 1).bit_length())
-    return abs(Fraction(round(Fraction(scale, size)) * size, scale) - 1)
+def _reciprocal_error(group_size: int, digits: int) -> Fraction:
+    scale = 2 ** (digits - 1 + (group_size - 1).bit_length())
+    return abs(Fraction(round(Fraction(scale, group_size)) * group_size, scale) - 1)
 
 
 def moved_bytes(seed: int, dtype: str | None, length: int) -> bytes:
@@ -83,36 +85,39 @@ class Recipe:
     dtype: str
     reduction: str
     values: str
-    size: int
+    group_size: int
 
     @cached_property
     def active(self) -> int:
         """How many ranks contribute at each position."""
         if (self.dtype, self.reduction) == ("bool", "sum"):
             return 1  # Whether True + True is stored as 1 or 2 is unspecified, and gloo stores 2.
-        return min(self.size, _MOST_ACTIVE.get(self._rule) or max(2, self._limit // 16))
+        return min(self.group_size, _MOST_ACTIVE.get(self._rule) or max(2, self._limit // 16))
 
     @cached_property
     def stride(self) -> int:
         """How far the lead moves a position. Sharing no factor with the size, it reaches every rank."""
-        if self._rule in ("max", "min") or self.active == self.size:
+        if self._rule in ("max", "min") or self.active == self.group_size:
             return 1
-        return next(step for step in range(self.active, 0, -1) if gcd(step, self.size) == 1)
+        return next(step for step in range(self.active, 0, -1) if gcd(step, self.group_size) == 1)
 
     @property
     def positions_to_see_all(self) -> int:
+        """How many positions in a row it takes for every rank to affect the result."""
         if self._rule in ("max", "min"):
-            return self.size
-        return 1 if self.active == self.size else -(-self.size // self.stride)
+            return self.group_size
+        return 1 if self.active == self.group_size else -(-self.group_size // self.stride)
 
     def contribution(self, rank: int, positions: Array) -> Array:
-        return self._make((rank - positions * self.stride) % self.size, positions, self._draw_shared(positions))
+        """A rank's values at these positions."""
+        return self._make((rank - positions * self.stride) % self.group_size, positions, self._draw_shared(positions))
 
     def result(self, positions: Array) -> Array:
+        """The exact reduction at these positions."""
         shared = self._draw_shared(positions)
         # Ranks past the active ones hold the identity, so leaving them out changes nothing.
         inputs = (self._make(np.array([turn]), positions, shared) for turn in range(self.active))
-        return fold(self.reduction, inputs, self.size)
+        return fold(self.reduction, inputs, self.group_size)
 
     @cached_property
     def _kind(self) -> DType:
@@ -124,14 +129,16 @@ class Recipe:
 
     @cached_property
     def _limit(self) -> int:
+        """The largest magnitude that a result may have."""
         limit: int = 2**self._kind.digits - 1
-        return limit // self.size if self.reduction == "avg" else limit
+        return limit // self.group_size if self.reduction == "avg" else limit
 
     @cached_property
     def _key(self) -> int:
         return mix(self.seed, zlib.crc32(f"{self.dtype} {self.reduction} {self.values}".encode()))
 
     def _draw_shared(self, positions: Array) -> Array:
+        """Random bits that all ranks share at each position."""
         return mix_each(mix(self._key, 0), positions)
 
     def _make(self, turns: Array, positions: Array, shared: Array) -> Array:
@@ -151,17 +158,19 @@ class Recipe:
     def _make_real(self, turns: Array, drawn: Array, shared: Array) -> Array:
         kind, rule, active = self._kind, self._rule, turns < self.active
         if rule in ("land", "lor", "lxor"):
-            truth = np.where(active, drawn >> _U(63), _U(rule == "land"))
+            truth = np.where(active, drawn >> _U(63), _U(1 if rule == "land" else 0))
             any_nonzero: Array = truth * (drawn % _U(min(self._limit, 127)) + _U(1))
             return any_nonzero.astype(kind.numpy)
         wraps = self.values == "overflow" or (self.values == "full" and kind.family == "unsigned")
         if rule in ("band", "bor", "bxor") or (wraps and rule in ("sum", "prod")):
             identity = {"band": 2**64 - 1, "prod": 1}.get(rule, 0)
-            return np.where(active, drawn | _U(rule == "prod"), _U(identity)).astype(kind.numpy)
+            # Odd factors keep a product that wraps from reaching zero.
+            return np.where(active, drawn | _U(1) if rule == "prod" else drawn, _U(identity)).astype(kind.numpy)
         whole = self._whole_numbers(turns, drawn, shared)
         return whole.astype(kind.numpy) if kind.is_integer else self._scaled(whole, turns, shared)
 
     def _whole_numbers(self, turns: Array, drawn: Array, shared: Array) -> Array:
+        """Integers whose every partial result stays within the limit."""
         rule, limit, lead, active = self._rule, self._limit, turns == 0, turns < self.active
         unsigned = self._kind.family == "unsigned"
         if rule in ("max", "min"):
@@ -176,12 +185,12 @@ class Recipe:
             bound = np.where(wide, _U(limit - (self.active - 1) * small), _U(small))
             if self.values == "full":
                 bound = np.where(shared & _U(1), _U(limit // self.active), bound)
-            magnitude = (drawn % bound + _U(1)) * active * _U(self.size if rule == "avg" else 1)
+            magnitude = np.where(active, (drawn % bound + _U(1)) * _U(self.group_size if rule == "avg" else 1), _U(0))
         if unsigned:
             return magnitude
         signed = magnitude.astype(np.int64)
         # Where terms cancel, the error of a rounded 1 / size would survive: see `why_inexact`.
-        signs = shared if has_one_sign(rule, self.size) else drawn
+        signs = shared if has_one_sign(rule, self.group_size) else drawn
         return np.where(active & ((signs * _U(0x9E3779B97F4A7C15)) >> _U(63) == 1), -signed, signed)
 
     def _contenders(self, lead: Array, active: Array, drawn: Array) -> Array:
@@ -190,7 +199,9 @@ class Recipe:
         # Some MPI builds compare unsigned values as signed; only the "full" values look for that.
         top = self._limit // 2 if unsigned and self.values == "whole" else self._limit
         span = top if unsigned else 2 * top
-        merit = np.where(lead, _U(span) - drawn % _U(span - span // 4), drawn % _U(span - span // 8) * active)
+        merit = np.where(
+            lead, _U(span) - drawn % _U(span - span // 4), np.where(active, drawn % _U(span - span // 8), _U(0))
+        )
         height = merit if self._rule == "max" else _U(span) - merit
         return height if unsigned else (height - _U(top)).view(np.int64)
 

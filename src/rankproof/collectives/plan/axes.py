@@ -24,6 +24,8 @@ _MOST_ROOTS = 16
 
 @dataclass(frozen=True)
 class Space:
+    """All the cases of one op, as a product of factors, and the test of which ones the back end takes."""
+
     op: str
     factors: tuple[list[Row], ...]
     """Data, forms, places and emptiness, each with its plainest first."""
@@ -37,7 +39,7 @@ class Space:
 
 
 def explore(op: str, options: Options, capabilities: Capabilities, accepts: Callable[[Case], bool]) -> Space | None:
-    """None if the back end takes no case of this op."""
+    """An op's space, without the rows that the back end never takes. None if it takes no case of this op."""
     forms, data = all_forms(op, capabilities), all_data(op, options)
     places = _places(op, capabilities.size)
 
@@ -57,6 +59,7 @@ def explore(op: str, options: Options, capabilities: Capabilities, accepts: Call
 
 
 def all_data(op: str, options: Options) -> list[Row]:
+    """Every combination of dtype, reduction and values."""
     rows: list[Row] = []
     for dtype in (DTYPES[name] for name in options.dtypes or DTYPES):
         reductions = [name for name in options.reductions or REDUCTIONS if name in dtype.reductions]
@@ -66,6 +69,7 @@ def all_data(op: str, options: Options) -> list[Row]:
 
 
 def all_forms(op: str, capabilities: Capabilities) -> list[Row]:
+    """Every combination of layouts, API, mode, in place and uneven."""
     choices = product(LAYOUTS, LAYOUTS, capabilities.apis(op), capabilities.modes(op), (False, True), (False, True))
     return [tuple(zip(_FORM, values, strict=True)) for values in choices]
 
@@ -79,6 +83,7 @@ def _case(op: str, row: Iterable[Setting]) -> Case:
 
 
 def _places(op: str, world: int) -> list[Row]:
+    """The groups and roots to try."""
     ranks = tuple(range(world))
     # Reversed, rotated, without rank 0, a backward pair, and with gaps.
     groups = dict.fromkeys([ranks[::-1], (*ranks[1:], 0), ranks[1:], (world - 1, 0), ranks[::2]])

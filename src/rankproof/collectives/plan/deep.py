@@ -30,6 +30,7 @@ _LARGE, _ONE_LARGEST_IN = (66 * KIB, 130 * KIB, 260 * KIB), 24
 
 
 def deep_trials(options: Options, capabilities: Capabilities) -> list[Trial]:
+    """The quick profile's cases, each setting alone, pairwise coverage, and fuller combinations as time allows."""
     reaches = reached_by(options)
 
     def accepts(case: Case) -> bool:
@@ -59,7 +60,7 @@ def _ladder(options: Options, capabilities: Capabilities) -> Iterator[Case]:
 
 
 def _every_datum(space: Space) -> Iterator[Row]:
-    """A library has one kernel for each dtype and reduction, and each kernel must meet each kind of value."""
+    """A plain row for each dtype, reduction and kind of value, since a library has a kernel for each."""
     data, *others = space.factors
     plain = tuple(chain.from_iterable(factor[0] for factor in others))
     return filter(space.allows, (row + plain for row in data))
@@ -77,6 +78,7 @@ class _Sizer:
         }
 
     def small_and_large(self, row: Row) -> list[Case]:
+        """A row's case at one small and one large size."""
         case, random = self._space.case(row), self._random
         most = self._largest // case.itemsize
         if self._sizes is not None:
@@ -90,6 +92,7 @@ class _Sizer:
         return [replace(case, count=min(count, most)) for count in (random.choice(_SMALL), large)]
 
     def anywhere(self, row: Row) -> list[Case]:
+        """A row's case at one size from the ladder of switches."""
         case = self._space.case(row)
         if self._sizes is not None:
             return self._as_asked(case)
@@ -117,6 +120,7 @@ def _fuller(space: Space, sizer: _Sizer, seconds: float, price: Callable[[Case],
 
 
 def _pricer(options: Options, ranks: int) -> Callable[[Case], float]:
+    """A function that estimates the seconds which a case takes."""
     fixed, repeats = options.traits.case_seconds, (options.repeat or 3) / 3
 
     def price(case: Case) -> float:
@@ -127,6 +131,6 @@ def _pricer(options: Options, ranks: int) -> Callable[[Case], float]:
 
 
 def _table_order(case: Case, world: int) -> tuple[int, ...]:
-    """Neighbours share the tables that their payloads are cut from."""
+    """A sort key under which neighbours share the tables that their payloads are cut from."""
     reduction = REDUCTIONS.index(case.reduce) if case.reduce else -1
     return list(DTYPES).index(case.dtype), reduction, VALUES.index(case.values), case.group_size(world)

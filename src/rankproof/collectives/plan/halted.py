@@ -10,11 +10,12 @@ Traits = frozenset[tuple[str, object]]
 
 _PLAIN = Case("", "", 1)
 _DATA = frozenset({"op", "dtype", "reduce"})
+# After this many halts in one form, it is left out in every op.
 _HALTS_ACROSS_OPS = 3
 
 
 def likely_to_halt(halted: Collection[Case]) -> Callable[[Case], bool]:
-    """Those that have the unusual form of a case that halted the job, or all that two such cases have in common."""
+    """A test for cases that have the unusual form of one that halted, or all that two such have in common."""
     patterns = set(_patterns(halted))
 
     def is_likely(case: Case) -> bool:
@@ -25,7 +26,7 @@ def likely_to_halt(halted: Collection[Case]) -> Callable[[Case], bool]:
 
 
 def _patterns(halted: Collection[Case]) -> Iterator[tuple[Traits, int]]:
-    """Each with the smallest size that it applies to."""
+    """The sets of traits to avoid, each with the smallest size that it applies to."""
     for case in halted:
         if form := _form(_traits(case)):
             yield form | {("op", case.op)}, 0
@@ -33,17 +34,21 @@ def _patterns(halted: Collection[Case]) -> Iterator[tuple[Traits, int]]:
         shared = _traits(first) & _traits(second)
         if first.op == second.op:
             yield shared, 0 if _form(shared) else min(first.size, second.size)
-        elif _form(shared) and sum(shared <= _traits(case) for case in halted) >= _HALTS_ACROSS_OPS:
+        elif _form(shared) and sum(1 for case in halted if shared <= _traits(case)) >= _HALTS_ACROSS_OPS:
             yield shared, 0
 
 
 def _traits(case: Case) -> Traits:
+    """The ways in which a case differs from the plain one."""
     named = {(field.name, getattr(case, field.name)) for field in fields(case) if field.name not in ("count", "root")}
     traits = {(name, value) for name, value in named if value != getattr(_PLAIN, name)}
-    traits |= {("empty", True)} if not case.count else set()
-    traits |= {("overlapped", True)} if case.mode != "blocking" else set()
+    if not case.count:
+        traits.add(("empty", True))
+    if case.mode != "blocking":
+        traits.add(("overlapped", True))
     return frozenset(traits)
 
 
 def _form(traits: Traits) -> Traits:
+    """The traits that concern how a call is made, and not its data."""
     return frozenset((name, value) for name, value in traits if name not in _DATA)

@@ -14,7 +14,7 @@ from rankproof.model.meaning import buffer_counts
 from rankproof.units import KIB, MIB
 
 DEFAULT_MAX_SIZE = {"quick": MIB, "standard": 32 * MIB, "deep": 4 * MIB}
-# Unless the user sets a size, ops with one piece a rank shrink their pieces to keep a buffer under this.
+# Unless the user sets a size, ops with one piece per rank shrink their pieces to keep a buffer under this.
 _LARGEST_DEFAULT_BUFFER = 128 * MIB
 # With this few series, as when the user names the dtypes, each gets the ladder that only int32 gets otherwise.
 _NARROW = 36
@@ -34,8 +34,9 @@ class Series:
 
 
 def plain_trials(options: Options, capabilities: Capabilities) -> Iterator[Trial]:
+    """Every series at its sizes, with the roots taken in turn."""
     everything = list(all_series(options))
-    narrow = sum(series.leads or options.reductions is not None for series in everything) <= _NARROW
+    narrow = len([series for series in everything if series.leads or options.reductions is not None]) <= _NARROW
     for number, series in enumerate(everything):
         counts = sorted(_counts(series, options, capabilities.size, narrow=narrow))
         roots = _roots(series, capabilities)
@@ -48,7 +49,7 @@ def plain_trials(options: Options, capabilities: Capabilities) -> Iterator[Trial
 
 
 def all_series(options: Options) -> Iterator[Series]:
-    """By dtype, then reduction, so that neighbours share their tables."""
+    """The series that the options ask for, by dtype and then reduction, so that neighbours share their tables."""
     ops = options.ops or OPS
     for dtype in options.dtypes or DTYPES:
         reductions = [name for name in options.reductions or REDUCTIONS if name in DTYPES[dtype].reductions]
@@ -63,6 +64,7 @@ def all_series(options: Options) -> Iterator[Series]:
 
 
 def why_unsupported(case: Case, capabilities: Capabilities) -> str | None:
+    """Why a case cannot be run or cannot be checked exactly, or None if it can."""
     if case.reduce is not None and case.reduce not in DTYPES[case.dtype].reductions:
         return f"{case.dtype} has no exact {case.reduce}"
     return capabilities.why_unsupported(case) or why_inexact(
@@ -79,6 +81,7 @@ def in_offered_form(case: Case, capabilities: Capabilities) -> Case:
 
 
 def largest_size(options: Options, op: str, ranks: int) -> int:
+    """The bytes of an op's largest case."""
     if options.sizes is not None:
         return max(options.sizes)
     if options.max_size is not None:
@@ -88,6 +91,7 @@ def largest_size(options: Options, op: str, ranks: int) -> int:
 
 
 def calls_for(case: Case, options: Options, ranks: int) -> int:
+    """How many calls a case gets."""
     if options.repeat is not None:
         return options.repeat
     # A third call exposes a pair of buffers that are used in turn.
@@ -100,6 +104,7 @@ def calls_for(case: Case, options: Options, ranks: int) -> int:
 
 
 def _counts(series: Series, options: Options, ranks: int, *, narrow: bool) -> set[int]:
+    """A series' element counts: the full ladder for the first dtype, and fewer for each further one."""
     item = DTYPES[series.dtype].size
     if options.sizes is not None:
         return {size // item for size in options.sizes if size % item == 0}
@@ -125,6 +130,7 @@ def _counts(series: Series, options: Options, ranks: int, *, narrow: bool) -> se
 
 
 def _roots(series: Series, capabilities: Capabilities) -> list[int]:
+    """The roots to try, or for send_recv the distances."""
     if series.op == "send_recv":
         # Both neighbours first: a ring reaches no others.
         steps = dict.fromkeys([0, capabilities.size - 2, *range(capabilities.size - 1)])

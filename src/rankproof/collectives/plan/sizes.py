@@ -15,12 +15,15 @@ def around(counts: Iterable[int], most: int) -> set[int]:
 
 
 def powers(most: int) -> list[int]:
+    """The powers of two up to `most`."""
     return [1 << k for k in range(most.bit_length())]
 
 
 def switch_counts(ranks: int, itemsize: int, op: str | None = None) -> set[int]:
     """Every library's switches, for one op or for all."""
-    return {count for each in switches() if op is None or op in each.ops for count in each.counts(ranks, itemsize)}
+    return {
+        count for switch in switches() if op is None or op in switch.ops for count in switch.counts(ranks, itemsize)
+    }
 
 
 def smallest(ranks: int) -> set[int]:

@@ -14,6 +14,8 @@ from rankproof.model.cases import DTYPES, OPS
 
 @dataclass(frozen=True)
 class Switch:
+    """A size at which a library changes its algorithm or protocol. `switches.toml` describes the fields."""
+
     library: str
     """A pattern for `Library.name`."""
     name: str
@@ -36,20 +38,22 @@ class Switch:
 
 
 @dataclass(frozen=True)
-class _File:
+class _SwitchFile:
     wires: tuple[int, ...]
     lanes: tuple[int, ...]
     switch: tuple[Switch, ...]
 
 
 @cache
-def _load() -> _File:
-    return msgspec.toml.decode(files(__package__).joinpath("switches.toml").read_bytes(), type=_File)
+def _load() -> _SwitchFile:
+    return msgspec.toml.decode(files(__package__).joinpath("switches.toml").read_bytes(), type=_SwitchFile)
 
 
 def switches() -> tuple[Switch, ...]:
+    """The switches of every library."""
     return _load().switch
 
 
 def most_wires() -> int:
+    """The most wires that a library spreads one message over."""
     return max(_load().wires)

@@ -51,6 +51,8 @@ _SETTLING_COUNTS = (67, 1031)
 # How many neighbouring counts are tried for a pattern. Each period must be seen twice.
 _NARROWEST_WINDOW, _WIDEST_WINDOW = 4, 64
 _MOST_DTYPES_NAMED = 4
+# Below this size, some library has a switch almost everywhere, so another's says nothing.
+_SMALLEST_HINTED_SWITCH = 16 * KIB
 
 
 class _OutOfTimeError(Exception):
@@ -234,7 +236,7 @@ class _Shrinker:
             self._facts.setdefault("switch", own[0].name)
             return f": {own[0].name} lies there ({own[0].source})"
         there = [switch for switch in there if switch.ops != OPS and switch.unit == "bytes"]
-        if there and low * case.itemsize >= 16 * KIB:
+        if there and low * case.itemsize >= _SMALLEST_HINTED_SWITCH:
             owner, size = there[0].library.strip("*"), exact_size(low * case.itemsize)
             return f": no switch of {library} is on record at {size}, but {owner} has {there[0].name} there"
         return ""

@@ -22,6 +22,8 @@ JACCL_OPS = ("all_reduce", "all_gather", "reduce_scatter", "send_recv")
 
 @dataclass(frozen=True)
 class Cluster:
+    """The simulated ranks and their transport. It serves as their `Capabilities`."""
+
     size: int
     transport: str = DIRECT
     wires: int = 1
@@ -59,7 +61,7 @@ class Cluster:
         return None
 
     def frames(self, case: Case, place: int) -> list[Frame]:
-        """None on the direct transport, where each contribution goes whole to each rank that needs it."""
+        """The frames that fill a rank's output. The direct transport has none: each contribution goes whole."""
         if self.transport == DIRECT:
             return []
         return (ring_frames if self.transport == RING else mesh_frames)(case, self.size, place, self.wires)
@@ -75,9 +77,7 @@ def build_cluster(faults: Sequence[Fault], ranks: int | None) -> Cluster:
         chosen[key] = values.pop() if values else getattr(Settings, key)
     transport = chosen["on"]
     by_host = any(fault.settings.host or fault.settings.between for fault in faults)
-    # A Mac is one rank. Elsewhere a fault that names hosts needs several, even among a few ranks.
-    usual = 1 if transport != DIRECT else 8 if not by_host or (ranks or 0) >= 32 else 1 if 0 < (ranks or 0) < 4 else 2
-    per_host = chosen["per_host"] or usual
+    per_host = chosen["per_host"] or _usual_per_host(transport, ranks, by_host=by_host)
     if ranks is None:
         named = max((_ranks_needed(fault.settings, per_host) for fault in faults), default=0)
         ranks = min(MAX_RANKS, max(named, 3 * per_host if by_host else 4 if transport == DIRECT else 3))
@@ -90,12 +90,23 @@ def build_cluster(faults: Sequence[Fault], ranks: int | None) -> Cluster:
     return cluster
 
 
+def _usual_per_host(transport: str, ranks: int | None, *, by_host: bool) -> int:
+    """A Mac is one rank. Elsewhere a host has eight, unless a fault names hosts and that would leave too few."""
+    if transport != DIRECT:
+        return 1
+    if not by_host or (ranks or 0) >= 4 * Cluster.per_host:
+        return Cluster.per_host
+    return 1 if ranks and ranks < 4 else 2
+
+
 def _ranks_needed(settings: Settings, per_host: int) -> int:
-    first_of_hosts = [host * per_host for host in (*settings.host, *[1] * bool(settings.between))]
+    hosts = (*settings.host, 1) if settings.between else settings.host
+    first_of_hosts = [host * per_host for host in hosts]
     return 1 + max((*settings.rank, *settings.sender, *settings.receiver, *settings.link, *first_of_hosts), default=0)
 
 
 def _why_out_of_reach(fault: Fault, cluster: Cluster) -> str | None:
+    """Why a fault could never strike on this cluster, or None if it can."""
     settings = fault.settings
     if (needed := _ranks_needed(settings, cluster.per_host)) > cluster.size:
         return f"it is placed on rank {needed - 1:,}, and there are {plural(cluster.size, 'rank')}, counted from 0"

@@ -21,6 +21,7 @@ _FEW_RANKS = 8
 _OPS = ("all_reduce", "all_gather", "send_recv")
 _DTYPES, _DTYPES_AT_SCALE = ("int32", "float32"), ("int32", "bfloat16")
 _SIZES_AT_SCALE = (4, 140, KIB + 4)
+# Far enough past the size at which a fault begins for it to have room, and no multiple of a vector.
 _PAST_ONSET = 132
 _STRIKES_WANTED = 6
 _MOST_CALLS = 200_000
@@ -53,7 +54,7 @@ def spell_choices(asked: Options, fitted: Options) -> str:
 
 
 def _narrow(options: Options, cluster: Cluster, faults: Sequence[Fault], *, rare: bool) -> Options:
-    """A rare fault gets few cases, so that each can be called often."""
+    """Fill in the ops, dtypes, reductions and sizes. A `rare` fault gets few cases, so that each is called often."""
     crowded, jaccl = cluster.size > _FEW_RANKS, cluster.transport != DIRECT
 
     def named(key: str, usual: Iterable[str], order: Iterable[str]) -> tuple[str, ...]:
@@ -66,7 +67,7 @@ def _narrow(options: Options, cluster: Cluster, faults: Sequence[Fault], *, rare
     if options.dtypes is None and (faults or crowded):
         usual = _DTYPES[:1] if rare else _DTYPES_AT_SCALE if crowded else _DTYPES
         bytewise = any(size % 4 for size in options.sizes or ()) or (options.max_size or 4) < 4
-        options = replace(options, dtypes=named("dtype", [*usual, *["uint8"] * bytewise], DTYPES))
+        options = replace(options, dtypes=named("dtype", [*usual, "uint8"] if bytewise else usual, DTYPES))
     if options.reductions is None and (faults or crowded) and options.profile != "deep":
         options = replace(options, reductions=named("reduce", ["sum"], REDUCTIONS))
     if options.sizes is not None or options.max_size is not None:
@@ -76,7 +77,8 @@ def _narrow(options: Options, cluster: Cluster, faults: Sequence[Fault], *, rare
         return replace(options, max_size=max([_LARGEST, *(1 << onset.bit_length() for onset in onsets)]))
     item = max(4, *(DTYPES[name].size for name in options.dtypes or ()))
     sizes = [min(onset + _PAST_ONSET, f.settings.upto or inf) for onset, f in zip(onsets, faults, strict=True)]
-    sizes += [] if rare else _SIZES_AT_SCALE
+    if not rare:
+        sizes += _SIZES_AT_SCALE
     return replace(options, sizes=tuple(sorted({max(1, int(size) // item) * item for size in sizes})))
 
 
@@ -105,6 +107,7 @@ def _repeat_needed(options: Options, cluster: Cluster, faults: Sequence[Fault]) 
 
 
 def check_fits(options: Options, cluster: Cluster, faults: Sequence[Fault], available: int) -> None:
+    """Raise `UsageError` if the largest case needs more memory than is available."""
     cases = [trial.case for trial in options.replay]
     cases = cases or [Case(op, "uint8", largest_size(options, op, cluster.size)) for op in options.ops or OPS]
     computed = cluster.size if cluster.size <= EVERY_RANK_UP_TO else 3 + 2 * len(faults)

@@ -16,7 +16,7 @@ from rankproof.model.meaning import Flow
 
 
 class Stage(Enum):
-    """In the order of a call."""
+    """The part of a call at which a fault acts, in the order of a call."""
 
     START = auto()
     """How a rank was started."""
@@ -53,7 +53,7 @@ class Site:
     settings: Settings
     request: Request
     place: int
-    size: int
+    group_size: int
     flows: list[Flow]
     peers: Peers
     draw: int
@@ -80,8 +80,8 @@ class Site:
     @property
     def elements(self) -> Array:
         """Every element that the chosen bytes touch."""
-        size = self.case.itemsize
-        return self.data.view(DTYPES[self.case.dtype].numpy)[self.start // size : -(-self.stop // size)]
+        item = self.case.itemsize
+        return self.data.view(DTYPES[self.case.dtype].numpy)[self.start // item : -(-self.stop // item)]
 
     def take(self, source: Array) -> None:
         """Fill the chosen bytes from the same places of `source`, as far as it reaches."""
@@ -93,7 +93,7 @@ Mechanism = Callable[[Site], None]
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     """A fault of the catalogue."""
 
     name: str
@@ -109,17 +109,20 @@ class Entry:
 
 @dataclass(frozen=True, eq=False)
 class Fault:
-    entry: Entry
+    """An entry of the catalog, with the settings that it was planted with."""
+
+    entry: CatalogEntry
     settings: Settings
 
     @property
     def stage(self) -> Stage:
-        """Naming a link moves a fault of the input or the output onto the wire."""
+        """Where it acts. Naming a link moves a fault of the input or the output onto the wire."""
         movable = self.entry.stage in (Stage.INPUT, Stage.OUTPUT)
         return Stage.WIRE if movable and self.settings.names_links else self.entry.stage
 
     @property
     def remembers(self) -> bool:
+        """Whether it needs the data of earlier calls."""
         return "ago=" in self.entry.defaults
 
     def fits_size(self, size: int) -> bool:
@@ -127,6 +130,7 @@ class Fault:
         return (above is None or size > above) and (upto is None or size <= upto)
 
     def fits(self, case: Case) -> bool:
+        """Whether the settings let it strike this case."""
         settings = self.settings
         return (
             (not settings.op or case.op in settings.op)

@@ -27,13 +27,15 @@ class Frame:
     number: int | None = None
     """Its place among the frames of its slice."""
 
-    def hops(self, receiver: int, size: int) -> list[tuple[int, int]]:
+    def hops(self, receiver: int, group_size: int) -> list[tuple[int, int]]:
         """The links of the ring that it crosses."""
         if self.origin is None:
             return []
         step = 1 if self.direction == "right" else -1
-        ranks = [(self.origin + step * turn) % size for turn in range((receiver - self.origin) * step % size)]
-        return [(rank, (rank + step) % size) for rank in ranks]
+        ranks = [
+            (self.origin + step * turn) % group_size for turn in range((receiver - self.origin) * step % group_size)
+        ]
+        return [(rank, (rank + step) % group_size) for rank in ranks]
 
 
 def frame_size(message: int) -> int:
@@ -41,46 +43,50 @@ def frame_size(message: int) -> int:
     return min(_LARGEST_FRAME, max(_SMALLEST_FRAME, 1 << message.bit_length() >> 1))
 
 
-def ring_frames(case: Case, size: int, rank: int, wires: int) -> list[Frame]:
+def ring_frames(case: Case, group_size: int, rank: int, wires: int) -> list[Frame]:
+    """The frames that fill a rank's output on the ring."""
     total, item = case.size, case.itemsize
     if case.op == "send_recv":
-        sender = neighbours(case, rank, size)[1]
-        way = "left" if sender == (rank + 1) % size else "right"
+        sender = neighbours(case, rank, group_size)[1]
+        way = "left" if sender == (rank + 1) % group_size else "right"
         return list(_slices(0, total, total, 1, wires, {way: sender}))
     if case.op == "all_gather":
         frames = [Frame(rank * total, (rank + 1) * total)]
-        for peer in (peer for peer in range(size) if peer != rank):
+        for peer in (peer for peer in range(group_size) if peer != rank):
             frames += _slices(peer * total, total, total, 1, wires, dict.fromkeys(_DIRECTIONS, peer))
         return frames
     if case.op == "reduce_scatter":
         wires = 1 if total <= _RING_SCATTER_SWITCH or case.count < 2 * wires else wires
-        return list(_slices(0, total, total, item, wires, {"right": (rank + 1) % size, "left": (rank - 1) % size}))
-    narrow = total <= _RING_ALL_REDUCE_SWITCH or case.count < 2 * size * wires
-    chunk, frames = -(-case.count // size) * item, []
-    for number in range(size):
+        return list(
+            _slices(0, total, total, item, wires, {"right": (rank + 1) % group_size, "left": (rank - 1) % group_size})
+        )
+    narrow = total <= _RING_ALL_REDUCE_SWITCH or case.count < 2 * group_size * wires
+    chunk, frames = -(-case.count // group_size) * item, []
+    for number in range(group_size):
         # The rank on which a chunk's sum is finished sends it round.
-        origins = {"right": (number - 1) % size} | ({} if narrow else {"left": (number + 1) % size})
+        origins = {"right": (number - 1) % group_size} | ({} if narrow else {"left": (number + 1) % group_size})
         frames += _slices(number * chunk, chunk, total - number * chunk, item, 1 if narrow else wires, origins)
     return frames
 
 
-def mesh_frames(case: Case, size: int, rank: int, wires: int) -> list[Frame]:
+def mesh_frames(case: Case, group_size: int, rank: int, wires: int) -> list[Frame]:
+    """The frames that fill a rank's output on the mesh."""
     total, item = case.size, case.itemsize
     wires = wires if total >= _MESH_WIRES_SWITCH else 1
     if case.op == "all_gather":
-        peers = (peer for peer in range(size) if peer != rank)
+        peers = (peer for peer in range(group_size) if peer != rank)
         frames = [frame for peer in peers for frame in _slices(peer * total, total, total, 1, wires, {None: None})]
         return [Frame(rank * total, (rank + 1) * total), *frames]
     unit = 1 if case.op == "send_recv" else item
     share = -(-total // unit // wires) * unit
-    if case.op != "all_reduce" or size <= 2 or share <= _MESH_SCATTER_SWITCH:
+    if case.op != "all_reduce" or group_size <= 2 or share <= _MESH_SCATTER_SWITCH:
         return list(_slices(0, total, total, unit, wires, {None: None}))
     frames = []
     for wire in range(wires):
         # Scatter then gather: a chunk for each rank, and then the elements that are left over.
         start, stop = wire * share, min(total, (wire + 1) * share)
-        chunk = (stop - start) // item // size * item
-        edges = [start + number * chunk for number in range(size + 1)]
+        chunk = (stop - start) // item // group_size * item
+        edges = [start + number * chunk for number in range(group_size + 1)]
         for low, high in zip(edges, [*edges[1:], stop], strict=True):
             frames += _cut(low, high, high - low, None, wire, None)
     return frames
@@ -98,6 +104,7 @@ def _slices(
 
 
 def _cut(start: int, stop: int, message: int, origin: int | None, wire: int, direction: str | None) -> Iterator[Frame]:
+    """The frames of one slice, whose length follows from that of the `message`."""
     step = frame_size(message)
     for number, low in enumerate(range(start, stop, step)):
         yield Frame(low, min(low + step, stop), origin, wire, direction, number)

@@ -1,4 +1,4 @@
-"""What goes wrong, one function a way. Each does what the faulty code or hardware would do, and no more."""
+"""What goes wrong: one function per mechanism. Each does what the faulty code or hardware would do, and no more."""
 
 from dataclasses import replace
 
@@ -42,6 +42,7 @@ def raise_error(site: Site) -> None:
 
 
 def skip_copy(site: Site) -> None:
+    """The bytes keep what lay there before the call."""
     site.take(site.before)
 
 
@@ -50,12 +51,13 @@ def clear(site: Site) -> None:
 
 
 def scramble(site: Site) -> None:
+    """The bytes are replaced by random ones."""
     count = len(site.chosen)
     site.chosen[:] = mix_each(site.draw, np.arange(count // 8 + 1)).view(np.uint8)[:count]
 
 
 def read_elsewhere(site: Site) -> None:
-    """Bytes whose source would lie outside the buffer stay right."""
+    """The bytes are read from another offset. Those whose source would lie outside the buffer stay right."""
     length = len(site.data)
     by = site.settings.by.within(length, site.case.itemsize)
     start, stop = max(site.start, -by), min(site.stop, length - by)
@@ -79,27 +81,30 @@ def swap_sources(site: Site) -> None:
 def take_next_piece(site: Site) -> None:
     """An op that cuts its input hands out the pieces one rank off."""
     if site.case.op in ("reduce_scatter", "scatter", "all_to_all") and not site.case.uneven:
-        start = (site.place + 1) % site.size * site.case.count
+        start = (site.place + 1) % site.group_size * site.case.count
         site.take(site.peers.output(site.case.reduce, [replace(flow, start=start) for flow in site.flows]))
 
 
 def hear_wrong_peer(site: Site) -> None:
     if site.case.op == "send_recv":
         (flow,) = site.flows
-        site.take(site.peers.piece(((flow.source or 0) + 1) % site.size, flow))
+        site.take(site.peers.piece(((flow.source or 0) + 1) % site.group_size, flow))
 
 
 def deliver_earlier(site: Site) -> None:
+    """The bytes are those of an earlier call."""
     if len(site.earlier) >= site.settings.ago:
         site.take(site.earlier[site.settings.ago - 1].data)
 
 
 def deliver_earlier_size(site: Site) -> None:
+    """As `deliver_earlier`, in the first call of a new size."""
     if site.earlier and site.earlier[0].case.size != site.case.size:
         deliver_earlier(site)
 
 
 def deliver_earlier_dtype(site: Site) -> None:
+    """As `deliver_earlier`, in the first call of a new dtype."""
     if site.earlier and site.earlier[0].case.dtype != site.case.dtype:
         deliver_earlier(site)
 
@@ -111,12 +116,14 @@ def leave_out(site: Site) -> None:
         if kind.is_integer:
             lowest, highest = np.iinfo(kind.numpy).min, np.iinfo(kind.numpy).max
             elements[:] = lowest if reduction == "max" else highest
+        elif kind.family == "bool":
+            elements[:] = reduction == "min"
         else:
-            elements[:] = reduction == "min" if kind.family == "bool" else -np.inf if reduction == "max" else np.inf
+            elements[:] = -np.inf if reduction == "max" else np.inf
     elif reduction == "band":
         elements[:] = ~np.zeros(1, kind.numpy)
     elif reduction is not None:
-        elements[:] = reduction in ("prod", "land")
+        elements[:] = 1 if reduction in ("prod", "land") else 0
 
 
 def count_twice(site: Site) -> None:
@@ -125,9 +132,10 @@ def count_twice(site: Site) -> None:
 
 
 def count_first_for_all(site: Site) -> None:
+    """Rank 0's contribution stands in for every rank's."""
     if site.case.reduce is not None:
-        copies = [site.peers.piece(0, site.flows[0])] * (site.size - 1)
-        site.take(site.peers.reduced(site.case.reduce, site.flows[0], frozenset(range(1, site.size)), copies))
+        copies = [site.peers.piece(0, site.flows[0])] * (site.group_size - 1)
+        site.take(site.peers.reduced(site.case.reduce, site.flows[0], frozenset(range(1, site.group_size)), copies))
 
 
 def keep_own(site: Site) -> None:
@@ -155,10 +163,11 @@ def cut_off(site: Site) -> None:
 
 
 def round_partial_sums(site: Site) -> None:
+    """A sum is kept in an accumulator with fewer bits."""
     if site.case.reduce == "sum":
         flow = site.flows[0]
         total = np.zeros(flow.count, site.elements.dtype)
-        for piece in site.peers.pieces(range(site.size), flow.start, flow.count):
+        for piece in site.peers.pieces(range(site.group_size), flow.start, flow.count):
             total = _shorten(total + piece, site.settings.bits, np.rint)
         site.take(total)
 
@@ -173,19 +182,20 @@ def _shorten(values: Array, bits: int, to_whole: np.ufunc) -> Array:
 
 
 def flip_bit(site: Site) -> None:
-    """In one of the chosen elements, at random."""
+    """One bit flips in one of the chosen elements, at random."""
     rows, bit = _bytes_by_element(site)
     rows[site.draw % len(rows), bit // 8] ^= 1 << bit % 8
 
 
 def set_bit(site: Site) -> None:
+    """One bit is stuck at 1 in every chosen element."""
     rows, bit = _bytes_by_element(site)
     rows[:, bit // 8] |= 1 << bit % 8
 
 
 def _bytes_by_element(site: Site) -> tuple[Array, int]:
-    size = site.case.itemsize
-    return site.elements.view(np.uint8).reshape(-1, size), site.settings.bit % (8 * size)
+    item = site.case.itemsize
+    return site.elements.view(np.uint8).reshape(-1, item), site.settings.bit % (8 * item)
 
 
 def write_past_end(site: Site) -> None:
@@ -239,7 +249,9 @@ def make_both_gather_mistakes(site: Site) -> None:
 def refill_staging_early(site: Site) -> None:
     """ml-explore/mlx#3451: when a frame has been sent, the next but one is staged over it before it is reduced."""
     case = site.case
-    takes_the_ring = site.size > 2 and (case.size >= 8 * MIB or (case.dtype == "bfloat16" and case.count > 262_144))
+    takes_the_ring = site.group_size > 2 and (
+        case.size >= 8 * MIB or (case.dtype == "bfloat16" and case.count > 262_144)
+    )
     ahead = FRAMES_IN_FLIGHT * frame_size(case.size)
     if case.op == "all_reduce" and not takes_the_ring:
         site.take(site.data[ahead:].copy())

@@ -24,6 +24,7 @@ def read_view(view: View) -> Array:
 
 
 def write_view(view: View, data: Array) -> None:
+    """Write bytes in logical order into a buffer of any layout."""
     raw = _raw(view)
     raw[...] = data.view(raw.dtype).reshape(raw.shape)
 
@@ -38,10 +39,10 @@ def combine(reduction: str, inputs: Iterable[Array]) -> Array:
 
 
 class Peers(ABC):
-    """What these methods return may be shared, and must not be written to."""
+    """All ranks' inputs to one call. What its methods return may be shared, and must not be written to."""
 
-    def __init__(self, case: Case, size: int) -> None:
-        self._size = size
+    def __init__(self, case: Case, group_size: int) -> None:
+        self._group_size = group_size
         self._dtype = DTYPES[case.dtype].numpy
         self._totals: dict[tuple[str, int, int, frozenset[int]], Array] = {}
 
@@ -57,9 +58,9 @@ class Peers(ABC):
     ) -> Array:
         """The reduction of a flow, with other data in the place of some ranks' contributions."""
         key = (reduction, flow.start, flow.count, without)
-        if len(without) < self._size and key not in self._totals:
+        if len(without) < self._group_size and key not in self._totals:
             self._totals[key] = self._total(*key)
-        return fold(reduction, chain([self._totals[key]] if key in self._totals else [], instead), self._size)
+        return fold(reduction, chain([self._totals[key]] if key in self._totals else [], instead), self._group_size)
 
     def output(self, reduction: str | None, flows: list[Flow]) -> Array:
         """A rank's output, as bytes that are the caller's own."""
@@ -71,7 +72,7 @@ class Peers(ABC):
 
     def _total(self, reduction: str, start: int, count: int, without: frozenset[int]) -> Array:
         return combine(
-            reduction, self.pieces([rank for rank in range(self._size) if rank not in without], start, count)
+            reduction, self.pieces([rank for rank in range(self._group_size) if rank not in without], start, count)
         )
 
 
@@ -80,7 +81,7 @@ class HeldPeers(Peers):
 
     def __init__(self, case: Case, inputs: Sequence[Array | None]) -> None:
         super().__init__(case, len(inputs))
-        self._inputs = [np.empty(0, self._dtype) if each is None else each.view(self._dtype) for each in inputs]
+        self._inputs = [np.empty(0, self._dtype) if data is None else data.view(self._dtype) for data in inputs]
 
     def pieces(self, senders: Sequence[int], start: int, count: int) -> Iterator[Array]:
         return (self._inputs[sender][start : start + count] for sender in senders)
@@ -109,7 +110,7 @@ class DrawnPeers(Peers):
         assert tables.recipe is not None
         memo = _memo(tables, reduction, without)
         if len(fresh := np.unique(positions[~memo.known[positions]])):
-            batches = _contributions(tables.recipe, np.delete(np.arange(self._size), list(without)), fresh)
+            batches = _contributions(tables.recipe, np.delete(np.arange(self._group_size), list(without)), fresh)
             memo.values[fresh] = combine(reduction, (_combine_rows(reduction, rows) for rows in batches))
             memo.known[fresh] = True
         total: Array = memo.values[positions]
@@ -118,6 +119,8 @@ class DrawnPeers(Peers):
 
 @dataclass(frozen=True)
 class _Memo:
+    """A reduction's results at the table positions where they have been computed."""
+
     values: Array
     known: Array
 
@@ -130,7 +133,7 @@ def _memo(tables: Tables, reduction: str, without: frozenset[int]) -> _Memo:
 
 
 def _contributions(recipe: Recipe, ranks: Array, positions: Array) -> Iterator[Array]:
-    """The ranks' values at these positions, one row a rank, some rows at a time."""
+    """The ranks' values at these positions, one row per rank, some rows at a time."""
     step = max(1, _BATCH // max(1, len(positions)))
     for some in (ranks[at : at + step] for at in range(0, len(ranks), step)):
         values = recipe.contribution(np.repeat(some, len(positions)), np.tile(positions, len(some)))  # type: ignore[arg-type]

@@ -25,6 +25,8 @@ _PAGE = 16 * KIB
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """One call, and the faults that have a part in it."""
+
     case: Case
     number: int
     striking: tuple[Fault, ...]
@@ -33,7 +35,10 @@ class Call:
 
 
 class Saboteur:
-    """Counts calls on each group apart, as a library does, so that every rank's own saboteur agrees on them."""
+    """Plants faults in calls.
+
+    It counts calls on each group apart, as a library does, so that every rank's own saboteur agrees on them.
+    """
 
     def __init__(self, faults: Sequence[Fault], cluster: Cluster) -> None:
         self.faults = [fault for fault in faults if fault.entry.mechanism is not None]
@@ -43,7 +48,7 @@ class Saboteur:
         self._recycled: dict[tuple[int, int], Array] = {}
 
     def begin(self, case: Case) -> Call:
-        """Once for each call, on every rank of its group."""
+        """Count a call and decide which faults strike it. Every rank of its group does this once."""
         striking = []
         for fault in self.faults:
             if fault.fits(case):
@@ -105,8 +110,8 @@ class Saboteur:
     def _site(
         self, fault: Fault, call: Call, place: int, request: Request, peers: Peers, flows: list[meaning.Flow]
     ) -> Site:
-        size, draw = call.case.group_size(self._cluster.size), mix(call.number, call.case.world_rank(place))
-        return Site(fault.settings, request, place, size, flows, peers, draw, _NOTHING, _NOTHING, 0, 0, (), [])
+        group_size, draw = call.case.group_size(self._cluster.size), mix(call.number, call.case.world_rank(place))
+        return Site(fault.settings, request, place, group_size, flows, peers, draw, _NOTHING, _NOTHING, 0, 0, (), [])
 
     def _recycled_buffer(self, rank: int, length: int) -> Array:
         """MLX takes an output from its cache of freed buffers, uncleared. A new one is zero."""
@@ -121,6 +126,7 @@ class Saboteur:
                 self._act(fault, call, site, None, 0)
 
     def _damage_contributions(self, call: Call, sites: dict[Fault, Site]) -> None:
+        """Apply the faults that strike a rank's data before it is delivered or reduced."""
         case, whole = call.case, next(iter(sites.values()))
         senders = {fault: _senders(fault, self._cluster, case.group, whole.place) for fault in sites}
 
@@ -144,11 +150,11 @@ class Saboteur:
             return
         for flow in whole.flows:
             part = slice(flow.at * case.itemsize, (flow.at + flow.count) * case.itemsize)
-            if any(flow.source in each for each in senders.values()):
+            if any(flow.source in places for places in senders.values()):
                 damage(flow.source or 0, whole.data[part], whole.before[part], part.start)
 
     def _act(self, fault: Fault, call: Call, site: Site, sender: int | None, at: int) -> None:
-        """`site.data` lies `at` bytes into the output."""
+        """Apply one fault to a site whose data lies `at` bytes into the output, and keep what it must remember."""
         case, settings = call.case, fault.settings
         assert fault.entry.mechanism is not None
         arrived = None
@@ -166,6 +172,7 @@ class Saboteur:
                 kept.pop()
 
     def _spans(self, fault: Fault, site: Site, at: int) -> Spans:
+        """The bytes of a site that a fault's settings choose."""
         start, stop = fault.span(len(site.data), site.case.itemsize)
         spans = [(start, stop)]
         by_route = fault.stage is Stage.WIRE and self._cluster.transport == RING
@@ -209,13 +216,15 @@ def _victims(fault: Fault, cluster: Cluster, case: Case) -> Array:
     world = np.array(case.group or range(cluster.size))
     if fault.stage not in _ON_THE_WAY and not fault.settings.names_links:
         return fault.is_on(world)
-    size = len(world)
-    receivers = np.array([place for place in range(size) if meaning.has_output(case, place)])
-    flows = meaning.flows(case, size, int(receivers[0]))
+    group_size = len(world)
+    receivers = np.array([place for place in range(group_size) if meaning.has_output(case, place)])
+    flows = meaning.flows(case, group_size, int(receivers[0]))
     if len(flows) > 1 or flows[0].source is None:
         senders = world[:, None]
     else:
-        senders = world[[meaning.flows(case, size, place)[0].source or 0 for place in receivers.tolist()]][None, :]
-    reached = np.zeros(size, bool)
+        senders = world[[meaning.flows(case, group_size, place)[0].source or 0 for place in receivers.tolist()]][
+            None, :
+        ]
+    reached = np.zeros(group_size, bool)
     reached[receivers] = fault.touches(senders, world[receivers][None, :], cluster.per_host).any(axis=0)
     return reached

@@ -30,7 +30,7 @@ class Offset:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """An empty tuple or None places no limit."""
+    """When a fault strikes, on whom and where. `KEYS` describes each field; an empty tuple or None is no limit."""
 
     op: tuple[str, ...] = ()
     dtype: tuple[str, ...] = ()
@@ -129,6 +129,8 @@ def _rate(text: str) -> float:
 
 @dataclass(frozen=True)
 class Key:
+    """How one setting is read, and how `--fault list` describes it."""
+
     read: Callable[[str], Any]
     example: str
     meaning: str
@@ -182,7 +184,10 @@ KEYS = WHEN | WHO | WHERE | CLUSTER | HOW
 
 
 def read_settings(text: str, defaults: Settings, keys: list[str]) -> Settings:
-    """`any` lifts a limit. Naming who is struck, or which bytes, replaces what the defaults say of that."""
+    """Apply `KEY=VALUE,...` to the defaults.
+
+    `any` lifts a limit. Naming who is struck, or which bytes, replaces what the defaults say of that.
+    """
     given: dict[str, Any] = {}
     for pair in filter(str.strip, text.split(",")):
         word, equals, value = (part.strip() for part in pair.partition("="))

@@ -12,18 +12,20 @@ from rankproof.units import KIB, Spans, merge_spans
 CHUNK = 256 * KIB
 _RANGES_KEPT = 8
 _EXAMPLES = 3
+# Most hypotheses fail at once, so a test starts with few bytes and then grows fast.
+_FIRST_WIDTH, _GROWTH = 64, 8
 
 
 def by_element(mask: Array, itemsize: int) -> Array:
-    """From one flag a byte to one an element."""
+    """Reduce one flag per byte to one per element, which is set if any of its bytes is."""
     if itemsize > 8:
         return mask.reshape(-1, itemsize).any(axis=1)  # type: ignore[return-value]
     flags: Array = mask.view(f"u{itemsize}") != 0
     return flags
 
 
-def spell(value: Array) -> str:
-    """One element, with every digit that tells it from its neighbours."""
+def format_element(value: Array) -> str:
+    """One element as text, with every digit that tells it from its neighbours."""
     if value.dtype.kind == "b":
         byte = int(value.view(np.uint8)[0])
         return str(bool(byte)) if byte < 2 else hex(byte)
@@ -33,8 +35,8 @@ def spell(value: Array) -> str:
         return str(value[0] if value.dtype.itemsize == 8 else value.astype(np.float32)[0]).removesuffix(".0")
 
 
-class Damage:
-    """A buffer beside the bytes that it should hold."""
+class BufferDiff:
+    """The difference between a buffer and the bytes that it should hold."""
 
     def __init__(self, observed: Array, segments: list[Segment], dtype: DType) -> None:
         self.observed, self.segments, self.dtype = observed, segments, dtype
@@ -47,12 +49,13 @@ class Damage:
         self._wrong_chunks: list[int] = []
         for start in range(0, self.length, CHUNK):
             stop = min(start + CHUNK, self.length)
-            self._survey(start, observed[start:stop] != self.expected(start, stop))
+            self._scan(start, observed[start:stop] != self.expected(start, stop))
 
-    def _survey(self, start: int, wrong: Array) -> None:
+    def _scan(self, start: int, wrong: Array) -> None:
         if not (count := int(np.count_nonzero(wrong))):
             return
-        self.first = self.first if self.wrong_bytes else start + int(wrong.argmax())
+        if not self.wrong_bytes:
+            self.first = start + int(wrong.argmax())
         self.last = start + len(wrong) - int(wrong[::-1].argmax())
         self.wrong_bytes += count
         self._wrong_chunks.append(start)
@@ -67,13 +70,13 @@ class Damage:
         return read_joined(self.segments, start, stop)
 
     def wrong_spans(self, start: int) -> Iterator[tuple[int, int]]:
-        """Spans that cover the wrong bytes from the element at `start`. Short at first, for a quick no."""
-        width = 64
+        """Spans that cover the wrong bytes from the element at `start`, the first ones short."""
+        width = _FIRST_WIDTH
         for chunk in self._wrong_chunks:
             low, end = max(start, chunk), min(chunk + CHUNK, self.length)
             while low < min(end, self.last):
                 yield low, min(low + width, end)
-                low, width = low + width, min(8 * width, CHUNK)
+                low, width = low + width, min(_GROWTH * width, CHUNK)
 
     def next_wrong(self, start: int) -> int | None:
         """The first wrong byte from `start` on."""
@@ -85,11 +88,16 @@ class Damage:
         return None
 
     def examples(self) -> tuple[Example, ...]:
-        size, dtype = self.dtype.size, self.dtype.numpy
+        """The first few wrong elements, with their right values."""
+        item, dtype = self.dtype.size, self.dtype.numpy
         indices = [index for start, stop in self.ranges for index in range(start, min(stop, start + _EXAMPLES))]
-        spans = [(index, index * size, (index + 1) * size) for index in indices[:_EXAMPLES]]
+        spans = [(index, index * item, (index + 1) * item) for index in indices[:_EXAMPLES]]
         return tuple(
-            Example(index, spell(self.expected(low, high).view(dtype)), spell(self.observed[low:high].view(dtype)))
+            Example(
+                index,
+                format_element(self.expected(low, high).view(dtype)),
+                format_element(self.observed[low:high].view(dtype)),
+            )
             for index, low, high in spans
         )
 

@@ -13,7 +13,7 @@ from rankproof.model.cases import DTYPES, REDUCING_OPS, Case
 EARLIER = Trial(Case("all_reduce", "float64", 3001, "sum"), 2, 0, 0)
 
 
-class Stage:
+class TrueCall:
     """The third call of a case, as one rank sees it, after two calls of `EARLIER`."""
 
     def __init__(self, op, dtype, count, *, ranks=3, rank=0, reduce="sum", **axes):
@@ -42,5 +42,5 @@ class Stage:
         return msgspec.json.decode(msgspec.json.encode(observation), type=Observation)
 
     def read(self, output, **wrong_call):
-        """The best reading, or None."""
+        """The best explanation, or None."""
         return next(iter(self.diagnose(output, **wrong_call).explanations), None)
