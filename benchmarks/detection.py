@@ -1,4 +1,4 @@
-"""Who catches and who explains each fault of the simulator's catalogue. docs/detection.md gives the method.
+"""Who catches and who explains each fault of the simulator's catalog. docs/detection.md gives the method.
 
 The other checkers here are models of their data and their comparison, not their code. Nothing in this is a timing.
 """
@@ -11,10 +11,10 @@ import numpy as np
 
 import rankproof
 from rankproof.backends.protocol import Request, View
-from rankproof.collectives.sim.catalogue import CATALOGUE, read_fault
+from rankproof.collectives.sim.catalog import CATALOG, read_fault
 from rankproof.collectives.sim.cluster import build_cluster
 from rankproof.collectives.sim.defaults import onset_of
-from rankproof.collectives.sim.fault import Fault, Stage
+from rankproof.collectives.sim.fault import PlantedFault, Stage
 from rankproof.collectives.sim.peers import HeldPeers
 from rankproof.collectives.sim.sabotage import Saboteur
 from rankproof.model import meaning
@@ -22,7 +22,7 @@ from rankproof.model.cases import DTYPES, REDUCING_OPS, Array, Case
 
 RANKS = 4
 # A fault that stops a call shows whatever the data, and ranks with different flags are a matter of one's own flags.
-DATA_FAULTS = [name for name, entry in CATALOGUE.items() if entry.stage not in (Stage.HALT, Stage.START)]
+DATA_FAULTS = [name for name, entry in CATALOG.items() if entry.stage not in (Stage.HALT, Stage.START)]
 CAUGHT, MISSED, UNREACHED = "caught", "**missed**", "-"
 _FENCE = 4096
 
@@ -100,7 +100,7 @@ class Plan:
     repeat: int
 
 
-def plan_for(fault: Fault) -> Plan:
+def plan_for(fault: PlantedFault) -> Plan:
     settings = fault.settings
     ops = settings.op[:2] or ("all_reduce", "all_gather")
     sizes = (140, 4100, min(onset_of(fault) + 8204, settings.upto or 1 << 30))
@@ -154,7 +154,7 @@ def try_checker(checker: Checker, name: str) -> str:
     """A fault that changes no output in the checker's dtypes, even of fresh random data, is no miss of its data."""
     if is_caught(checker, name):
         return CAUGHT
-    reached = CATALOGUE[name].stage is Stage.MEMORY or is_caught(Checker("", _fresh, checker.dtypes), name)
+    reached = CATALOG[name].stage is Stage.MEMORY or is_caught(Checker("", _fresh, checker.dtypes), name)
     return MISSED if reached else UNREACHED
 
 
@@ -193,7 +193,7 @@ def main() -> None:
             [checker.name, counts[CAUGHT], counts[MISSED], counts[UNREACHED], 0, "fails" if alarm else "passes"]
         )
     caught = sum(map(bool, ours.values()))
-    true = sum(kinds[:1] == [CATALOGUE[name].kind] for name, kinds in ours.items())
+    true = sum(kinds[:1] == [CATALOG[name].kind] for name, kinds in ours.items())
     totals.append(
         ["**rankproof**", caught, len(ours) - caught, 0, true, "fails" if try_rankproof("none") else "passes"]
     )
@@ -201,7 +201,7 @@ def main() -> None:
         [f"of {len(ours)} faults", "caught", "missed", "not reached", "true kind given", "with no fault"], totals
     )
     rows: list[list[object]] = [
-        [f"`{name}`", CATALOGUE[name].kind, *(results[name] for results in theirs.values()), ", ".join(kinds) or MISSED]
+        [f"`{name}`", CATALOG[name].kind, *(results[name] for results in theirs.values()), ", ".join(kinds) or MISSED]
         for name, kinds in ours.items()
     ]
     columns = ["ranks", "bfloat16, 2%", "bfloat16, 10%", "int32, exact", "rankproof, in bfloat16"]

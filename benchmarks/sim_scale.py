@@ -13,7 +13,7 @@ from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.evidence import BatchResult, Trial
 from rankproof.collectives.options import Options
 from rankproof.collectives.roster import Roster, introduce
-from rankproof.collectives.sim.catalogue import read_fault
+from rankproof.collectives.sim.catalog import read_fault
 from rankproof.collectives.sim.cluster import Cluster
 from rankproof.collectives.sim.runner import SimRunner
 from rankproof.comm.exchange import TreeExchange

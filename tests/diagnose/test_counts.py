@@ -6,7 +6,7 @@ import pytest
 from support.recorded import FAULTS, failures_of, pairs_of
 
 from rankproof.collectives.diagnose.causes import find_causes
-from rankproof.collectives.sim.catalogue import CATALOGUE
+from rankproof.collectives.sim.catalog import CATALOG
 
 # Every kind, and the faults that look like another kind in some cases.
 REPRESENTATIVE = """unwritten-bytes zeroed misplaced shifted-byte stale-part dropped-part wrong-op rccl-745 precision
@@ -21,7 +21,7 @@ def misjudged_pairs(names):
     """The kinds found for each pair that does not give exactly its two, and how many pairs there are."""
     pairs = pairs_of({name: failures_of(name) for name in names})
     found = {pair: kinds_found(failures) for pair, failures in pairs}
-    true = {pair: sorted(CATALOGUE[name].kind for name in pair[:2]) for pair in found}
+    true = {pair: sorted(CATALOG[name].kind for name in pair[:2]) for pair in found}
     return {pair: kinds for pair, kinds in found.items() if kinds != true[pair]}, len(found)
 
 
@@ -29,7 +29,7 @@ def misjudged_pairs(names):
     "name", [name if name in REPRESENTATIVE else pytest.param(name, marks=pytest.mark.slow) for name in FAULTS]
 )
 def test_one_fault_is_one_finding_of_its_kind(name):
-    assert kinds_found(failures_of(name)) == [CATALOGUE[name].kind]
+    assert kinds_found(failures_of(name)) == [CATALOG[name].kind]
 
 
 def test_partial_sums_that_are_rounded_are_explained_with_only_two_ranks():
@@ -50,7 +50,7 @@ def test_two_faults_are_two_findings_of_their_kinds():
 @pytest.mark.parametrize(("ranks", "seed"), [(2, 5), (5, 11), (7, 9)])
 def test_one_fault_is_one_finding_on_other_ranks_and_seeds(ranks, seed):
     found = {name: kinds_found(failures_of(name, ranks, seed)) for name in FAULTS}
-    assert found == {name: [CATALOGUE[name].kind] for name in FAULTS}
+    assert found == {name: [CATALOG[name].kind] for name in FAULTS}
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from rankproof.collectives.evidence import Trial
 from rankproof.collectives.payload.values import Recipe
 from rankproof.collectives.sim import peers
 from rankproof.collectives.sim import runner as runner
-from rankproof.collectives.sim.catalogue import CATALOGUE, read_fault
+from rankproof.collectives.sim.catalog import CATALOG, read_fault
 from rankproof.collectives.sim.cluster import Cluster
 from rankproof.model.cases import Case
 from rankproof.units import members
@@ -33,7 +33,7 @@ def test_a_name_alone_gives_a_finding_whose_token_replays():
 
 def test_the_list_names_every_fault():
     result = command("sweep", "--fault", "list", with_json=False)
-    assert set(CATALOGUE) <= {line.split()[0] for line in result.stdout.splitlines() if line}
+    assert set(CATALOG) <= {line.split()[0] for line in result.stdout.splitlines() if line}
 
 
 @pytest.mark.parametrize("ranks", [2, 5])

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from rankproof.backends import catalog
 from rankproof.collectives.sim import mechanisms
-from rankproof.collectives.sim.catalogue import read_fault
+from rankproof.collectives.sim.catalog import read_fault
 from rankproof.collectives.sim.cluster import build_cluster
 from rankproof.collectives.sim.fault import Stage
 from rankproof.collectives.sim.peers import HeldPeers, read_view, write_view
@@ -109,7 +109,7 @@ def _sweep_and_replay(spec, plan, rank):
     import numpy as np
 
     from rankproof.collectives.api import sweep
-    from support.catalogue import replay_status
+    from support.catalog import replay_status
 
     def replay(token, planted):
         os.environ[VARIABLE] = planted

@@ -9,14 +9,14 @@ from itertools import permutations
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.plan.profiles import why_unsupported
-from rankproof.collectives.sim.catalogue import CATALOGUE, read_fault
+from rankproof.collectives.sim.catalog import CATALOG, read_fault
 from rankproof.collectives.sim.cluster import build_cluster
 from rankproof.collectives.sim.defaults import onset_of
 from rankproof.collectives.sim.runner import SimRunner
 from rankproof.model.cases import DTYPES, REDUCING_OPS, Case
 
 # The others end the job, and so leave no failed cases to group.
-FAULTS = [name for name, entry in CATALOGUE.items() if entry.kind not in ("hang", "crash", "disagreement")]
+FAULTS = [name for name, entry in CATALOG.items() if entry.kind not in ("hang", "crash", "disagreement")]
 FAULTS.remove("error-on-one")
 
 # Each says which cases the first fault of a pair strikes. The second strikes the others.
@@ -61,5 +61,5 @@ def pairs_of(failures_by_fault):
         for first, second in permutations(failures_by_fault, 2):
             ones = [failure for failure in failures_by_fault[first] if is_first(failure.case)]
             others = [failure for failure in failures_by_fault[second] if not is_first(failure.case)]
-            if CATALOGUE[first].kind != CATALOGUE[second].kind and min(len(ones), len(others)) >= _FEWEST_FAILURES:
+            if CATALOG[first].kind != CATALOG[second].kind and min(len(ones), len(others)) >= _FEWEST_FAILURES:
                 yield (first, second, split), ones + others

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankproof.backends.protocol import Request, View
-from rankproof.collectives.sim.catalogue import read_fault
+from rankproof.collectives.sim.catalog import read_fault
 from rankproof.collectives.sim.cluster import build_cluster
 from rankproof.collectives.sim.peers import HeldPeers
 from rankproof.collectives.sim.sabotage import Saboteur

@@ -13,7 +13,7 @@ from rankproof.collectives.options import Options, check_number
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.footprint import BESIDES_BUFFERS, buffer_memory
 from rankproof.collectives.plan.profiles import why_unsupported
-from rankproof.collectives.sim.catalogue import read_fault
+from rankproof.collectives.sim.catalog import read_fault
 from rankproof.collectives.sim.cluster import build_cluster
 from rankproof.collectives.sim.defaults import fit_plan
 from rankproof.collectives.sim.settings import MAX_RANKS

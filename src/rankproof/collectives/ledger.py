@@ -13,7 +13,7 @@ from rankproof.units import plural
 
 
 @dataclass
-class Tally:
+class CaseCounter:
     """How many cases of one op and size came to each end. Unlike the report's `Counts`, it changes as they run."""
 
     passed: int = 0
@@ -25,7 +25,7 @@ class Tally:
 class OpAccount:
     """What has been run of one op."""
 
-    by_size: dict[int, Tally] = field(default_factory=dict)
+    by_size: dict[int, CaseCounter] = field(default_factory=dict)
     """By the bit length of the size."""
     dtypes: set[str] = field(default_factory=set)
     reductions: set[str] = field(default_factory=set)
@@ -70,10 +70,10 @@ class Ledger:
         """A line for the progress display."""
         return self.activity + (f", {plural(len(self.failures), 'case')} failed" if self.failures else "")
 
-    def tally(self, case: Case) -> Tally:
+    def tally(self, case: Case) -> CaseCounter:
         if case.op not in self.ops:
             self.ops[case.op] = OpAccount()
-        return self.ops[case.op].by_size.setdefault(case.size.bit_length(), Tally())
+        return self.ops[case.op].by_size.setdefault(case.size.bit_length(), CaseCounter())
 
     def add_unsupported(self, case: Case, reason: str) -> None:
         self.tally(case).unsupported += 1

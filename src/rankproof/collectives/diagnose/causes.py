@@ -9,7 +9,7 @@ change of cause between neighbouring cases of an op. This is minimum description
 
 - A candidate is a kind of explanation, with what is known of its signature and its ranks (`_Candidate`).
 - A failure offers each candidate the score of its explanation of that kind, less what chance gives, and up to a cap
-  (`Witness.bits`). Without the cap, one huge buffer would outvote every other case.
+  (`ExaminedCall.bits`). Without the cap, one huge buffer would outvote every other case.
 - A failure offers next to nothing where a clearer case like it failed too (`_Clearest`). The two are not independent
   evidence: the same fault struck both, and the clearer one shows it better.
 
@@ -88,13 +88,13 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Witness:
+class ExaminedCall:
     """One rank's observation of a wrong call, with the failed case that it belongs to."""
 
     failure: Failure
     observation: Observation
 
-    def reading(self, kind: str) -> Explanation | None:
+    def explanation(self, kind: str) -> Explanation | None:
         """Its explanation of this kind, unless another is far better."""
         return next((explanation for explanation in self._rivals if explanation.kind == kind), None)
 
@@ -143,24 +143,24 @@ class Cause:
 
     kind: str
     failures: list[Failure]
-    witnesses: list[Witness]
+    examined: list[ExaminedCall]
     """The examined calls that bear the kind out."""
     shape: Shape | None = None
     blame: Blame | None = None
-    shown: Witness | None = None
+    shown: ExaminedCall | None = None
     """The call that shrinking found to show it best."""
 
     @property
-    def exhibit(self) -> Witness:
+    def example(self) -> ExaminedCall:
         """The call that the finding describes: the simplest of those that show the fault plainly."""
         if self.shown is not None:
             return self.shown
-        if self.witnesses:
+        if self.examined:
             signature = self.signature
-            plain = [witness for witness in self.witnesses if witness.shows(self.kind, signature)] or self.witnesses
-            return min(plain, key=lambda witness: (not witness.bits, simplicity(witness.failure.case)))
+            plain = [call for call in self.examined if call.shows(self.kind, signature)] or self.examined
+            return min(plain, key=lambda call: (not call.bits, simplicity(call.failure.case)))
         failure = min(self.failures, key=lambda failure: simplicity(failure.case))
-        return Witness(failure, Observation(failure.ranks[0][0], failure.seed, failure.serial))
+        return ExaminedCall(failure, Observation(failure.ranks[0][0], failure.seed, failure.serial))
 
     @property
     def signature(self) -> str:
@@ -169,17 +169,17 @@ class Cause:
         It can differ by dtype and reduction, so it is taken from the best explained call of the simplest series.
         """
 
-        def order(witness: Witness) -> tuple[object, ...]:
-            explanation = witness.reading(self.kind)
-            return (not witness.bits, _series_order(witness.failure.case), -explanation.score if explanation else 0)
+        def order(call: ExaminedCall) -> tuple[object, ...]:
+            explanation = call.explanation(self.kind)
+            return (not call.bits, _series_order(call.failure.case), -explanation.score if explanation else 0)
 
-        explanation = min(self.witnesses, key=order).reading(self.kind) if self.witnesses else None
+        explanation = min(self.examined, key=order).explanation(self.kind) if self.examined else None
         return explanation.signature if explanation else ""
 
     @property
-    def reading(self) -> Explanation | None:
+    def explanation(self) -> Explanation | None:
         """The explanation that the finding gives."""
-        return self.exhibit.reading(self.kind)
+        return self.example.explanation(self.kind)
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -189,11 +189,11 @@ class Cause:
     @property
     def support(self) -> int:
         """How many calls bear it out beyond chance."""
-        return sum(1 for witness in self.witnesses if witness.bits)
+        return sum(1 for call in self.examined if call.bits)
 
     def replay(self) -> tuple[Trial, ...]:
         """The trials that show it again: the example's case, after the call that any stale data came from."""
-        example, explanation = self.exhibit, self.reading
+        example, explanation = self.example, self.explanation
         failure, observation, case = example.failure, example.observation, example.failure.case
         # It may have been the number of calls before it, and not the case, that brought it about.
         before = min(failed.serial for failed in self.failures) + _REPLAY_MARGIN
@@ -220,7 +220,7 @@ class _Candidate:
 
     @classmethod
     def of(cls, cause: Cause) -> "_Candidate":
-        case = cause.exhibit.failure.case
+        case = cause.example.failure.case
         op = case.op if varied_axes(case) else None
         # The few calls that an intermittent fault strikes are too small a sample of its bits and its ranks.
         if not cause.support or any(failure.wrong_calls < failure.calls for failure in cause.failures):
@@ -245,15 +245,15 @@ class _Clearest:
         # By how many the explained cases outnumber the unexplained, where they do. Fits by chance are a minority.
         margins: Counter[tuple[str, tuple[bool, ...], int]] = Counter()
         for failure in failures:
-            for witness in _witnesses(failure)[:1]:
-                if witness.bits:
+            for call in _examined_calls(failure)[:1]:
+                if call.bits:
                     key = (failure.case.op, _opacity(failure.case), _size_band(failure.case))
-                    margins[key] += 1 if witness.observation.explanations else -1
+                    margins[key] += 1 if call.observation.explanations else -1
         self._explained = +margins
 
-    def cover(self, witness: Witness) -> bool:
+    def cover(self, call: ExaminedCall) -> bool:
         """Whether a clearer case like this call's failed too."""
-        case = witness.failure.case
+        case = call.failure.case
         near = {_size_band(case) + step for step in (-1, 0, 1)}
         # A sum can be taken apart. Under max or a logical or, one fault passes for several others.
         if case.reduce not in (None, "sum") and near & self._sums[case.op, _is_float(case), "sum"]:
@@ -261,7 +261,7 @@ class _Clearest:
         # A few elements, or narrow ones, hold so little that they fit many explanations.
         if not _is_roomy(case) and near & self._roomy[case.op, _is_float(case), case.reduce]:
             return True
-        return not witness.observation.explanations and self._is_explained_elsewhere(case)
+        return not call.observation.explanations and self._is_explained_elsewhere(case)
 
     def _is_explained_elsewhere(self, case: Case) -> bool:
         """Whether cases no larger and no more opaque are explained: in this op, or for a reduction in several.
@@ -320,8 +320,8 @@ def find_causes(failures: Iterable[Failure]) -> list[Cause]:
     for index, (failure, offer) in enumerate(zip(failures, offers, strict=True)):
         if able := [candidate for candidate in chosen if candidate in offer]:
             owners[index] = owner = chosen[max(able, key=offer.__getitem__)]
-            owner.witnesses += [witness for witness in _witnesses(failure) if owner.kind in witness.kinds]
-    causes = [cause for cause in chosen.values() if cause.witnesses]
+            owner.examined += [call for call in _examined_calls(failure) if owner.kind in call.kinds]
+    causes = [cause for cause in chosen.values() if cause.examined]
     nearest = _nearest_among(causes)
     for index, failure in enumerate(failures):
         owner = owners[index] if index in owners else nearest(_Traits.of(failure.case))
@@ -338,8 +338,8 @@ def resettle(cause: Cause, further: list[Failure]) -> None:
             totals[kind] += bits
     if totals:
         cause.kind = max(totals, key=lambda kind: totals[kind])
-        witnesses = (witness for failure in failures for witness in _witnesses(failure))
-        cause.witnesses = [witness for witness in witnesses if cause.kind in witness.kinds]
+        examined = (call for failure in failures for call in _examined_calls(failure))
+        cause.examined = [call for call in examined if cause.kind in call.kinds]
 
 
 def merge_if_known(causes: list[Cause], cause: Cause) -> None:
@@ -349,7 +349,7 @@ def merge_if_known(causes: list[Cause], cause: Cause) -> None:
         old = _Candidate.of(known)
         if old.fits(new) or new.fits(old):
             known.failures += cause.failures
-            known.witnesses += cause.witnesses
+            known.examined += cause.examined
             causes.remove(cause)
             return
 
@@ -363,31 +363,31 @@ def confine(causes: list[Cause], cause: Cause, meets: Callable[[Case], bool]) ->
     unsettled = [other for other in unsettled if any(meets(failure.case) for failure in other.failures)]
     failures = [failure for other in (cause, *unsettled) for failure in other.failures]
     if own := [failure for failure in failures if meets(failure.case)]:
-        cause.shown, cause.failures = cause.exhibit, own
-        cause.witnesses = [witness for witness in cause.witnesses if meets(witness.failure.case)]
+        cause.shown, cause.failures = cause.example, own
+        cause.examined = [call for call in cause.examined if meets(call.failure.case)]
         rest = find_causes(failure for failure in failures if not meets(failure.case))
         causes[:] = [other for other in causes if other not in unsettled] + rest
 
 
-def _witnesses(failure: Failure) -> list[Witness]:
+def _examined_calls(failure: Failure) -> list[ExaminedCall]:
     """A failure's examined calls. Where one rank's memory was trampled, what the others got is only a consequence."""
-    witnesses = [Witness(failure, observation) for observation in failure.observations]
-    return [witness for witness in witnesses if witness.is_certain] or witnesses
+    examined = [ExaminedCall(failure, observation) for observation in failure.observations]
+    return [call for call in examined if call.is_certain] or examined
 
 
 def _offers_to_kinds(failures: Sequence[Failure]) -> list[dict[str, float]]:
     """The bits that each failure offers to each kind: the mean over its examined calls."""
     clearest, offers = _Clearest(failures), []
-    for witnesses in map(_witnesses, failures):
+    for examined in map(_examined_calls, failures):
         by_kind: defaultdict[str, float] = defaultdict(float)
-        for witness in witnesses:
-            bits = witness.bits
-            if not witness.is_certain and clearest.cover(witness):
+        for call in examined:
+            bits = call.bits
+            if not call.is_certain and clearest.cover(call):
                 bits *= _TIE_BREAK
             # Even what chance could have given chooses a kind, where there is nothing better.
-            bits += _TIE_BREAK * (1 if witness.observation.explanations else _UNEXPLAINED_SHARE)
-            for kind, share in witness.shares().items():
-                by_kind[kind] += share * bits / len(witnesses)
+            bits += _TIE_BREAK * (1 if call.observation.explanations else _UNEXPLAINED_SHARE)
+            for kind, share in call.shares().items():
+                by_kind[kind] += share * bits / len(examined)
         offers.append(dict(by_kind))
     return offers
 
@@ -396,11 +396,11 @@ def _offers_to_candidates(failures: Sequence[Failure]) -> list[dict[_Candidate, 
     """The bits that each failure offers to each candidate. The calls of each op and kind propose one."""
     groups: dict[tuple[str, str], Cause] = {}
     for failure in failures:
-        witnesses = _witnesses(failure)
-        for kind in dict.fromkeys(kind for witness in witnesses for kind in witness.kinds):
+        examined = _examined_calls(failure)
+        for kind in dict.fromkeys(kind for call in examined for kind in call.kinds):
             group = groups.setdefault((failure.case.op, kind), Cause(kind, [], []))
             group.failures.append(failure)
-            group.witnesses += [witness for witness in witnesses if kind in witness.kinds]
+            group.examined += [call for call in examined if kind in call.kinds]
     proposed = {key: _Candidate.of(group) for key, group in groups.items()}
     candidates = dict.fromkeys(proposed.values())
     fitting = {key: [candidate for candidate in candidates if candidate.fits(seen)] for key, seen in proposed.items()}
@@ -437,14 +437,14 @@ def _nearest_among(causes: list[Cause]) -> Callable[[_Traits], Cause]:
     """A function that gives the cause with the most similar examined case: of the same op, if there is one."""
     by_op: defaultdict[str, dict[_Traits, Cause]] = defaultdict(dict)
     for cause in causes:
-        for witness in cause.witnesses:
-            by_op[witness.failure.case.op].setdefault(_Traits.of(witness.failure.case), cause)
+        for call in cause.examined:
+            by_op[call.failure.case.op].setdefault(_Traits.of(call.failure.case), cause)
 
     @cache
     def nearest(traits: _Traits) -> Cause:
         known = by_op[traits.op]
         if len(causes) == 1 or not known:
-            return max(causes, key=lambda cause: len(cause.witnesses))
+            return max(causes, key=lambda cause: len(cause.examined))
         return known[min(known, key=traits.distance)]
 
     return nearest

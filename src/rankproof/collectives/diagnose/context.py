@@ -43,7 +43,7 @@ class DiagnosisContext:
 
     @cached_property
     def flows(self) -> list[Flow]:
-        return flows(self.case, self.payload.size, self.wrong_call.rank)
+        return flows(self.case, self.payload.group_size, self.wrong_call.rank)
 
     @property
     def rate(self) -> float:

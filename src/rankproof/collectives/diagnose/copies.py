@@ -50,10 +50,10 @@ def copy_hypotheses(context: DiagnosisContext, calls: list[SourceCall], start: i
     for call in calls:
         payload = call.payload
         cheap = payload.case.reduce is None or (
-            payload.tables == context.payload.tables and payload.size <= _MOST_INPUT_TABLES
+            payload.tables == context.payload.tables and payload.group_size <= _MOST_INPUT_TABLES
         )
-        if cheap and (call.ago == 0 or len(origins) + payload.size < _MOST_INPUTS):
-            origins += inputs_of(call, range(payload.size))
+        if cheap and (call.ago == 0 or len(origins) + payload.group_size < _MOST_INPUTS):
+            origins += inputs_of(call, range(payload.group_size))
     alignments = _search(context, origins, context.diff.observed[start : start + _LOOK_AHEAD], start)
     return [
         _as_hypothesis(context, alignment) for alignment in _best(chain(alignments, _nearby(context, origins, start)))
@@ -66,26 +66,26 @@ def share_hypotheses(context: DiagnosisContext, calls: list[SourceCall], start: 
     For each share in turn, the other ranks' are subtracted from the wrong sum, and what is left is searched for.
     """
     payload, dtype, diff = context.payload, context.dtype, context.diff
-    if context.case.reduce != "sum" or dtype.family == "bool" or payload.size > _MOST_RANKS_IN_A_SUM:
+    if context.case.reduce != "sum" or dtype.family == "bool" or payload.group_size > _MOST_RANKS_IN_A_SUM:
         return
     start -= start % dtype.size
     stop = min(start + _LOOK_AHEAD, diff.length)
     related = [call for call in calls if call.payload.tables == payload.tables]
     right = diff.segments[0]
-    for ranks in _shares(payload.size):
+    for ranks in _shares(payload.group_size):
         table = fold("sum", (np.frombuffer(payload.tables.of(rank), dtype.numpy) for rank in ranks), 1).tobytes()
         others = replace(right, table=_subtract(right.table, table, dtype.numpy).tobytes())
         apparent = _subtract(diff.observed[start:stop], others.read(start, stop), dtype.numpy).view(np.uint8)
         origins = [
             Origin(call, [replace(call.payload.input(call.serial, 0), table=table)], ranks[0]) for call in related
         ]
-        if len(ranks) == 1 and payload.size <= _FEW_RANKS:
+        if len(ranks) == 1 and payload.group_size <= _FEW_RANKS:
             # A buffer that is reused while it is still being sent holds a result, this call's or an earlier one's.
             origins += (origin for call in related[:_LATEST_RELATED] for origin in outputs_of(call, 0))
             origins += (
                 origin
                 for call in related[:_LATEST_RELATED]
-                for origin in inputs_of(call, range(payload.size))
+                for origin in inputs_of(call, range(payload.group_size))
                 if origin.rank != ranks[0]
             )
             origins += (
@@ -163,7 +163,7 @@ def _align(context: DiagnosisContext, origin: Origin, offset: int, start: int, c
     if origin.call.ago:
         cost += 1 + log2(origin.call.ago)
     if origin.rank is not None:
-        cost += log2(origin.call.payload.size)
+        cost += log2(origin.call.payload.group_size)
         if context.case.reduce is not None:
             cost += _UNREDUCED_COST
     elif not origin.call.ago:
@@ -241,7 +241,7 @@ def _source(context: DiagnosisContext, origin: Origin, start: int, stop: int) ->
     if origin.rank is not None:
         return case.world_rank(origin.rank), start
     place, item = case.place_of(context.case.world_rank(context.wrong_call.rank)) or 0, case.itemsize
-    for flow in flows(case, payload.size, place):
+    for flow in flows(case, payload.group_size, place):
         if flow.source is not None and flow.at * item <= start and stop <= (flow.at + flow.count) * item:
             return case.world_rank(flow.source), start + (flow.start - flow.at) * item
     return None, start

@@ -37,17 +37,17 @@ class Operands:
         if "matrix" in self.__dict__:
             row: Array = self.matrix[rank]
             return row
-        if self._payload.size <= _TABLED_RANKS:
+        if self._payload.group_size <= _TABLED_RANKS:
             return np.frombuffer(tables.of(rank), self._dtype)[self._positions]
         return tables.recipe.contribution(rank, self._positions)
 
     def inputs(self) -> Iterator[Array]:
-        return map(self.of, range(self._payload.size))
+        return map(self.of, range(self._payload.group_size))
 
     @cached_property
     def matrix(self) -> Array:
         """All contributions, one row per rank. Once it is built, `of` reads from it. For few positions only."""
-        recipe, size = self._payload.tables.recipe, self._payload.size
+        recipe, size = self._payload.tables.recipe, self._payload.group_size
         assert recipe is not None and self._positions is not None
         if size <= _TABLED_RANKS:
             return np.stack(list(self.inputs()))
@@ -127,7 +127,7 @@ def _predictor(context: DiagnosisContext, formula: Formula) -> Callable[[int, in
         operands = Operands(
             context, diff.expected(low, high).view(dtype), _positions(context, indices) if reduces else None
         )
-        if reduces and len(indices) * context.payload.size <= _MOST_MATRIX_ELEMENTS:
+        if reduces and len(indices) * context.payload.group_size <= _MOST_MATRIX_ELEMENTS:
             _ = operands.matrix
         return np.ascontiguousarray(formula(operands)).view(np.uint8).ravel()
 

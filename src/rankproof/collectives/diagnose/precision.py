@@ -118,7 +118,7 @@ def _like(dtype: DType, kept: int) -> str:
 
 def _stages(context: DiagnosisContext, *, narrowed: bool = False) -> Iterator[_ReductionStage]:
     """The places where bits may be changed. `narrowed` says that the results themselves end in zeros."""
-    case, group_size = context.case, context.payload.size
+    case, group_size = context.case, context.payload.group_size
     yield _ReductionStage(
         "the result" if case.reduce else "each value", 0, lambda change, operands: change(operands.right)
     )

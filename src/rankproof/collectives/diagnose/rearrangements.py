@@ -63,7 +63,7 @@ def scramble_hypothesis(context: DiagnosisContext) -> Hypothesis | None:
     wrong = observed != right
     if not np.array_equal(np.sort(observed[wrong]), np.sort(right[wrong])):
         sent = (
-            [payload.input(context.wrong_call.serial, rank) for rank in range(payload.size)]
+            [payload.input(context.wrong_call.serial, rank) for rank in range(payload.group_size)]
             if not context.case.reduce
             else []
         )
@@ -86,7 +86,7 @@ def stride_hypotheses(context: DiagnosisContext) -> Iterator[Hypothesis]:
     """That the library ignored the strides of the input, the output or both."""
     case, wrong_call = context.case, context.wrong_call
     output_layout = case.input_layout if wrong_call.in_place else case.output_layout
-    if not case.count or case.uneven or context.diff.length * context.payload.size > _LARGEST_STRIDED:
+    if not case.count or case.uneven or context.diff.length * context.payload.group_size > _LARGEST_STRIDED:
         return
     flat_input, flat_output = (_is_dense(context, layout) for layout in (case.input_layout, output_layout))
     for reads, writes in ((True, False), (False, True), (True, True)):
@@ -109,7 +109,7 @@ def _slicer(output: Array) -> Callable[[int, int], Array]:
 
 def _is_dense(context: DiagnosisContext, layout: str) -> bool:
     count = context.case.count
-    return place(layout, count * context.payload.size, count, context.dtype.size).is_dense
+    return place(layout, count * context.payload.group_size, count, context.dtype.size).is_dense
 
 
 def _addresses(context: DiagnosisContext, layout: str, count: int, by_piece: bool) -> tuple[Array, Array]:
@@ -136,8 +136,8 @@ def _delivered(context: DiagnosisContext, by_piece: bool) -> Array:
     parts = [
         fold(
             context.case.reduce or "",
-            (misread(rank, flow.start, flow.count) for rank in range(payload.size)),
-            payload.size,
+            (misread(rank, flow.start, flow.count) for rank in range(payload.group_size)),
+            payload.group_size,
         )
         if flow.source is None
         else misread(flow.source, flow.start, flow.count)

@@ -34,13 +34,13 @@ def weight_hypotheses(sample: Sample, start: int) -> list[Hypothesis]:
     """That some ranks were not counted exactly once, or that the output's old content was."""
     context = sample.context
     if context.case.reduce not in ("sum", "avg") or context.dtype.family == "bool":
-        return sample.best(_candidate(context, weights) for weights in _for_any_reduction(context.payload.size))
+        return sample.best(_candidate(context, weights) for weights in _for_any_reduction(context.payload.group_size))
     candidates = [_candidate(context, weights) for weights in _simple_weights(sample)]
     if not any(sample.agreement(formula(sample))[0] == len(sample.right) for formula, _ in candidates):
         candidates += [_candidate(context, weights) for weights in _solved_weights(context, start)]
     if context.case.reduce == "avg":
         # Every rank counted as often as there are ranks is the sum, and so a wrong op.
-        as_sum = [context.payload.size] * context.payload.size
+        as_sum = [context.payload.group_size] * context.payload.group_size
         candidates = [
             (formula, hypothesis) for formula, hypothesis in candidates if hypothesis.particulars["weights"] != as_sum
         ]
@@ -64,7 +64,7 @@ def _for_any_reduction(group_size: int) -> Iterator[Array]:
 def _simple_weights(sample: Sample) -> Iterator[Array]:
     """Weights for one rank miscounted, one alone counted, one in another's place, or all scaled."""
     context = sample.context
-    group_size = context.payload.size
+    group_size = context.payload.group_size
     inputs, right = _wide(context, sample.matrix), _wide(context, sample.right, result=True)
 
     def best_ranks(sums: Array) -> list[int]:
@@ -86,7 +86,7 @@ def _simple_weights(sample: Sample) -> Iterator[Array]:
 
 def _solved_weights(context: DiagnosisContext, start: int) -> Iterator[Array]:
     """Any weights, by least squares of the error against each rank's contribution."""
-    group_size = context.payload.size
+    group_size = context.payload.group_size
     if group_size > _MOST_RANKS_TO_SOLVE:
         return
     # A short sample first, since a long one may run on into a stretch with other weights.
@@ -106,11 +106,11 @@ def _solved_weights(context: DiagnosisContext, start: int) -> Iterator[Array]:
 def _wide(context: DiagnosisContext, values: Array, *, result: bool = False) -> Array:
     """The values in a type in which sums do not round. Integers wrap in it as they do in their own."""
     wide: Array = values.astype({"float": np.float64, "complex": np.complex128}.get(context.dtype.family, np.int64))
-    return wide * context.payload.size if result and context.case.reduce == "avg" else wide
+    return wide * context.payload.group_size if result and context.case.reduce == "avg" else wide
 
 
 def _narrow(context: DiagnosisContext, sums: Array) -> Array:
-    return (sums / context.payload.size if context.case.reduce == "avg" else sums).astype(context.dtype.numpy)
+    return (sums / context.payload.group_size if context.case.reduce == "avg" else sums).astype(context.dtype.numpy)
 
 
 def _weigh(context: DiagnosisContext, weights: Array, operands: Operands) -> Array:
@@ -163,7 +163,7 @@ def wrong_op_hypotheses(sample: Sample) -> list[Hypothesis]:
 
 
 def _other_reductions(context: DiagnosisContext) -> Iterator[tuple[Formula, Hypothesis]]:
-    asked, dtype, group_size = context.case.reduce or "", context.dtype, context.payload.size
+    asked, dtype, group_size = context.case.reduce or "", context.dtype, context.payload.group_size
 
     def hypothesis(name: str, words: str, cost: float, *, rounds: bool = False) -> Hypothesis:
         rounds_from = 0.0 if rounds and dtype.family == "float" else None

@@ -71,12 +71,12 @@ class Payload:
     def __init__(self, case: Case, seed: int, world: int) -> None:
         self.case = case
         self.seed = seed
-        self.size = case.group_size(world)
-        self.tables = tables_for(seed, case.dtype, case.reduce, case.values, self.size)
+        self.group_size = case.group_size(world)
+        self.tables = tables_for(seed, case.dtype, case.reduce, case.values, self.group_size)
         self._item = case.itemsize
         # A prime period keeps any two blocks of a call from showing the same window.
         self._period = _prime_below(self.tables.span // self._item)
-        longest, block = buffer_counts(case, self.size)[0], self.tables.block // self._item
+        longest, block = buffer_counts(case, self.group_size)[0], self.tables.block // self._item
         self._lane = (longest + _LANE_GAP, 0) if longest < block else (0, longest // block + 1)
         self._latest = (-1, Windows(0, 0, 0, 0))
         self._sender = (-1, b"", 0)
@@ -97,7 +97,7 @@ class Payload:
         return Windows((shared.first + rank * lane) % shared.period, shared.step, shared.block, shared.period)
 
     def _draw_windows(self, serial: int) -> Windows:
-        item, period, group_size = self._item, self._period, self.size
+        item, period, group_size = self._item, self._period, self.group_size
         block = self.tables.block // item
         first = drawn = mix(self.seed, serial)
         # A step a little over the block keeps neighbouring blocks apart in the table.
@@ -112,7 +112,7 @@ class Payload:
     def input(self, serial: int, rank: int) -> Segment:
         """What a rank sends in a call."""
         if self._sender[0] != rank:
-            self._sender = (rank, self.tables.of(rank), input_count(self.case, self.size, rank) * self._item)
+            self._sender = (rank, self.tables.of(rank), input_count(self.case, self.group_size, rank) * self._item)
         _, table, length = self._sender
         return Segment(table, self.windows(serial, rank), 0, length)
 
@@ -122,7 +122,7 @@ class Payload:
 
     def output(self, serial: int, rank: int) -> list[Segment]:
         """What a rank must receive in a call."""
-        return self.deliver(serial, flows(self.case, self.size, rank))
+        return self.deliver(serial, flows(self.case, self.group_size, rank))
 
     def deliver(self, serial: int, incoming: list[Flow]) -> list[Segment]:
         """`output`, for a caller that has worked out the flows already."""

@@ -80,7 +80,7 @@ class CallBuffers:
     """The input and output of one call in flight. `rank` is the place in the group."""
 
     def __init__(self, memory: Memory, start: int, payload: Payload, rank: int, *, in_place: bool) -> None:
-        case, size = payload.case, payload.size
+        case, size = payload.case, payload.group_size
         self._memory, self._payload, self._rank = memory, payload, rank
         self._flows = meaning.flows(case, size, rank)
         self._sent = meaning.input_count(case, size, rank)
@@ -112,7 +112,7 @@ class CallBuffers:
 
     def open(self) -> Request:
         """Call once the memory is reserved."""
-        case, size, rank = self._payload.case, self._payload.size, self._rank
+        case, size, rank = self._payload.case, self._payload.group_size, self._rank
         self.raise_fences()
         return Request(
             case,

@@ -75,10 +75,10 @@ def inputs_behind(finding: SweepFinding, case: Case, seed: int, world: int) -> P
     payload, item = Payload(case, seed, world), case.itemsize
     planted: Planted = {}
     for example in finding.examples[:_MOST_PLANTED]:
-        for flow in meaning.flows(case, payload.size, place):
+        for flow in meaning.flows(case, payload.group_size, place):
             if flow.at <= example.index < flow.at + flow.count and (case.reduce or case.values != "whole"):
                 at = (flow.start + example.index - flow.at) * item
-                senders = range(payload.size) if flow.source is None else [flow.source]
+                senders = range(payload.group_size) if flow.source is None else [flow.source]
                 values = (payload.input(serial, sender).read(at, at + item) for sender in senders)
                 planted[example.index - flow.at] = [_literal(each, case) for each in values]
     return planted

@@ -13,8 +13,8 @@ from rankproof.collectives.diagnose.causes import (
     ENOUGH_SUPPORT,
     TINY_COUNT,
     Cause,
+    ExaminedCall,
     Shape,
-    Witness,
     confine,
     merge_if_known,
     resettle,
@@ -63,7 +63,7 @@ def shrink_causes(prober: Prober, options: Options, ledger: Ledger, causes: list
     """Give each cause its `shape`. What is learned may move failures between causes, so the list is changed too."""
     while (waiting := [cause for cause in causes[:_MOST_CAUSES] if cause.shape is None]) and not prober.interrupted:
         cause = waiting[0]
-        ledger.activity = f"shrinking the failure in {cause.exhibit.failure.case.op}"
+        ledger.activity = f"shrinking the failure in {cause.example.failure.case.op}"
         prober.publish()
         seconds_left = _SHARE_OF_TIME * options.explain_time - ledger.explain_seconds
         prober.seconds_left = seconds_left / min(len(waiting), _MOST_SHARERS)
@@ -83,7 +83,7 @@ class _Shrinker:
     def __init__(self, cause: Cause, prober: Prober, ledger: Ledger) -> None:
         self.conditions: list[Condition] = []
         self._cause, self._prober, self._ledger = cause, prober, ledger
-        self._case = cause.exhibit.failure.case
+        self._case = cause.example.failure.case
         self._ranks = prober.ranks
         self._lines: list[str] = []
         self._facts: Particulars = {}
@@ -163,7 +163,7 @@ class _Shrinker:
 
     def _follows_the_data(self) -> bool:
         """Whether the example's own data fails every time, although fresh data does not."""
-        observation = self._cause.exhibit.observation
+        observation = self._cause.example.observation
         again = Trial(self._case, 1, observation.seed, observation.serial, explain=False)
         # Enough repeats that a fault which strikes at random, however often, is unlikely to strike them all.
         rounds = [[again] * 4, [again] * (8 if self._calls > 2 * _SURE else 100)]
@@ -245,11 +245,11 @@ class _Shrinker:
         """Take as the example the first of these counts that shows the cause's kind plainly."""
         cause = self._cause
         for case in (replace(self._case, count=count) for count in counts):
-            if case == cause.exhibit.failure.case:
+            if case == cause.example.failure.case:
                 return
             failure = self._try([case], self._calls, explain=True).get(case)
-            witnesses = [Witness(failure, observation) for observation in failure.observations] if failure else []
-            if plain := [witness for witness in witnesses if witness.shows(cause.kind, cause.signature)]:
+            examined = [ExaminedCall(failure, observation) for observation in failure.observations] if failure else []
+            if plain := [call for call in examined if call.shows(cause.kind, cause.signature)]:
                 cause.shown = plain[0]
                 return
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankproof.backends.protocol import why_malformed
-from rankproof.collectives.sim.fault import Fault, Stage
+from rankproof.collectives.sim.fault import PlantedFault, Stage
 from rankproof.collectives.sim.jaccl import Frame, mesh_frames, ring_frames
 from rankproof.collectives.sim.settings import CLUSTER, DIRECT, MAX_RANKS, MESH, RING, Settings
 from rankproof.errors import UsageError
@@ -67,7 +67,7 @@ class Cluster:
         return (ring_frames if self.transport == RING else mesh_frames)(case, self.size, place, self.wires)
 
 
-def build_cluster(faults: Sequence[Fault], ranks: int | None) -> Cluster:
+def build_cluster(faults: Sequence[PlantedFault], ranks: int | None) -> Cluster:
     """The cluster that the faults describe, with ranks enough for them unless `ranks` is given."""
     chosen = {}
     for key in CLUSTER:
@@ -105,7 +105,7 @@ def _ranks_needed(settings: Settings, per_host: int) -> int:
     return 1 + max((*settings.rank, *settings.sender, *settings.receiver, *settings.link, *first_of_hosts), default=0)
 
 
-def _why_out_of_reach(fault: Fault, cluster: Cluster) -> str | None:
+def _why_out_of_reach(fault: PlantedFault, cluster: Cluster) -> str | None:
     """Why a fault could never strike on this cluster, or None if it can."""
     settings = fault.settings
     if (needed := _ranks_needed(settings, cluster.per_host)) > cluster.size:

@@ -8,7 +8,7 @@ from rankproof.collectives.options import Options
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.profiles import largest_size, why_unsupported
 from rankproof.collectives.sim.cluster import JACCL_OPS, Cluster
-from rankproof.collectives.sim.fault import Fault
+from rankproof.collectives.sim.fault import PlantedFault
 from rankproof.collectives.sim.runner import EVERY_RANK_UP_TO
 from rankproof.collectives.sim.settings import DIRECT, MESH, RING
 from rankproof.errors import UsageError
@@ -29,7 +29,7 @@ _MOST_CALLS = 200_000
 _SPARE_BUFFERS = 4
 
 
-def fit_plan(options: Options, cluster: Cluster, faults: Sequence[Fault]) -> Options:
+def fit_plan(options: Options, cluster: Cluster, faults: Sequence[PlantedFault]) -> Options:
     """An ordinary plan, cut down to take seconds, that reaches the sizes and makes the calls that the faults need."""
     options = replace(options, ranks=cluster.size)
     if options.replay:
@@ -53,7 +53,7 @@ def spell_choices(asked: Options, fitted: Options) -> str:
     return " ".join(map(str, words))
 
 
-def _narrow(options: Options, cluster: Cluster, faults: Sequence[Fault], *, rare: bool) -> Options:
+def _narrow(options: Options, cluster: Cluster, faults: Sequence[PlantedFault], *, rare: bool) -> Options:
     """Fill in the ops, dtypes, reductions and sizes. A `rare` fault gets few cases, so that each is called often."""
     crowded, jaccl = cluster.size > _FEW_RANKS, cluster.transport != DIRECT
 
@@ -82,7 +82,7 @@ def _narrow(options: Options, cluster: Cluster, faults: Sequence[Fault], *, rare
     return replace(options, sizes=tuple(sorted({max(1, int(size) // item) * item for size in sizes})))
 
 
-def onset_of(fault: Fault) -> int:
+def onset_of(fault: PlantedFault) -> int:
     """The size up to which a fault may be unable to show, in whole elements of any dtype."""
     settings = fault.settings
     offsets = (abs(offset.amount) for offset in (settings.start, settings.by) if not offset.percent)
@@ -92,7 +92,7 @@ def onset_of(fault: Fault) -> int:
     return ceil(max(fault.entry.shows_by, settings.above or 0, *offsets, frames, wires) / 16) * 16
 
 
-def _repeat_needed(options: Options, cluster: Cluster, faults: Sequence[Fault]) -> int | None:
+def _repeat_needed(options: Options, cluster: Cluster, faults: Sequence[PlantedFault]) -> int | None:
     """The calls of each case with which every fault strikes several times, if the plan's own are too few."""
     waits = {f: f.settings.after + _STRIKES_WANTED * f.settings.every / f.settings.rate for f in faults}
     if all(wait == _STRIKES_WANTED for wait in waits.values()):
@@ -106,7 +106,7 @@ def _repeat_needed(options: Options, cluster: Cluster, faults: Sequence[Fault]) 
     return max(repeats, default=None)
 
 
-def check_fits(options: Options, cluster: Cluster, faults: Sequence[Fault], available: int) -> None:
+def check_fits(options: Options, cluster: Cluster, faults: Sequence[PlantedFault], available: int) -> None:
     """Raise `UsageError` if the largest case needs more memory than is available."""
     cases = [trial.case for trial in options.replay]
     cases = cases or [Case(op, "uint8", largest_size(options, op, cluster.size)) for op in options.ops or OPS]

@@ -94,7 +94,7 @@ Mechanism = Callable[[Site], None]
 
 @dataclass(frozen=True)
 class CatalogEntry:
-    """A fault of the catalogue."""
+    """A fault of the catalog."""
 
     name: str
     kind: str
@@ -108,7 +108,7 @@ class CatalogEntry:
 
 
 @dataclass(frozen=True, eq=False)
-class Fault:
+class PlantedFault:
     """An entry of the catalog, with the settings that it was planted with."""
 
     entry: CatalogEntry

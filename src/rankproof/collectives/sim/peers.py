@@ -91,7 +91,7 @@ class DrawnPeers(Peers):
     """Too many ranks to hold their inputs: the elements that are asked for are drawn from the payload."""
 
     def __init__(self, payload: Payload, serial: int) -> None:
-        super().__init__(payload.case, payload.size)
+        super().__init__(payload.case, payload.group_size)
         self._payload, self._serial = payload, serial
         self._item = payload.case.itemsize
 

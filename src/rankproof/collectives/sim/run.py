@@ -11,10 +11,10 @@ from rankproof.collectives.options import Options, check_number, check_together
 from rankproof.collectives.roster import Roster, find_disagreement
 from rankproof.collectives.run.runner import HaltError
 from rankproof.collectives.session import run_session
-from rankproof.collectives.sim.catalogue import CATALOGUE, NONE, read_fault
+from rankproof.collectives.sim.catalog import CATALOG, NONE, read_fault
 from rankproof.collectives.sim.cluster import Cluster, build_cluster
 from rankproof.collectives.sim.defaults import check_fits, fit_plan, spell_choices
-from rankproof.collectives.sim.fault import Fault, Stage
+from rankproof.collectives.sim.fault import PlantedFault, Stage
 from rankproof.collectives.sim.runner import EVERY_RANK_UP_TO, SimRunner
 from rankproof.collectives.sim.settings import CLUSTER, HOW, MAX_RANKS, WHEN, WHERE, WHO
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
@@ -70,7 +70,7 @@ def _run(runner: SimRunner, options: Options, ledger: Ledger, progress: Progress
     return None
 
 
-def _roster(cluster: Cluster, faults: Sequence[Fault], seed: int) -> Roster:
+def _roster(cluster: Cluster, faults: Sequence[PlantedFault], seed: int) -> Roster:
     odd = np.zeros(cluster.size, bool)
     for fault in faults:
         if fault.stage is Stage.START:
@@ -81,7 +81,7 @@ def _roster(cluster: Cluster, faults: Sequence[Fault], seed: int) -> Roster:
     return Roster(cluster.size, (cluster.library,), facts)
 
 
-def _notes(report: SweepReport, options: Options, faults: Sequence[Fault], chosen: str) -> Iterator[str]:
+def _notes(report: SweepReport, options: Options, faults: Sequence[PlantedFault], chosen: str) -> Iterator[str]:
     for spec, fault in zip(options.faults, faults, strict=True):
         if fault.entry is not NONE:
             yield f"planted {spec}" + ("" if ":" in spec else f": {fault.entry.summary}")
@@ -95,7 +95,7 @@ def _notes(report: SweepReport, options: Options, faults: Sequence[Fault], chose
 
 def list_faults() -> str:
     """The text of `--fault list`."""
-    entries = (*CATALOGUE.values(), NONE)
+    entries = (*CATALOG.values(), NONE)
     width = max(len(entry.name) for entry in entries)
     lines = ["Plant one with: rankproof sweep --backend sim --fault NAME[:KEY=VALUE,...]", ""]
     lines.append(f"{'NAME':{width}}  {'KIND':13}  WHAT GOES WRONG [DEFAULT SETTINGS]")

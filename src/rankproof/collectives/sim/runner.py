@@ -17,10 +17,10 @@ from rankproof.collectives.run.buffers import CallBuffers
 from rankproof.collectives.run.memory import HostMemory
 from rankproof.collectives.run.runner import HaltError
 from rankproof.collectives.sim.cluster import Cluster
-from rankproof.collectives.sim.fault import Fault
+from rankproof.collectives.sim.fault import PlantedFault
 from rankproof.collectives.sim.mechanisms import ABSENT, ERROR_TEXT, KILLED, RAISED, STUCK, StopError
 from rankproof.collectives.sim.peers import DrawnPeers, HeldPeers, Peers, read_view
-from rankproof.collectives.sim.sabotage import Call, Saboteur
+from rankproof.collectives.sim.sabotage import SabotagedCall, Saboteur
 from rankproof.jobs.heartbeat import Phase, RankState
 from rankproof.model.cases import ROOTED_OPS, Case
 from rankproof.units import Spans, members, merge_spans, spans_of
@@ -51,7 +51,7 @@ class SimRunner:
     def __init__(
         self,
         cluster: Cluster,
-        faults: Sequence[Fault],
+        faults: Sequence[PlantedFault],
         diagnoser: Diagnoser,
         timeout: float,
         interrupted: Callable[[], bool] = lambda: False,
@@ -117,7 +117,7 @@ class SimRunner:
 
     def _form_cohorts(self, payload: Payload) -> list[_Cohort]:
         case, cohorts, used = payload.case, [], 0
-        for places, chosen in self._sort_places(case, payload.size):
+        for places, chosen in self._sort_places(case, payload.group_size):
             computed = []
             for place in chosen:
                 memory, used = self._memories[used], used + 1
@@ -157,7 +157,7 @@ class SimRunner:
         for rank in wrong:
             rank.buffers.raise_fences()
 
-    def _find_stops(self, call: Call, cohorts: list[_Cohort], peers: Peers) -> dict[str, Spans]:
+    def _find_stops(self, call: SabotagedCall, cohorts: list[_Cohort], peers: Peers) -> dict[str, Spans]:
         stops: dict[str, Spans] = {}
         for cohort in cohorts:
             try:
@@ -195,7 +195,7 @@ def _world_ranks(case: Case, world: int) -> Sequence[int]:
 
 
 def _peers(payload: Payload, serial: int, ranks: list[_SimulatedRank]) -> Peers:
-    if payload.size > EVERY_RANK_UP_TO:
+    if payload.group_size > EVERY_RANK_UP_TO:
         return DrawnPeers(payload, serial)
     inputs = [None if rank.request.source is None else read_view(rank.request.source) for rank in ranks]
     # Ranks are computed in turn, so one must not see what an earlier one has written over its input.

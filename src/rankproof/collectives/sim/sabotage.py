@@ -10,7 +10,7 @@ import numpy as np
 from rankproof.backends.protocol import Request
 from rankproof.collectives.payload.mixing import mix
 from rankproof.collectives.sim.cluster import Cluster
-from rankproof.collectives.sim.fault import Fault, Kept, Site, Stage
+from rankproof.collectives.sim.fault import Kept, PlantedFault, Site, Stage
 from rankproof.collectives.sim.jaccl import Frame
 from rankproof.collectives.sim.peers import Peers, read_view, write_view
 from rankproof.collectives.sim.settings import DIRECT, RING
@@ -24,13 +24,13 @@ _PAGE = 16 * KIB
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class SabotagedCall:
     """One call, and the faults that have a part in it."""
 
     case: Case
     number: int
-    striking: tuple[Fault, ...]
-    involved: tuple[Fault, ...]
+    striking: tuple[PlantedFault, ...]
+    involved: tuple[PlantedFault, ...]
     """Those that strike, and those that only keep this call's data for later."""
 
 
@@ -40,14 +40,14 @@ class Saboteur:
     It counts calls on each group apart, as a library does, so that every rank's own saboteur agrees on them.
     """
 
-    def __init__(self, faults: Sequence[Fault], cluster: Cluster) -> None:
+    def __init__(self, faults: Sequence[PlantedFault], cluster: Cluster) -> None:
         self.faults = [fault for fault in faults if fault.entry.mechanism is not None]
         self._cluster = cluster
         self._counts: Counter[Hashable] = Counter()
         self._kept: defaultdict[Hashable, deque[Kept]] = defaultdict(deque)
         self._recycled: dict[tuple[int, int], Array] = {}
 
-    def begin(self, case: Case) -> Call:
+    def begin(self, case: Case) -> SabotagedCall:
         """Count a call and decide which faults strike it. Every rank of its group does this once."""
         striking = []
         for fault in self.faults:
@@ -57,20 +57,22 @@ class Saboteur:
                     striking.append(fault)
         self._counts[case.group] += 1
         involved = tuple(fault for fault in self.faults if fault in striking or fault.remembers)
-        return Call(case, self._counts[case.group], tuple(striking), involved)
+        return SabotagedCall(case, self._counts[case.group], tuple(striking), involved)
 
-    def victims(self, fault: Fault, case: Case) -> Array:
+    def victims(self, fault: PlantedFault, case: Case) -> Array:
         """For each place in the group, whether the fault can reach it."""
         return _victims(fault, self._cluster, Case(case.op, "", 1, case.reduce and "sum", case.root, case.group))
 
-    def enter(self, call: Call, place: int, request: Request, peers: Peers) -> None:
+    def enter(self, call: SabotagedCall, place: int, request: Request, peers: Peers) -> None:
         """Raises `StopError` if the call does not return on this rank."""
         for fault in call.striking:
             if fault.stage is Stage.HALT and self.victims(fault, call.case)[place]:
                 assert fault.entry.mechanism is not None
                 fault.entry.mechanism(self._site(fault, call, place, request, peers, []))
 
-    def deliver(self, call: Call, place: int, request: Request, peers: Peers, result: Array | None = None) -> None:
+    def deliver(
+        self, call: SabotagedCall, place: int, request: Request, peers: Peers, result: Array | None = None
+    ) -> None:
         """Write the rank's output. `result` is a real library's, as bytes; without it, the peers' inputs give it."""
         case, cluster, target = call.case, self._cluster, request.target
         if target is None or not target.count:
@@ -103,12 +105,18 @@ class Saboteur:
                 recycled[:] = data
             self._act_at((Stage.MEMORY,), call, sites)
 
-    def _may_reach(self, fault: Fault, case: Case, place: int) -> bool:
+    def _may_reach(self, fault: PlantedFault, case: Case, place: int) -> bool:
         # On the ring, data passes through other ranks on its way.
         return (self._cluster.transport == RING and fault.stage is Stage.WIRE) or self.victims(fault, case)[place]
 
     def _site(
-        self, fault: Fault, call: Call, place: int, request: Request, peers: Peers, flows: list[meaning.Flow]
+        self,
+        fault: PlantedFault,
+        call: SabotagedCall,
+        place: int,
+        request: Request,
+        peers: Peers,
+        flows: list[meaning.Flow],
     ) -> Site:
         group_size, draw = call.case.group_size(self._cluster.size), mix(call.number, call.case.world_rank(place))
         return Site(fault.settings, request, place, group_size, flows, peers, draw, _NOTHING, _NOTHING, 0, 0, (), [])
@@ -120,12 +128,12 @@ class Saboteur:
             self._recycled[rank, pages] = np.zeros(pages * _PAGE, np.uint8)
         return self._recycled[rank, pages][:length]
 
-    def _act_at(self, stages: tuple[Stage, ...], call: Call, sites: dict[Fault, Site]) -> None:
+    def _act_at(self, stages: tuple[Stage, ...], call: SabotagedCall, sites: dict[PlantedFault, Site]) -> None:
         for fault, site in sites.items():
             if fault.stage in stages:
                 self._act(fault, call, site, None, 0)
 
-    def _damage_contributions(self, call: Call, sites: dict[Fault, Site]) -> None:
+    def _damage_contributions(self, call: SabotagedCall, sites: dict[PlantedFault, Site]) -> None:
         """Apply the faults that strike a rank's data before it is delivered or reduced."""
         case, whole = call.case, next(iter(sites.values()))
         senders = {fault: _senders(fault, self._cluster, case.group, whole.place) for fault in sites}
@@ -153,7 +161,7 @@ class Saboteur:
             if any(flow.source in places for places in senders.values()):
                 damage(flow.source or 0, whole.data[part], whole.before[part], part.start)
 
-    def _act(self, fault: Fault, call: Call, site: Site, sender: int | None, at: int) -> None:
+    def _act(self, fault: PlantedFault, call: SabotagedCall, site: Site, sender: int | None, at: int) -> None:
         """Apply one fault to a site whose data lies `at` bytes into the output, and keep what it must remember."""
         case, settings = call.case, fault.settings
         assert fault.entry.mechanism is not None
@@ -171,7 +179,7 @@ class Saboteur:
             if len(kept) > settings.ago:
                 kept.pop()
 
-    def _spans(self, fault: Fault, site: Site, at: int) -> Spans:
+    def _spans(self, fault: PlantedFault, site: Site, at: int) -> Spans:
         """The bytes of a site that a fault's settings choose."""
         start, stop = fault.span(len(site.data), site.case.itemsize)
         spans = [(start, stop)]
@@ -182,12 +190,12 @@ class Saboteur:
             spans = [(max(start, frame.start - at), min(stop, frame.stop - at)) for frame in frames]
         return merge_spans(span for span in spans if span[0] < span[1])
 
-    def _crosses(self, frame: Frame, fault: Fault, place: int) -> bool:
+    def _crosses(self, frame: Frame, fault: PlantedFault, place: int) -> bool:
         hops = frame.hops(place, self._cluster.size)
         return any(sender in _senders(fault, self._cluster, None, receiver) for sender, receiver in hops)
 
 
-def _is_named(frame: Frame, fault: Fault) -> bool:
+def _is_named(frame: Frame, fault: PlantedFault) -> bool:
     settings = fault.settings
     return (
         settings.wire in (None, frame.wire)
@@ -205,14 +213,14 @@ def _copy_frames(frames: list[Frame], data: Array, before: Array) -> None:
 
 
 @lru_cache(maxsize=256)
-def _senders(fault: Fault, cluster: Cluster, group: tuple[int, ...] | None, place: int) -> frozenset[int]:
+def _senders(fault: PlantedFault, cluster: Cluster, group: tuple[int, ...] | None, place: int) -> frozenset[int]:
     """The places whose contribution to this one passes through the faulty part."""
     world = np.array(group or range(cluster.size))
     return frozenset(np.flatnonzero(fault.touches(world, world[place : place + 1], cluster.per_host)).tolist())
 
 
 @lru_cache(maxsize=1024)
-def _victims(fault: Fault, cluster: Cluster, case: Case) -> Array:
+def _victims(fault: PlantedFault, cluster: Cluster, case: Case) -> Array:
     world = np.array(case.group or range(cluster.size))
     if fault.stage not in _ON_THE_WAY and not fault.settings.names_links:
         return fault.is_on(world)

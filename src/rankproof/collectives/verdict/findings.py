@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import cast
 
-from rankproof.collectives.diagnose.causes import UNEXPLAINED, Cause, Witness, varied_axes
+from rankproof.collectives.diagnose.causes import UNEXPLAINED, Cause, ExaminedCall, varied_axes
 from rankproof.collectives.evidence import Halt, Observation, Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
@@ -48,7 +48,7 @@ def name_case(case: Case) -> str:
 
 def describe_cause(cause: Cause, context: SweepContext) -> SweepFinding:
     """Write the finding for one cause of wrong results, from the call that shows it best."""
-    exhibit, reading = cause.exhibit, cause.reading
+    exhibit, reading = cause.example, cause.explanation
     case, observation = exhibit.failure.case, exhibit.observation
     ops = tuple(op for op in OPS if any(failure.case.op == op for failure in cause.failures))
     dtypes = tuple(name for name in DTYPES if any(failure.case.dtype == name for failure in cause.failures))
@@ -169,7 +169,7 @@ def _extent(cause: Cause, ops: tuple[str, ...], dtypes: tuple[str, ...], context
     calls = "every op" if len(ops) == len(OPS) else ", ".join(ops)
     examined = [failure for failure in cause.failures if failure.observations]
     fitting = sum(
-        any(Witness(failure, seen).reading(cause.kind) for seen in failure.observations) for failure in examined
+        any(ExaminedCall(failure, seen).explanation(cause.kind) for seen in failure.observations) for failure in examined
     )
     partly = cause.kind not in (UNEXPLAINED, "error") and 0 < fitting < len(cause.failures)
     basis = f"; {fitting:,} of {len(examined):,} examined fit this kind" if partly else ""

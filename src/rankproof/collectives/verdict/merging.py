@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rankproof.backends.traits import Algorithm
 from rankproof.collectives.diagnose.causes import varied_axes
-from rankproof.collectives.ledger import Ledger, OpAccount, Tally
+from rankproof.collectives.ledger import CaseCounter, Ledger, OpAccount
 from rankproof.collectives.options import Options
 from rankproof.collectives.verdict.conclude import UNDECIDED, conclude, summarize
 from rankproof.model.merge import Mention, MergedReports, merge_reports
@@ -79,7 +79,7 @@ def _add_account(total: OpAccount, account: OpAccount) -> None:
     total.sizes |= account.sizes
     total.calls += account.calls
     for bits, tally in account.by_size.items():
-        so_far = total.by_size.setdefault(bits, Tally())
+        so_far = total.by_size.setdefault(bits, CaseCounter())
         so_far.passed += tally.passed
         so_far.failed += tally.failed
         so_far.unsupported += tally.unsupported

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rankproof.collectives.diagnose.causes import UNEXPLAINED, Witness
+from rankproof.collectives.diagnose.causes import UNEXPLAINED, ExaminedCall
 from rankproof.collectives.evidence import Observation
 from rankproof.model.cases import Case
 from rankproof.model.meaning import flows
@@ -14,10 +14,10 @@ _MOST_RANKS = 12
 _MOST_REGIONS = 16
 
 
-def draw_pictures(exhibit: Witness, kind: str, world: int) -> tuple[Picture, ...]:
+def draw_pictures(exhibit: ExaminedCall, kind: str, world: int) -> tuple[Picture, ...]:
     """Draw the buffers of the ranks that were examined, and of those that passed, to show what right looks like."""
     failure, case = exhibit.failure, exhibit.failure.case
-    if kind == "overrun" and (stray := exhibit.reading(kind)) and stray.pieces:
+    if kind == "overrun" and (stray := exhibit.explanation(kind)) and stray.pieces:
         # The buffer, then the stray bytes, which lie outside it or between its elements.
         return (
             Picture(exhibit.observation.rank, str(stray.particulars["buffer"]), stray.pieces[0].stop, stray.pieces),
@@ -27,7 +27,7 @@ def draw_pictures(exhibit: Witness, kind: str, world: int) -> tuple[Picture, ...
     failed = set(members(failure.ranks))
     right = [rank for rank in case.group or range(world) if rank not in failed] if observations else []
     pictures = (
-        _draw(case, world, rank, _wrong_pieces(Witness(failure, observations[rank]), kind), observations[rank])
+        _draw(case, world, rank, _wrong_pieces(ExaminedCall(failure, observations[rank]), kind), observations[rank])
         if rank in observations
         else _draw(case, world, rank, [], None)
         for rank in sorted([*observations, *right][:_MOST_RANKS])
@@ -35,9 +35,9 @@ def draw_pictures(exhibit: Witness, kind: str, world: int) -> tuple[Picture, ...
     return tuple(picture for picture in pictures if picture.length)
 
 
-def _wrong_pieces(witness: Witness, kind: str) -> list[Piece]:
+def _wrong_pieces(witness: ExaminedCall, kind: str) -> list[Piece]:
     observation, size = witness.observation, witness.failure.case.itemsize
-    reading = witness.reading(kind) or next(iter(observation.explanations), None)
+    reading = witness.explanation(kind) or next(iter(observation.explanations), None)
     if reading is not None and reading.pieces:
         return list(reading.pieces)
     pieces = [Piece(start * size, stop * size, UNEXPLAINED, "wrong") for start, stop in observation.ranges]

@@ -1,7 +1,7 @@
 """The faults that have names."""
 
 from rankproof.collectives.sim import mechanisms as m
-from rankproof.collectives.sim.fault import CatalogEntry, Fault, Stage
+from rankproof.collectives.sim.fault import CatalogEntry, PlantedFault, Stage
 from rankproof.collectives.sim.settings import HOW, KEYS, Settings, read_settings
 from rankproof.errors import UsageError, choose
 from rankproof.units import MIB
@@ -140,19 +140,19 @@ _REPORTED = (
 )
 # fmt: on
 
-CATALOGUE = {entry.name: entry for entry in (*_INVENTED, *_REPORTED)}
+CATALOG = {entry.name: entry for entry in (*_INVENTED, *_REPORTED)}
 NONE = CatalogEntry("none", "", Stage.OUTPUT, None, "", "no fault: a healthy cluster, as in none:on=jaccl-ring,wires=2")
 
 
-def read_fault(spec: str) -> Fault:
+def read_fault(spec: str) -> PlantedFault:
     """The fault that `NAME` or `NAME:KEY=VALUE,...` describes."""
     if len(spec) > _LONGEST_SPEC:
         raise UsageError(f"--fault takes at most {_LONGEST_SPEC:,} characters, not {len(spec):,}")
     name, _, given = spec.partition(":")
-    entry = CATALOGUE.get(choose("fault", name, [*CATALOGUE, NONE.name]), NONE)
+    entry = CATALOG.get(choose("fault", name, [*CATALOG, NONE.name]), NONE)
     own = {pair.partition("=")[0] for pair in entry.defaults.split(",")}
     keys = [key for key in KEYS if key not in HOW or key in own]
     try:
-        return Fault(entry, read_settings(given, read_settings(entry.defaults, Settings(), keys), keys))
+        return PlantedFault(entry, read_settings(given, read_settings(entry.defaults, Settings(), keys), keys))
     except UsageError as error:
         raise UsageError(f"--fault {entry.name}: {error}") from error

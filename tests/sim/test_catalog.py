@@ -1,4 +1,4 @@
-"""Every fault of the catalogue is caught, named and replayed: in the simulator, and planted beneath real MPI."""
+"""Every fault of the catalog is caught, named and replayed: in the simulator, and planted beneath real MPI."""
 
 import json
 import os
@@ -8,21 +8,21 @@ from functools import cache
 
 import pytest
 from support import planted
-from support.catalogue import ENDS_THE_JOB, RANKS, as_flags, narrow_plan, replay_status
+from support.catalog import ENDS_THE_JOB, RANKS, as_flags, narrow_plan, replay_status
 from support.command import BIN, needs
 from support.command import rankproof as command
 
 import rankproof
 from rankproof.collectives.api import replay
-from rankproof.collectives.sim.catalogue import CATALOGUE
+from rankproof.collectives.sim.catalog import CATALOG
 
 KINDS = """unwritten zeroed misplaced stale miscounted wrong-op precision bit-flip overrun input-changed disagreement
     hang crash error unexplained""".split()
-RETURNING = [name for name in CATALOGUE if name not in ENDS_THE_JOB]
+RETURNING = [name for name in CATALOG if name not in ENDS_THE_JOB]
 
 
 def assert_mostly_true(first_kinds):
-    wrong = {name: kind for name, kind in first_kinds.items() if kind != CATALOGUE[name].kind}
+    wrong = {name: kind for name, kind in first_kinds.items() if kind != CATALOG[name].kind}
     assert len(wrong) <= 0.05 * len(first_kinds), wrong
 
 
@@ -31,12 +31,12 @@ def simulated(name):
     return rankproof.sweep(backend="sim", ranks=RANKS, fault=name, **narrow_plan(name))
 
 
-def test_the_catalogue_has_at_least_30_faults_over_every_kind():
-    assert len(CATALOGUE) >= 30
-    assert {entry.kind for entry in CATALOGUE.values()} == set(KINDS)
+def test_the_catalog_has_at_least_30_faults_over_every_kind():
+    assert len(CATALOG) >= 30
+    assert {entry.kind for entry in CATALOG.values()} == set(KINDS)
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", CATALOG)
 def test_a_simulated_fault_is_caught_and_its_token_fails_with_it_and_passes_without(name):
     report = simulated(name)
     assert report.exit_status == 1
@@ -46,9 +46,9 @@ def test_a_simulated_fault_is_caught_and_its_token_fails_with_it_and_passes_with
         assert replay_status(finding.replay, with_fault=False) == 0
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", CATALOG)
 def test_a_simulated_fault_is_one_finding_of_its_true_kind(name):
-    assert [finding.kind for finding in simulated(name).findings] == [CATALOGUE[name].kind]
+    assert [finding.kind for finding in simulated(name).findings] == [CATALOG[name].kind]
 
 
 def sweep_beneath_mpi(plans, folder):
@@ -79,11 +79,11 @@ def test_faults_beneath_mpi_are_caught_named_and_replayed(tmp_path):
     "name", [name if name == "crash" else pytest.param(name, marks=pytest.mark.slow) for name in ENDS_THE_JOB]
 )
 def test_a_fault_that_ends_an_mpi_job_is_named_and_replayed(name):
-    timeout = ["--timeout", 3 if CATALOGUE[name].kind == "hang" else 60]
+    timeout = ["--timeout", 3 if CATALOG[name].kind == "hang" else 60]
     flags = ["--backend", "mpi", "-n", RANKS, *as_flags(narrow_plan(name)), *timeout]
     result = command("sweep", *flags, env=planted.beneath_mpi(name))
     assert result.status == 1, result
-    assert [finding["kind"] for finding in result.findings] == [CATALOGUE[name].kind]
+    assert [finding["kind"] for finding in result.findings] == [CATALOG[name].kind]
     token = result.findings[0]["replay"]
     assert command("replay", token, *timeout, env=planted.beneath_mpi(name)).status == 1
     assert command("replay", token).status == 0
@@ -99,7 +99,7 @@ def test_the_wrapper_alone_leaves_mpi_healthy():
 @pytest.mark.slow
 def test_with_no_other_flag_95_percent_of_simulated_faults_get_their_true_kind_first():
     first_kinds = {}
-    for name in CATALOGUE:
+    for name in CATALOG:
         result = command("sweep", "--backend", "sim", "--fault", name)
         assert result.status == 1, result
         first_kinds[name] = result.findings[0]["kind"]

@@ -1,15 +1,15 @@
-"""Small plans that reach each fault of the simulator's catalogue, so that all of them can be tried in seconds."""
+"""Small plans that reach each fault of the simulator's catalog, so that all of them can be tried in seconds."""
 
 from rankproof.collectives.api import execute
 from rankproof.collectives.options import Options
-from rankproof.collectives.sim.catalogue import CATALOGUE, read_fault
+from rankproof.collectives.sim.catalog import CATALOG, read_fault
 from rankproof.collectives.sim.defaults import onset_of
 from rankproof.collectives.sim.fault import Stage
 from rankproof.collectives.tokens import decode
 from rankproof.progress import Progress
 
 RANKS = 3
-ENDS_THE_JOB = [name for name, entry in CATALOGUE.items() if entry.stage is Stage.HALT and name != "error"]
+ENDS_THE_JOB = [name for name, entry in CATALOG.items() if entry.stage is Stage.HALT and name != "error"]
 
 
 def narrow_plan(name):
