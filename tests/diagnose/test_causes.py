@@ -104,6 +104,23 @@ def test_larger_cases_that_nobody_examined_do_not_silence_the_small_ones():
     assert sorted(kinds(tiny, unexamined, failures("gather", "int32", flip_one_low_bit))) == ["bit-flip", "zeroed"]
 
 
+def test_tiny_cases_with_no_explanation_do_not_add_up_to_a_finding():
+    def spoil(output, call):
+        output.view(np.uint8)[0] ^= 0x5B
+
+    tiny = list(failures("all_reduce", "int32", spoil, counts=range(1, 17)))
+    assert sum(1 for failure in tiny if not failure.observations[0].explanations) > 8
+    assert kinds(tiny, failures("all_gather", "int32", flip_one_low_bit)) == ["bit-flip"]
+
+
+def test_a_fault_of_an_unusual_form_is_a_finding_for_each_op_unless_it_strikes_at_random():
+    always = [
+        failure for op in ("all_gather", "all_reduce") for failure in failures(op, "int32", zero_the_tail, mode="async")
+    ]
+    assert kinds(always) == ["zeroed", "zeroed"]
+    assert kinds(replace(failure, calls=50) for failure in always) == ["zeroed"]
+
+
 def test_each_failure_has_one_cause_and_an_unexamined_one_goes_with_the_cases_most_like_it():
     small = list(failures("all_gather", "int32", flip_one_low_bit, counts=(17, 40, 70, 100, 120)))
     large = list(failures("all_gather", "int32", zero_the_tail, counts=(4000, 5000, 9000)))

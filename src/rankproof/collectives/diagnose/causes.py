@@ -120,7 +120,9 @@ class ExaminedCall:
             return CERTAIN
         if explanations := self.observation.explanations:
             return max(0, min(explanations[0].score - _CHANCE_BITS, _MOST_BITS))
-        return min(self.observation.wrong_bits, _MOST_BITS) * _UNEXPLAINED_SHARE
+        bits = min(self.observation.wrong_bits, _MOST_BITS) * _UNEXPLAINED_SHARE
+        # In a few elements even the true explanation may fail to beat chance, so having none says less.
+        return bits if _is_roomy(self.failure.case) else max(0, bits - _CHANCE_BITS)
 
     def shares(self) -> dict[str, float]:
         """How well each kind explains it, as a share of how well the best does."""
@@ -220,11 +222,11 @@ class _Candidate:
 
     @classmethod
     def of(cls, cause: Cause) -> "_Candidate":
+        # The few calls that an intermittent fault strikes are too small a sample of its bits, ranks and forms.
+        if not cause.support or any(failure.wrong_calls < failure.calls for failure in cause.failures):
+            return cls(cause.kind)
         case = cause.example.failure.case
         op = case.op if varied_axes(case) else None
-        # The few calls that an intermittent fault strikes are too small a sample of its bits and its ranks.
-        if not cause.support or any(failure.wrong_calls < failure.calls for failure in cause.failures):
-            return cls(cause.kind, op=op)
         # Where only some ranks receive, who saw it depends on the root.
         telling = [failure for failure in cause.failures if failure.case.op not in (*ROOTED_OPS, "send_recv")]
         return cls(cause.kind, cause.signature, _ranks_of(telling) or None, op)
