@@ -20,7 +20,7 @@ LAYERS = [
     {"backends", "aggregate"},
     {"jobs"},
     {"comm"},
-    {"model", "progress"},
+    {"model", "progress", "typechecks"},
 ]
 FRAMEWORKS = {"torch", "mlx", "jax", "mpi4py"}
 TREES = {path.relative_to(SOURCE).with_suffix("").parts: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}

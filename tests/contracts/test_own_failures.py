@@ -49,7 +49,7 @@ def test_a_test_that_meets_our_bug_fails_and_asks_for_a_report(monkeypatch):
         ("outcome._text = fail", "planted"),
         ("outcome._plain = lambda *args: lambda: 'cannot be pickled'", "pickle"),
         (
-            "import rankproof.jobs.lifeline as line; line.Lifeline._inbox = property(lambda self: os._exit(7))",
+            "from rankproof.jobs.lifeline import *; Lifeline._inbox = property(lambda self: os._exit(7))",
             "outside your function, the worker ended the interpreter",
         ),
     ],

@@ -91,7 +91,7 @@ def test_sizes_are_exactly_those_asked_for():
 
 
 def test_a_forced_algorithm_gets_only_the_calls_that_reach_it():
-    cases = plan(dtypes=("int32",), forced=(("MPIR_CVAR_IGATHERV_INTRA_ALGORITHM", "sched_linear"),))
+    cases = plan(backend="mpi", dtypes=("int32",), forced=(("MPIR_CVAR_IGATHERV_INTRA_ALGORITHM", "sched_linear"),))
     assert {(case.op, case.api) for case in cases} == {("gather", "v")}
     assert {case.mode for case in cases} == {"in-flight", "persistent"}
 

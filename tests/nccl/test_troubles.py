@@ -17,8 +17,8 @@ from rankproof.collectives.job.halts import explain_stall
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.algorithms import list_algorithms
 from rankproof.collectives.plan.choice import plan_sweep
-from rankproof.collectives.run import rank
 from rankproof.collectives.replay import adapt_trial
+from rankproof.collectives.run import rank
 from rankproof.jobs.heartbeat import Heartbeat, Phase, RankState, Timeouts
 from rankproof.model.cases import Case
 from rankproof.model.sweep import Library

@@ -189,11 +189,6 @@ def check_result(library: str, count: int, right_count: int, dtype: object, righ
         raise LibraryError(RuntimeError(f"{library} returned {count} x {dtype}, not {right_count} x {right_dtype}"))
 
 
-def neighbours(case: Case, place: int, size: int) -> tuple[int, int]:
-    """In send_recv, the places that this one sends to and receives from."""
-    return (place + case.root + 1) % size, (place - case.root - 1) % size
-
-
 def sends_first(place: int, to: int) -> bool:
     """Blocking sends round a ring deadlock unless the rank at which the ring wraps receives first."""
     return place < to

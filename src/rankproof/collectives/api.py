@@ -77,7 +77,7 @@ def sweep(
         allow_known=as_flag(allow_known, "allow_known"),
         hostfile=None if hostfile is None else str(as_path(hostfile, "hostfile")),
     )
-    run = _plan if as_flag(dry_run, "dry_run") else _execute
+    run = _plan if as_flag(dry_run, "dry_run") else execute
     return run(checks.check_together(options), as_progress(progress))
 
 
@@ -115,10 +115,10 @@ def replay(
         replay=recorded.trials,
     )
     check_forced(options)
-    return _execute(checks.check_together(options), as_progress(progress))
+    return execute(checks.check_together(options), as_progress(progress))
 
 
-def _execute(options: Options, progress: Progress) -> SweepReport:
+def execute(options: Options, progress: Progress) -> SweepReport:
     """Run the sweep, and give the report to `progress` once, in the one process that should show it."""
     if (launcher := _job_to_join(options)) is None:
         progress.finish(report := _run_alone(options, progress))

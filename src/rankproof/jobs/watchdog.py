@@ -80,7 +80,7 @@ class Exit:
 
 
 @dataclass(frozen=True)
-class _Request:
+class _LeaderMessage:
     """From the rank that leads: to answer the roll call, or to exit."""
 
     leader: int
@@ -163,7 +163,7 @@ class Watchdog(Generic[Status]):
         troubled = self._is_in_trouble()
         mail = self._listen(eagerly=troubled or self.state is State.CALLING_ROLL)
         if "request" in mail:
-            request = msgspec.json.decode(mail["request"], type=_Request)
+            request = msgspec.json.decode(mail["request"], type=_LeaderMessage)
             if request.exit is not None:
                 return request.exit
             self._answer_leader(request.leader)
@@ -239,7 +239,7 @@ class Watchdog(Generic[Status]):
             return self._judge({}, {self._rank})
         self._enter(State.CALLING_ROLL)
         self._answers, self._has_kept = {}, False
-        self.channel.send(self._others(), "request", msgspec.json.encode(_Request(self._rank)))
+        self.channel.send(self._others(), "request", msgspec.json.encode(_LeaderMessage(self._rank)))
         return None
 
     def _others(self) -> list[int]:
@@ -261,7 +261,7 @@ class Watchdog(Generic[Status]):
         cut_off = self._rank != 0 and not self._answers
         order = self._judge(self._answers, {0, self._rank} if cut_off else range(self.size))
         if order is not None:
-            self.channel.send(list(self._answers), "request", msgspec.json.encode(_Request(self._rank, order)))
+            self.channel.send(list(self._answers), "request", msgspec.json.encode(_LeaderMessage(self._rank, order)))
         return order
 
     def _roll_call(

@@ -9,7 +9,6 @@ from functools import reduce
 
 import numpy as np
 
-from rankproof.backends.protocol import neighbours
 from rankproof.model.cases import Array, Case
 
 _CUTS_INPUT = frozenset({"reduce_scatter", "scatter", "all_to_all"})
@@ -142,3 +141,8 @@ def flows(case: Case, group_size: int, rank: int) -> list[Flow]:
 def _before(case: Case, sender: int, receiver: int) -> int:
     """Elements of the sender's input that precede the receiver's piece."""
     return sum(piece(case, sender, earlier) for earlier in range(receiver)) if case.uneven else case.count * receiver
+
+
+def neighbours(case: Case, place: int, size: int) -> tuple[int, int]:
+    """In send_recv, the places that this one sends to and receives from."""
+    return (place + case.root + 1) % size, (place - case.root - 1) % size

@@ -1,24 +1,12 @@
 """The `this_rank` fixture and the `on_ranks` marker. pytest loads this at every start, so it imports little."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import pytest
 
+from rankproof.testing.this_rank import THIS_RANK, Rank
+
 __all__ = ["Rank"]
-
-
-@dataclass(frozen=True)
-class Rank:
-    """The process that a test body is running in. Its framework's default group is ready."""
-
-    rank: int
-    size: int
-    backend: str
-
-
-THIS_RANK = pytest.StashKey[Rank]()
-"""Set only in the pytest that runs inside a rank."""
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -14,7 +14,7 @@ import pytest
 
 from rankproof.backends.catalog import open_backend
 from rankproof.jobs.lifeline import hold_lifeline, own_rank
-from rankproof.testing.plugin import THIS_RANK, Rank
+from rankproof.testing.this_rank import THIS_RANK, Rank
 
 _LIBRARY_TIMEOUT = 86400.0
 

@@ -14,9 +14,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rankproof.backends.jax.capabilities import ALL_REDUCE, JaxCapabilities
 from rankproof.backends.jax.job import CoordinatorMailbox, join_job
-from rankproof.backends.protocol import Backend, Request, check_result, in_library, neighbours
+from rankproof.backends.protocol import Backend, Request, check_result, in_library
 from rankproof.comm.mailbox import Mailbox
 from rankproof.model.cases import DTYPES, Array, Case
+from rankproof.model.meaning import neighbours
 from rankproof.model.sweep import Library
 
 _AXIS = "ranks"

@@ -12,12 +12,13 @@ import numpy as np
 from rankproof.backends.mlx.capabilities import ALL_REDUCE, MlxCapabilities
 from rankproof.backends.mlx.rendezvous import await_mlx_ranks
 from rankproof.backends.mlx.transport import JACCL_CHECKS, launched_transport, mlx_address, select_transport
-from rankproof.backends.protocol import Backend, Request, View, check_result, in_library, neighbours, sends_first
+from rankproof.backends.protocol import Backend, Request, View, check_result, in_library, sends_first
 from rankproof.comm.hub import Address, HubMailbox, open_hub
 from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import UsageError, first_line
 from rankproof.jobs.signals import default_signals
 from rankproof.model.cases import Array, Case
+from rankproof.model.meaning import neighbours
 from rankproof.model.sweep import Library
 
 # So much of the arena before a view goes into its array, so that the view keeps its offset.

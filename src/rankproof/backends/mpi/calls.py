@@ -9,8 +9,9 @@ from typing import Any
 
 from rankproof.backends.mpi.library import MPI
 from rankproof.backends.mpi.names import RUN_LAYOUTS, function_name, in_mode, type_name
-from rankproof.backends.protocol import Request, View, in_library, neighbours, sends_first
+from rankproof.backends.protocol import Request, View, in_library, sends_first
 from rankproof.model.cases import ROOTED_OPS, Case
+from rankproof.model.meaning import neighbours
 
 
 def datatype(case: Case) -> Any:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankproof.backends.protocol import Request, View, check_result, in_library, neighbours, sends_first
+from rankproof.backends.protocol import Request, View, check_result, in_library, sends_first
 from rankproof.backends.torch.capabilities import REDUCTIONS
 from rankproof.model.cases import Case
+from rankproof.model.meaning import neighbours
 
 Start = Callable[[], Any]
 """Makes a call, with every argument ready, and returns what is left to wait for: None, a handle, or a list of them."""

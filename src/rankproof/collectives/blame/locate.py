@@ -71,7 +71,7 @@ def _budget(options: Options) -> float:
 
 
 def _has_real_links(options: Options) -> bool:
-    return options.backend != "sim"
+    return not options.simulated
 
 
 def _hosts(ledger: Ledger, ranks: int) -> Hosts:

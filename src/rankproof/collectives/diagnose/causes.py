@@ -326,7 +326,7 @@ def find_causes(failures: Iterable[Failure]) -> list[Cause]:
     causes = [cause for cause in chosen.values() if cause.examined]
     nearest = _nearest_among(causes)
     for index, failure in enumerate(failures):
-        owner = owners[index] if index in owners else nearest(_Traits.of(failure.case))
+        owner = owners[index] if index in owners else nearest(_CaseFeatures.of(failure.case))
         owner.failures.append(failure)
     return sorted(causes, key=lambda cause: (cause.kind == UNEXPLAINED, -cause.support, -len(cause.failures)))
 
@@ -417,7 +417,7 @@ def _chain_order(case: Case) -> tuple[object, ...]:
     return varied_axes(case), _series_order(case), case.count, case.root
 
 
-class _Traits(NamedTuple):
+class _CaseFeatures(NamedTuple):
     """What makes two cases alike."""
 
     op: str
@@ -427,23 +427,23 @@ class _Traits(NamedTuple):
     log_size: int
 
     @classmethod
-    def of(cls, case: Case) -> "_Traits":
+    def of(cls, case: Case) -> "_CaseFeatures":
         return cls(case.op, frozenset(varied_axes(case)), case.dtype, case.reduce, case.size.bit_length())
 
-    def distance(self, other: "_Traits") -> tuple[int, int, int]:
+    def distance(self, other: "_CaseFeatures") -> tuple[int, int, int]:
         differences = [self.dtype != other.dtype, self.reduce != other.reduce].count(True)
         return len(self.axes ^ other.axes), differences, abs(self.log_size - other.log_size)
 
 
-def _nearest_among(causes: list[Cause]) -> Callable[[_Traits], Cause]:
+def _nearest_among(causes: list[Cause]) -> Callable[[_CaseFeatures], Cause]:
     """A function that gives the cause with the most similar examined case: of the same op, if there is one."""
-    by_op: defaultdict[str, dict[_Traits, Cause]] = defaultdict(dict)
+    by_op: defaultdict[str, dict[_CaseFeatures, Cause]] = defaultdict(dict)
     for cause in causes:
         for call in cause.examined:
-            by_op[call.failure.case.op].setdefault(_Traits.of(call.failure.case), cause)
+            by_op[call.failure.case.op].setdefault(_CaseFeatures.of(call.failure.case), cause)
 
     @cache
-    def nearest(traits: _Traits) -> Cause:
+    def nearest(traits: _CaseFeatures) -> Cause:
         known = by_op[traits.op]
         if len(causes) == 1 or not known:
             return max(causes, key=lambda cause: len(cause.examined))

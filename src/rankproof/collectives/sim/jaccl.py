@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rankproof.backends.protocol import neighbours
 from rankproof.model.cases import Case
+from rankproof.model.meaning import neighbours
 from rankproof.units import KIB
 
 FRAMES_IN_FLIGHT = 2

@@ -66,7 +66,7 @@ def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | N
         ranks=ranks,
         profile=options.profile,
         seed=options.seed,
-        simulated=options.backend == "sim",
+        simulated=options.simulated,
         only_rank=only_rank,
         never_joined=tuple(rank for halt in undecided for rank in members(halt.missing)),
         libraries=libraries,
@@ -110,7 +110,7 @@ def _warnings(ledger: Ledger) -> Iterator[Finding]:
 
 
 def _notes(ledger: Ledger, options: Options, skipped: int, failed: bool) -> Iterator[str]:
-    if options.backend == "sim":
+    if options.simulated:
         yield "this is the simulator: no real library, device or network was tested"
     if ledger.reasons:
         shown = ledger.reasons.most_common(_REASONS_SHOWN)

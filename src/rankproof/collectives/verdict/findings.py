@@ -48,12 +48,12 @@ def name_case(case: Case) -> str:
 
 def describe_cause(cause: Cause, context: SweepContext) -> SweepFinding:
     """Write the finding for one cause of wrong results, from the call that shows it best."""
-    exhibit, reading = cause.example, cause.explanation
-    case, observation = exhibit.failure.case, exhibit.observation
+    example, explanation = cause.example, cause.explanation
+    case, observation = example.failure.case, example.observation
     ops = tuple(op for op in OPS if any(failure.case.op == op for failure in cause.failures))
     dtypes = tuple(name for name in DTYPES if any(failure.case.dtype == name for failure in cause.failures))
     token = _token(cause.replay(), context)
-    first, *more = reading.text.split("\n") if reading else [_unexplained(observation)]
+    first, *more = explanation.text.split("\n") if explanation else [_unexplained(observation)]
     finding = SweepFinding(
         kind=cast(SweepKind, cause.kind),
         title=f"{name_case(case)}  {plural(context.ranks, 'rank')}",
@@ -79,11 +79,11 @@ def describe_cause(cause: Cause, context: SweepContext) -> SweepFinding:
         particulars={
             "rank": observation.rank,
             "serial": observation.serial,
-            **(reading.particulars if reading else {}),
+            **(explanation.particulars if explanation else {}),
             **(cause.shape.facts if cause.shape else {}),
         },
         blame=cause.blame,
-        pictures=draw_pictures(exhibit, cause.kind, context.ranks),
+        pictures=draw_pictures(example, cause.kind, context.ranks),
     )
     return finding.with_details()
 
@@ -169,7 +169,8 @@ def _extent(cause: Cause, ops: tuple[str, ...], dtypes: tuple[str, ...], context
     calls = "every op" if len(ops) == len(OPS) else ", ".join(ops)
     examined = [failure for failure in cause.failures if failure.observations]
     fitting = sum(
-        any(ExaminedCall(failure, seen).explanation(cause.kind) for seen in failure.observations) for failure in examined
+        any(ExaminedCall(failure, seen).explanation(cause.kind) for seen in failure.observations)
+        for failure in examined
     )
     partly = cause.kind not in (UNEXPLAINED, "error") and 0 < fitting < len(cause.failures)
     basis = f"; {fitting:,} of {len(examined):,} examined fit this kind" if partly else ""

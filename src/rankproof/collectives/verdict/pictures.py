@@ -14,16 +14,16 @@ _MOST_RANKS = 12
 _MOST_REGIONS = 16
 
 
-def draw_pictures(exhibit: ExaminedCall, kind: str, world: int) -> tuple[Picture, ...]:
+def draw_pictures(example: ExaminedCall, kind: str, world: int) -> tuple[Picture, ...]:
     """Draw the buffers of the ranks that were examined, and of those that passed, to show what right looks like."""
-    failure, case = exhibit.failure, exhibit.failure.case
-    if kind == "overrun" and (stray := exhibit.explanation(kind)) and stray.pieces:
+    failure, case = example.failure, example.failure.case
+    if kind == "overrun" and (stray := example.explanation(kind)) and stray.pieces:
         # The buffer, then the stray bytes, which lie outside it or between its elements.
         return (
-            Picture(exhibit.observation.rank, str(stray.particulars["buffer"]), stray.pieces[0].stop, stray.pieces),
+            Picture(example.observation.rank, str(stray.particulars["buffer"]), stray.pieces[0].stop, stray.pieces),
         )
-    by_nearness = sorted(failure.observations, key=lambda seen: -abs(seen.serial - exhibit.observation.serial))
-    observations = {seen.rank: seen for seen in (*by_nearness, exhibit.observation) if seen.total}
+    by_nearness = sorted(failure.observations, key=lambda seen: -abs(seen.serial - example.observation.serial))
+    observations = {seen.rank: seen for seen in (*by_nearness, example.observation) if seen.total}
     failed = set(members(failure.ranks))
     right = [rank for rank in case.group or range(world) if rank not in failed] if observations else []
     pictures = (
@@ -37,9 +37,9 @@ def draw_pictures(exhibit: ExaminedCall, kind: str, world: int) -> tuple[Picture
 
 def _wrong_pieces(witness: ExaminedCall, kind: str) -> list[Piece]:
     observation, size = witness.observation, witness.failure.case.itemsize
-    reading = witness.explanation(kind) or next(iter(observation.explanations), None)
-    if reading is not None and reading.pieces:
-        return list(reading.pieces)
+    explanation = witness.explanation(kind) or next(iter(observation.explanations), None)
+    if explanation is not None and explanation.pieces:
+        return list(explanation.pieces)
     pieces = [Piece(start * size, stop * size, UNEXPLAINED, "wrong") for start, stop in observation.ranges]
     if sum(stop - start for start, stop in observation.ranges) < observation.wrong:
         pieces[-1] = replace(pieces[-1], stop=observation.total * size, text="wrong in places")
