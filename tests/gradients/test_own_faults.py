@@ -29,7 +29,7 @@ setattr(owner, name, planted)
 LATER_ON_RANK_1 = "os.environ['RANK'] == '1' and next(calls) > 0"
 # Where a fault is planted, when it strikes, and the checks that still pass.
 FAULTS = {
-    "job.local.dist.TCPStore": ("os.environ['RANK'] == '0'", set()),
+    "job.ranks.dist.TCPStore": ("os.environ['RANK'] == '0'", set()),
     "watch.calls.listen": ("True", set()),
     "watch.calls.describe": (LATER_ON_RANK_1, set()),
     "watch.recorder._describe": (LATER_ON_RANK_1, set()),
