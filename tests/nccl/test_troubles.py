@@ -51,7 +51,7 @@ def test_a_gpu_that_fills_up_is_no_finding_and_loses_none():
 def test_a_probe_after_a_refusal_may_take_as_long_as_a_first_call_and_then_decides_nothing():
     probing = RankState(Phase.RECOVERING, 5, Trial(Case("gather", "int8", 1), 1), 0, None)
     assert Timeouts(call=30, join=120, connect=300).patience([probing]) == 330
-    assert explain_stall([0], {0: probing}, 330).kind == "silence"
+    assert explain_stall([0], {0: probing}, 330).kind == "inconclusive"
 
 
 @pytest.mark.parametrize("size", [2, 3, 6, 7])

@@ -43,6 +43,7 @@ def is_installed(name: str) -> bool:
 
 
 def require(name: str) -> None:
+    """Raise `UsageError`, with the command that installs it, if the back end's package is missing."""
     if not is_installed(name):
         traits = traits_of(name)
         raise UsageError(f"the {name} back end needs {traits.package}, which is not installed: {traits.install}")

@@ -40,6 +40,8 @@ class CallLines:
 
 @dataclass(frozen=True)
 class Dialect:
+    """The lines of a script that depend on the framework."""
+
     opening: Callable[[ScriptJob], str]
     """Starts the ranks unless a launcher has, joins them, and sets `world_rank`."""
     call: Callable[[Case, int, ScriptJob], CallLines]

@@ -20,6 +20,8 @@ _ROUTES = (("all_gather", "uint8", None), ("all_reduce", "int32", "sum"), ("all_
 
 @dataclass(frozen=True)
 class Gatherer:
+    """One rank's way to gather bytes over a group."""
+
     rank: int
     size: int
     all_gather: Callable[[Array], Array]

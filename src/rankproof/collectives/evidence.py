@@ -1,6 +1,7 @@
 """What the ranks are asked to run, what they saw, and how one rank's account merges with another's."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from rankproof.model.cases import Case
 from rankproof.model.sweep import Example, Particulars, Piece
@@ -133,12 +134,15 @@ class BatchResult:
         )
 
 
+HaltKind = Literal["hang", "crash", "error", "disagreement", "unexplained", "inconclusive", "interrupt"]
+"""The last two show no fault, and make no finding."""
+
+
 @dataclass(frozen=True)
 class Halt:
     """Why a job could not go on."""
 
-    kind: str
-    """"hang", "crash", "error" or "disagreement"; or "silence" and "interrupt", which decide nothing."""
+    kind: HaltKind
     text: str
     ranks: Spans = ()
     missing: Spans = ()

@@ -118,6 +118,7 @@ def check_reductions(given: Names) -> tuple[str, ...] | None:
 
 
 def check_sizes(given: Size | Iterable[Size] | None) -> tuple[int, ...] | None:
+    """The sizes in bytes, in order, from one size, a list with commas, or an iterable."""
     if given is None:
         return None
     words = _split(

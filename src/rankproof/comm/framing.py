@@ -73,6 +73,7 @@ def _is_intact(copy: bytes) -> bool:
 
 
 def receive_exactly(connection: socket.socket, length: int) -> bytes:
+    """So many bytes. Raises `ConnectionError` if the peer closes first."""
     data = bytearray()
     while len(data) < length:
         if not (more := connection.recv(min(length - len(data), _LARGEST_READ))):

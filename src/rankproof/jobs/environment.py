@@ -37,6 +37,7 @@ def torchrun_variables(rank: int, ranks: int, port: int) -> dict[str, str]:
 
 
 def free_ports(count: int) -> list[int]:
+    """So many different ports on loopback that were free a moment ago."""
     with ExitStack() as stack:
         listeners = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in listeners]

@@ -34,6 +34,8 @@ _TIMEOUTS_TO_JOIN = 4
 
 
 class Phase(IntEnum):
+    """What a rank is doing, which decides how long it may take."""
+
     STARTING = 0
     CALLING = 1
     WORKING = 2
@@ -48,6 +50,8 @@ class Phase(IntEnum):
 
 @dataclass(frozen=True)
 class RankState(Generic[Task]):
+    """One reading of a rank's heartbeat."""
+
     phase: Phase
     step: int
     """Counts calls and exchanges in the same way on every rank."""

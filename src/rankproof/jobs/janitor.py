@@ -22,6 +22,8 @@ exec "$0" -P -m rankproof.jobs.janitor "$1" $entries"""
 
 
 class Janitor:
+    """The supervisor's end: it starts the waiting shell, and tells it of each process."""
+
     def __init__(self, folder: Path) -> None:
         reader, self._writer = os.pipe()
         nothing = os.open(os.devnull, os.O_WRONLY)
@@ -47,6 +49,7 @@ class Janitor:
 
 
 def main(folder: str, *entries: str) -> None:
+    """Kill the processes of these entries, as `Janitor.add` wrote them, and remove the folder."""
     doomed = []
     for pid, _, started in (entry.partition(":") for entry in entries):
         try:

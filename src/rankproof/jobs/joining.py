@@ -12,6 +12,7 @@ _HOSTS_SHOWN = 8
 
 
 def host_name() -> str:
+    """This host's name in reports. RANKPROOF_HOST overrides it."""
     return (os.environ.get("RANKPROOF_HOST") or socket.gethostname()).encode(errors="replace").decode()
 
 

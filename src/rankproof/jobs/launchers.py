@@ -16,6 +16,8 @@ _LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANK
 
 @dataclass(frozen=True)
 class Launcher:
+    """The launcher that started this process, and this process's place in its job. Some do not tell the size."""
+
     name: str
     rank: int
     size: int | None

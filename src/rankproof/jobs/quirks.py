@@ -94,6 +94,7 @@ def is_under_gforker() -> bool:
 
 
 def print_only_ascii() -> None:
+    """Escape all other characters on standard output and error, at the first of which gforker stops forwarding."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="ascii", errors="backslashreplace")

@@ -57,6 +57,8 @@ class Answer(Generic[Status]):
 
 @dataclass(frozen=True)
 class RollCall(Generic[Status]):
+    """What a roll call found. The answers are by rank, and include that of the rank which called it."""
+
     answers: Mapping[int, Answer[Status]]
     asked: Collection[int]
     """The ranks whose silence means something."""

@@ -27,6 +27,8 @@ _LAST_RESORT_SECONDS = 30.0
 
 
 class WatchdogThread:
+    """`with WatchdogThread(...):` watches the work inside the block."""
+
     def __init__(
         self,
         watched: Watched[Any],

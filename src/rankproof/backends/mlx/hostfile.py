@@ -18,6 +18,8 @@ _LARGEST_FILE = 1 << 20
 
 @dataclass(frozen=True)
 class Host:
+    """One entry of MLX's host file. `rdma` names its device or devices for each other host."""
+
     ssh: str
     ips: list[str] = field(default_factory=list)
     rdma: list[str | list[str] | None] = field(default_factory=list)
@@ -81,6 +83,7 @@ def choose_transports(file: HostFile, asked: str) -> list[str]:
 
 
 def mlx_launch_command(file: HostFile, backend: str, folder: Path, argv: Sequence[str]) -> list[str]:
+    """The command that runs `argv` on every host. It writes its own copy of the host file into `folder`."""
     launcher = shutil.which("mlx.launch", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
     if launcher is None:
         raise UsageError('--hostfile needs mlx.launch: pip install mlx (on Linux: pip install "mlx[cpu]")')

@@ -54,11 +54,13 @@ def select_transport(name: str, environ: MutableMapping[str, str]) -> str:
 
 
 def is_mesh(cabling: Cabling) -> bool:
+    """Whether every two ranks have a cable between them."""
     links = ((i == j, link) for i, row in enumerate(cabling) for j, link in enumerate(row))
     return len(cabling) > 1 and all(bool(link) != is_self for is_self, link in links)
 
 
 def is_ring(cabling: Cabling) -> bool:
+    """Whether each rank has the same number of cables to both of its neighbours."""
     size = len(cabling)
     links = [cabling[i][(i + side) % size] for i in range(size) for side in (-1, 1)]
     wires = {1 if isinstance(link, str) else len(link or ()) for link in links}
@@ -66,6 +68,7 @@ def is_ring(cabling: Cabling) -> bool:
 
 
 def read_cabling(environ: Mapping[str, str]) -> Cabling:
+    """The table of RDMA devices that mlx.launch has written for this job."""
     path = next((environ[name] for name in _DEVICES if name in environ), None)
     if path is None:
         raise UsageError(

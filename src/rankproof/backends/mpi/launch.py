@@ -21,6 +21,8 @@ _ASK_VENDOR = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import M
 
 @dataclass(frozen=True)
 class Mpiexec:
+    """An MPI library's launcher."""
+
     path: Path
     vendor: str
 

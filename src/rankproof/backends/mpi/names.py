@@ -37,6 +37,7 @@ _FUNCTIONS = {
 
 
 def type_name(case: Case) -> str:
+    """mpi4py's name for the case's datatype."""
     return (C_TYPES if case.api == "c-type" else TYPES).get(case.dtype, "DATATYPE_NULL")
 
 
@@ -52,4 +53,5 @@ def function_name(case: Case) -> str:
 
 
 def in_mode(name: str, mode: str) -> str:
+    """mpi4py's name for a function's non-blocking or persistent form."""
     return name if mode == "blocking" else f"{name}_init" if mode == "persistent" else f"I{name.lower()}"

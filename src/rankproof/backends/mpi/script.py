@@ -74,7 +74,7 @@ def _calls(case: Case, size: int) -> list[str]:
         if counts is not None and case.api in _ROWS:
             return f"pieces({view}, {counts})" if derived else f"[{view}, ({counts}, None), TYPE]"
         if derived:
-            return f"message({view}{', SIZE' * (counts is not None)})"
+            return f"message({view}{'' if counts is None else ', SIZE'})"
         return f"[{view}, TYPE]"
 
     def counts(sender: str, receiver: str) -> str:

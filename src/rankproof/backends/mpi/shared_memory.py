@@ -12,6 +12,7 @@ _SEGMENT = re.compile(r"/dev/shm/mpich_shm_[0-9a-f]+_\d+$", re.MULTILINE)
 
 
 def mapped_segments(process: int | str = "self") -> set[Path]:
+    """MPICH's shared memory files that this process has mapped."""
     with suppress(OSError):
         return set(map(Path, _SEGMENT.findall(Path(f"/proc/{process}/maps").read_text(errors="replace"))))
     return set()

@@ -133,6 +133,7 @@ class TorchBackend(TorchCapabilities, Backend):
 
 
 def connect(name: str, timeout: float, device: str | None, arrival: float | None = None) -> TorchBackend:
+    """Start the default group from the variables of the job, or use the one that the program has started."""
     arrival = arrival or timeout
     if dist.is_initialized():
         name, place = adopt_device(device)

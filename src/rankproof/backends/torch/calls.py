@@ -34,6 +34,7 @@ def functional_collectives() -> Any:
 
 
 def make_calls(starts: Sequence[Start], mode: str) -> None:
+    """Start every call, and then wait for them all."""
     with in_library:
         started = [start() for start in starts]
     # The last is waited for first, so that no call may count on being finished in order.
@@ -48,6 +49,7 @@ def make_calls(starts: Sequence[Start], mode: str) -> None:
 
 
 def prepare_call(request: Request, group: Any) -> Start:
+    """Make the tensors and arguments of one call. `group` is torch's handle, or None for all ranks."""
     case = request.case
     source, target = _alike(_tensor(request.source), _tensor(request.target))
     if case.op == "send_recv":

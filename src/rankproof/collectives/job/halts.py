@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from rankproof.backends.traits import Traits
-from rankproof.collectives.evidence import Halt, Trial
+from rankproof.collectives.evidence import Halt, HaltKind, Trial
 from rankproof.errors import RankproofError, describe_internal_error, first_line
 from rankproof.jobs.heartbeat import Phase, RankState
 from rankproof.jobs.joining import JoinError, host_name
@@ -19,7 +19,7 @@ _LONGEST_QUOTE = 200
 
 def halt_in(
     state: RankState[Trial],
-    kind: str,
+    kind: HaltKind,
     text: str,
     ranks: Iterable[int],
     missing: Iterable[int] = (),
@@ -39,19 +39,19 @@ def quote_output(lines: Iterable[str]) -> tuple[str, ...]:
 def explain_exception(rank: int, error: Exception) -> Halt:
     """Why an exception ended a rank's work, when it shows no fault in the library. None of these is a finding."""
     if isinstance(error, RankproofError):
-        return Halt("silence", f"rank {rank} ({host_name()}) could not go on: {error}")
+        return Halt("inconclusive", f"rank {rank} ({host_name()}) could not go on: {error}")
     bug = describe_internal_error(error)
-    return Halt("silence", f"on rank {rank}, {bug.summary}", details=bug.details)
+    return Halt("inconclusive", f"on rank {rank}, {bug.summary}", details=bug.details)
 
 
 def explain_start_failure(rank: int, error: Exception, traits: Traits) -> Halt:
     """Why the back end did not open."""
     if isinstance(error, JoinError):
-        return Halt("silence", str(error), missing=spans_of(error.missing), details=(*error.details, _WAIT_LONGER))
+        return Halt("inconclusive", str(error), missing=spans_of(error.missing), details=(*error.details, _WAIT_LONGER))
     if not isinstance(error, RuntimeError | OSError):
         return explain_exception(rank, error)
     text = f"rank {rank} ({host_name()}) could not join the job: {first_line(error)}"
-    return Halt("silence", text, details=traits.start_advice)
+    return Halt("inconclusive", text, details=traits.start_advice)
 
 
 def explain_crash(rank: int, how: str, state: RankState[Trial], output: Sequence[str]) -> Halt:
@@ -83,7 +83,7 @@ def explain_stall(
         ranks = [rank for rank, state in erred.items() if state.step == first.step]
         return halt_in(first, "error", f"on {name_ranks(ranks)}, the call raised {first.error}", ranks)
     if refused := [rank for rank, state in states.items() if state.phase == Phase.RECOVERING]:
-        return Halt("silence", f"the library refused a call on {name_ranks(refused)}, and no later call returned")
+        return Halt("inconclusive", f"the library refused a call on {name_ranks(refused)}, and no later call returned")
     calling = {rank: state for rank, state in states.items() if state.in_call}
     if not calling:
         return _explain_absence(asked, states, waited, details)
@@ -114,7 +114,7 @@ def _earliest(states: States) -> RankState[Trial]:
 def _explain_loss(ranks: Collection[int], how: str, state: RankState[Trial], details: Sequence[str]) -> Halt:
     if state.task is None:
         text = f"{name_ranks(ranks)} {how} before the first case"
-        return Halt("silence", text, missing=spans_of(ranks), details=tuple(details))
+        return Halt("inconclusive", text, missing=spans_of(ranks), details=tuple(details))
     when = "in this call" if state.in_call or state.error else "after this call"
     return halt_in(state, "crash", f"{name_ranks(ranks)} {how} {when}", ranks, ranks, details)
 
@@ -130,6 +130,6 @@ def _explain_absence(asked: Collection[int], states: States, waited: float, deta
         text = f"{name_ranks(missing) if missing else 'some ranks'} did not join the job within {spell_seconds(waited)}"
         if missing and waiting:
             text += f"; {name_ranks(waiting)} did"
-        return Halt("silence", text, missing=spans_of(missing), details=(*details, _WAIT_LONGER))
+        return Halt("inconclusive", text, missing=spans_of(missing), details=(*details, _WAIT_LONGER))
     who = f"{name_ranks(missing)} never reported" if missing else "the ranks could not exchange their results"
     return halt_in(last, "hang", f"{who} after this call, within {spell_seconds(waited)}", waiting, missing, details)

@@ -67,7 +67,7 @@ class _HostfileSweep:
     def __init__(self, options: Options, file: HostFile, progress: Progress, before: list[SweepReport]) -> None:
         self._options, self._file, self._progress, self._before = options, file, progress, before
         self._final: SweepReport | None = None
-        self._interim = _without_report(options, file, Halt("silence", "no rank reported"))
+        self._interim = _without_report(options, file, Halt("inconclusive", "no rank reported"))
         self._halt: Halt | None = None
         self._usage_errors: list[str] = []
         self._started: set[int] = set()
@@ -125,7 +125,7 @@ class _HostfileSweep:
             )
         else:
             advice = self._options.traits.start_advice
-        return Halt("silence", text, missing=spans_of(ranks), details=(*output, *advice))
+        return Halt("inconclusive", text, missing=spans_of(ranks), details=(*output, *advice))
 
     def _name(self, ranks: Collection[int]) -> str:
         return f"{name_ranks(ranks)} ({name_hosts([self._file.hosts[rank].ssh for rank in ranks])})"

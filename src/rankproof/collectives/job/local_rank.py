@@ -36,6 +36,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class LedgerUpdate:
+    """Rank 0's ledger as it stands."""
+
     ledger: Ledger
     is_final: bool = False
 

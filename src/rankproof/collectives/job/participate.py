@@ -19,6 +19,7 @@ class SharedUsageError(UsageError):
 
 
 def check_world(backend: Backend, name: str, expected: int | None) -> None:
+    """Refuse a back end that has another number of ranks than were started."""
     if expected is not None and backend.size != expected:
         raise UsageError(
             f"{plural(expected, 'rank')} were started, but {name} sees a world of {backend.size}: the launcher "

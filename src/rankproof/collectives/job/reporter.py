@@ -14,7 +14,7 @@ from rankproof.errors import UsageError
 from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
 
-_UNFINISHED = Halt("silence", "the sweep has not ended: it is still running, or its processes were killed")
+_UNFINISHED = Halt("inconclusive", "the sweep has not ended: it is still running, or its processes were killed")
 _KEEP_SECONDS = 5.0
 # Drawing a report from many failures is slow, and must not eat into the sweep.
 _WORK_FOR_EACH_KEEP = 50

@@ -113,7 +113,7 @@ class WatchedRank(Monitor):
     def keep(self, roll_call: RollCall[RankStatus]) -> None:
         halt = INTERRUPTED
         if roll_call.silent:
-            halt = Halt("silence", f"a signal ended the job, and {name_ranks(roll_call.silent)} did not answer")
+            halt = Halt("inconclusive", f"a signal ended the job, and {name_ranks(roll_call.silent)} did not answer")
         self.reporter.keep(halt, _all_pending(roll_call))
 
     def judge(self, roll_call: RollCall[RankStatus]) -> Exit | None:

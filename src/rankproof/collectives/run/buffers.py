@@ -1,4 +1,4 @@
-"""One rank's buffers for one call: filled, poisoned and fenced before it, and checked byte for byte after it."""
+"""One rank's buffers for one call: filled, poisoned and set between canaries, and then checked byte for byte."""
 
 import numpy as np
 
@@ -12,27 +12,29 @@ from rankproof.model import meaning
 from rankproof.model.cases import DTYPES, Case
 from rankproof.model.layout import place
 
-FENCE = ALIGNMENT
+CANARY_BYTES = ALIGNMENT
 
 
 class Buffer:
-    """A view between two fences. Its elements, in logical order, are written and checked at `home`."""
+    """A view between two canaries. Its elements, in logical order, are written and checked at `packed_at`."""
 
     def __init__(self, name: str, memory: Memory, start: int, case: Case, layout: str, count: int, canary: int) -> None:
         dtype = DTYPES[case.dtype]
         placement = place(layout, count, case.count, dtype.size)
         self.name = name
-        self.view = View(None, start + FENCE + placement.offset * dtype.size, dtype, placement.shape, placement.strides)
+        self.view = View(
+            None, start + CANARY_BYTES + placement.offset * dtype.size, dtype, placement.shape, placement.strides
+        )
         self.length = count * dtype.size
         self._memory, self._canary, self._is_dense = memory, canary, placement.is_dense
         end = self.view.at + (self.length if placement.is_dense else self.view.span)
-        fenced = -(-end // ALIGNMENT) * ALIGNMENT + FENCE
+        guarded = -(-end // ALIGNMENT) * ALIGNMENT + CANARY_BYTES
         if placement.is_dense:
-            self.home, self.stop = self.view.at, fenced
-            self._fences = [(start, self.view.at - start), (end, fenced - end)]
+            self.packed_at, self.stop = self.view.at, guarded
+            self._canaries = [(start, self.view.at - start), (end, guarded - end)]
         else:
-            self.home, self.stop = fenced, fenced + -(-self.length // ALIGNMENT) * ALIGNMENT + ALIGNMENT
-            self._fences = [(start, fenced - start)]
+            self.packed_at, self.stop = guarded, guarded + -(-self.length // ALIGNMENT) * ALIGNMENT + ALIGNMENT
+            self._canaries = [(start, guarded - start)]
 
     def part(self, start: int, count: int) -> View:
         """The view of some whole pieces."""
@@ -44,27 +46,29 @@ class Buffer:
         at = view.at + start // row * view.strides[0] * view.dtype.size
         return View(view.arena, at, view.dtype, (count // row, *view.shape[1:]), view.strides)
 
-    def raise_fences(self) -> None:
-        for at, length in self._fences:
+    def paint_canaries(self) -> None:
+        for at, length in self._canaries:
             self._memory.paint(at, length, self._canary)
 
     def spread(self) -> None:
+        """Copy the elements from `packed_at` into a view that has gaps."""
         if not self._is_dense:
             self._memory.copy(self._packed(), self.view)
 
     def collect(self) -> bool:
-        """Bring the elements home, and say whether everything around and between them is untouched."""
+        """Copy the elements back to `packed_at`, and say whether everything around and between them is untouched."""
         memory = self._memory
         if not self._is_dense:
             memory.copy(self.view, self._packed())
             # With the elements themselves painted over, one comparison covers every gap.
             view = self.view
-            memory.copy(View(view.arena, self._fences[0][0], view.dtype, view.shape, (0,) * len(view.shape)), view)
-        return all(memory.is_painted(at, length, self._canary) for at, length in self._fences)
+            memory.copy(View(view.arena, self._canaries[0][0], view.dtype, view.shape, (0,) * len(view.shape)), view)
+        return all(memory.is_painted(at, length, self._canary) for at, length in self._canaries)
 
     def strays(self) -> list[Stray]:
+        """The bytes around and between the elements that have changed."""
         found = []
-        for at, length in self._fences:
+        for at, length in self._canaries:
             changed = np.flatnonzero(self._memory.read(at, length) != self._canary) + (at - self.view.at)
             if len(changed):
                 found.append(Stray(self.name, int(changed[0]), int(changed[-1]) + 1, len(changed), self.view.span))
@@ -73,11 +77,11 @@ class Buffer:
     def _packed(self) -> View:
         view = self.view
         strides = tuple(int(np.prod(view.shape[axis + 1 :])) for axis in range(len(view.shape)))
-        return View(view.arena, self.home, view.dtype, view.shape, strides)
+        return View(view.arena, self.packed_at, view.dtype, view.shape, strides)
 
 
 class CallBuffers:
-    """The input and output of one call in flight. `rank` is the place in the group."""
+    """The input and output of one call in flight. `rank` counts within the group."""
 
     def __init__(self, memory: Memory, start: int, payload: Payload, rank: int, *, in_place: bool) -> None:
         case, size = payload.case, payload.group_size
@@ -111,9 +115,9 @@ class CallBuffers:
         self._input: Segment | None = None
 
     def open(self) -> Request:
-        """Call once the memory is reserved."""
+        """The request for the back end. Call it once the memory is reserved."""
         case, size, rank = self._payload.case, self._payload.group_size, self._rank
-        self.raise_fences()
+        self.paint_canaries()
         return Request(
             case,
             self._source.part(self._input_start, self._sent) if self._source else None,
@@ -122,36 +126,38 @@ class CallBuffers:
             meaning.receive_counts(case, size, rank),
         )
 
-    def raise_fences(self) -> None:
+    def paint_canaries(self) -> None:
         for buffer in self._buffers:
-            buffer.raise_fences()
+            buffer.paint_canaries()
 
     def fill(self, serial: int) -> None:
+        """Write this call's input, and poison the output."""
         self._serial = serial
         source, target = self._source, self._target
         if target is not None and not (self._shared and self._sent >= self._received):
-            self._memory.paint(target.home, target.length, POISON)
+            self._memory.paint(target.packed_at, target.length, POISON)
         if source is not None:
             self._input = self._payload.input(serial, self._rank)
-            self._memory.write(source.home + self._input_start * source.view.dtype.size, self._input)
+            self._memory.write(source.packed_at + self._input_start * source.view.dtype.size, self._input)
         for buffer in self._buffers:
             buffer.spread()
 
     def is_right(self) -> bool:
-        fenced = True
+        """Whether the output is right, and nothing else has changed."""
+        guarded = True
         for buffer in self._buffers:
-            fenced &= buffer.collect()
-        return fenced and self._output_is_right() and self._input_is_kept()
+            guarded &= buffer.collect()
+        return guarded and self._output_is_right() and self._input_is_kept()
 
     def wrong_call(self) -> WrongCall:
-        """The evidence of a call that `is_right` has turned down. The buffers that are right stay where they are."""
+        """The evidence of a call that `is_right` has turned down. Only the buffers that are wrong are read."""
         memory, source, target = self._memory, self._source, self._target
         return WrongCall(
             self._payload,
             self._serial,
             self._rank,
             output=memory.read(self._output_at, self.output_bytes) if target and not self._output_is_right() else None,
-            input=memory.read(source.home, source.length) if source and not self._input_is_kept() else None,
+            input=memory.read(source.packed_at, source.length) if source and not self._input_is_kept() else None,
             strays=tuple(stray for buffer in self._buffers for stray in buffer.strays()),
             in_place=self._shared,
         )
@@ -159,7 +165,7 @@ class CallBuffers:
     @property
     def _output_at(self) -> int:
         assert self._target is not None
-        return self._target.home + self._output_start * self._target.view.dtype.size
+        return self._target.packed_at + self._output_start * self._target.view.dtype.size
 
     def _output_is_right(self) -> bool:
         if self._target is None:
@@ -174,4 +180,4 @@ class CallBuffers:
     def _input_is_kept(self) -> bool:
         if not self._keeps_input or self._source is None or self._input is None:
             return True
-        return self._memory.holds(self._source.home, self._input)
+        return self._memory.holds(self._source.packed_at, self._input)

@@ -38,6 +38,8 @@ class Memory(Protocol):
 
 
 class HostMemory:
+    """An arena in a numpy array."""
+
     def __init__(self) -> None:
         self.arena: Array = np.empty(0, np.uint8)
         self._bytes = self.arena.data

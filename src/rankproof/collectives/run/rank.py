@@ -206,7 +206,7 @@ class RankRunner:
         ):
             self._monitor.keep_pending(list(mine.failures.values()))
         for buffers in wrong:
-            buffers.raise_fences()
+            buffers.paint_canaries()
 
     def _is_refusal(self, trial: Trial, raised: _CallError) -> bool:
         # A call that the library has made before, at another size, is not one that it lacks.

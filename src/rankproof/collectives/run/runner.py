@@ -22,6 +22,8 @@ class OutOfStepError(RankproofError):
 
 
 class Runner(Protocol):
+    """All the ranks of a sweep, seen as one."""
+
     @property
     def capabilities(self) -> Capabilities: ...
 

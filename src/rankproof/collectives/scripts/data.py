@@ -20,6 +20,7 @@ _MOST_PLANTED = 2
 
 
 def write_piece(case: Case, size: int, planted: Planted) -> str:
+    """The script's function `piece`, which makes what one rank contributes to another."""
     count = "COUNTS[sender][receiver]" if case.uneven else "COUNT"
     seed = "[sender, receiver, call]" if meaning.send_counts(case, size, case.root) else "[sender, call]"
     lines = [
@@ -35,6 +36,7 @@ def write_piece(case: Case, size: int, planted: Planted) -> str:
 
 
 def write_counts(case: Case, size: int) -> str:
+    """The line that sets COUNT, or COUNTS for uneven pieces."""
     if not case.uneven:
         return f"COUNT = {case.count}"
     counts = [[meaning.piece(case, sender, receiver) for receiver in range(size)] for sender in range(size)]
@@ -42,6 +44,7 @@ def write_counts(case: Case, size: int) -> str:
 
 
 def write_input(case: Case, size: int) -> str:
+    """An expression for this rank's input."""
     if meaning.send_counts(case, size, case.root):
         whole = "np.concatenate([piece(rank, other, call) for other in range(SIZE)])"
     else:
@@ -50,6 +53,7 @@ def write_input(case: Case, size: int) -> str:
 
 
 def write_output(case: Case, size: int) -> str:
+    """An expression for this rank's right output."""
     pieces = "[piece(other, rank, call) for other in range(SIZE)]"
     if case.reduce is not None:
         logic = {"b": "bitwise", "l": "logical"}.get(case.reduce[0])
@@ -80,7 +84,7 @@ def inputs_behind(finding: SweepFinding, case: Case, seed: int, world: int) -> P
                 at = (flow.start + example.index - flow.at) * item
                 senders = range(payload.group_size) if flow.source is None else [flow.source]
                 values = (payload.input(serial, sender).read(at, at + item) for sender in senders)
-                planted[example.index - flow.at] = [_literal(each, case) for each in values]
+                planted[example.index - flow.at] = [_literal(value, case) for value in values]
     return planted
 
 

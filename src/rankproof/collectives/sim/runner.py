@@ -155,7 +155,7 @@ class SimRunner:
         seen = Failure(trial.case, trial.seed, serial, trial.calls, 1, ranks, observations)
         failures[index] = failures[index].then(replace(seen, calls=0)) if index in failures else seen
         for rank in wrong:
-            rank.buffers.raise_fences()
+            rank.buffers.paint_canaries()
 
     def _find_stops(self, call: SabotagedCall, cohorts: list[_Cohort], peers: Peers) -> dict[str, Spans]:
         stops: dict[str, Spans] = {}

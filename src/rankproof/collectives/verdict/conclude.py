@@ -15,7 +15,7 @@ from rankproof.model.report import Counts, Finding, Verdict
 from rankproof.model.sweep import SweepReport
 from rankproof.units import members, plural, rough_size
 
-UNDECIDED = ("silence", "interrupt")
+UNDECIDED = ("inconclusive", "interrupt")
 """The kinds of halt that show no fault."""
 
 _REASONS_SHOWN = 8
