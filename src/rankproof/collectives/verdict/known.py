@@ -28,6 +28,8 @@ class KnownBug:
     """A pattern for `Library.name`."""
     versions: tuple[str, str]
     """The first and the last release in which it has been seen."""
+    status: str
+    """The evidence, for the manual. It starts with `reproduced`, `observed` or `reported`: see docs/known-bugs.md."""
     summary: str
     workaround: str
     trigger: dict[str, list[str | bool]]
