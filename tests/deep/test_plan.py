@@ -35,8 +35,8 @@ class Capabilities:
 
 
 @cache
-def plan(**options):
-    return [trial.case for trial in plan_sweep(Options(backend="gloo", profile="deep", **options), Capabilities())]
+def plan(backend="gloo", **options):
+    return [trial.case for trial in plan_sweep(Options(backend=backend, profile="deep", **options), Capabilities())]
 
 
 def pairs(case):

@@ -62,6 +62,25 @@ def test_all_that_a_rank_sent_and_printed_comes_before_its_end():
     assert [event.text for event in before if isinstance(event, Printed)] == ["one", "two"]
 
 
+def test_a_long_message_to_a_stopped_rank_blocks_nothing_and_arrives_whole():
+    with Supervisor() as job:
+        job.start(program("line.send(len(line.receive()))"))
+        job.signal(0, signal.SIGSTOP)
+        job.send(0, bytes(5_000_000))
+        assert job.poll() == []
+        job.signal(0, signal.SIGCONT)
+        assert events_until(job, Message)[0] == Message(0, 5_000_000)
+
+
+def test_many_ranks_start_under_a_low_limit_on_descriptors():
+    code = (
+        "import resource\nfrom rankproof.jobs.supervisor import *\n"
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))\n"
+        "with Supervisor() as job:\n    [job.start(Command(('/bin/sh', '-c', ''), {}, (rank,))) for rank in range(40)]"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_fork_has_its_own_variables_and_streams():
     def body(lifeline):
         print(os.environ["WHO"])

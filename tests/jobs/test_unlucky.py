@@ -13,6 +13,9 @@ import pytest
 from support.command import ROOT, Running, needs, rankproof
 from support.launchers import LAUNCHERS, QUIET_MPI, can_make_namespaces, under
 
+from rankproof import sweep
+from rankproof.progress import Progress
+
 ONE_CASE = ("sweep", "--ops", "all_reduce", "--dtypes", "int32", "--reduce", "sum", "--sizes", "4KiB")
 SOAK = (*ONE_CASE, "--duration", "5m")
 EXAMPLES = ROOT / "examples" / "training"
@@ -149,6 +152,43 @@ def paused_script(folder, condition, example):
     pause = f"import os, time\nif {condition}:\n    os.mkdir({str(folder / 'asleep')!r})\n    time.sleep(600)\n"
     (script := folder / "train.py").write_text(pause + (EXAMPLES / example).read_text())
     return script
+
+
+@pytest.mark.parametrize(
+    ("condition", "number"), [("os.environ['WORLD_SIZE'] == '1'", 9), slow("os.environ['RANK'] == '1'", 2)]
+)
+def test_a_killed_replay_or_an_interrupted_rank_gives_no_verdict(condition, number, tmp_path):
+    dying = f"import os\nif {condition}:\n    os.kill(os.getpid(), {number})\n"
+    (script := tmp_path / "train.py").write_text(dying + (EXAMPLES / "gather_no_grad/bug.py").read_text())
+    check_interrupted(rankproof("grad", script))
+
+
+def test_a_request_to_stop_is_no_fault_of_a_contracts_function(tmp_path):
+    (tmp_path / "mine.py").write_text("import os\ndef mean(values):\n    os.kill(os.getpid(), 15)")
+    check_interrupted(rankproof("contract", "replica-mean", "mine:mean", cwd=tmp_path))
+
+
+class Signalling(Progress):
+    """Sends this process SIGTERM once a launch has all its results."""
+
+    def update(self, label, done, total):
+        if done >= 1:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_signal_as_one_algorithms_launch_ends_stops_the_rest():
+    narrow = {"ops": "all_reduce", "dtypes": "int32", "reduce": "sum", "sizes": 4}
+    report = sweep(backend="mpi", algorithms="all", progress=Signalling(), **narrow)
+    assert (report.verdict, len(report.tables[-1].rows)) == ("inconclusive", 1)
+
+
+def test_a_long_temporary_path_is_used_although_no_socket_fits_in_it(tmp_path):
+    (long := tmp_path / ("x" * 100)).mkdir()
+    running = soak("mpi", {"TMPDIR": str(long)})
+    (folder,) = long.iterdir()
+    running.process.kill()
+    running.wait()
+    assert not folder.exists() and not os.path.exists(f"/tmp/{folder.name}")
 
 
 def test_a_wrong_script_does_not_pass_when_its_replay_is_interrupted(tmp_path):

@@ -211,7 +211,7 @@ def test_a_sweep_of_empty_calls_is_inconclusive():
 
 
 def test_contract_without_a_name_lists_the_contracts_and_their_rules():
-    from rankproof.contracts.catalogue import CONTRACTS
+    from rankproof.contracts.catalog import CONTRACTS
 
     result = run_here("contract")
     lines = {line.split()[0]: line for line in result.stdout.splitlines() if line}

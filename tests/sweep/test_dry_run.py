@@ -72,7 +72,7 @@ def test_inside_a_job_it_plans_for_that_job_unless_told_otherwise(monkeypatch):
     ("arguments", "message"),
     [
         ({"backend": "nccl", "ranks": 10**6}, "from 1 to 16,384"),
-        ({"backend": "nccl", "device": "cpu"}, "only CUDA tensors"),
+        ({"backend": "nccl", "device": "cpu"}, "--device cpu is for gloo, not nccl"),
         ({"backend": "gloo", "algorithms": "all"}, "no switch"),
         ({"backend": "mpi", "fault": "bit-flip"}, "add --backend sim"),
     ],

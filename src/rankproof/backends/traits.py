@@ -28,9 +28,9 @@ class Algorithm:
 
     name: str
     choice: Variables
-    """Those that name it."""
+    """The variables that name it."""
     switches: Variables
-    """Those that make the library heed the choice."""
+    """The variables that make the library heed the choice."""
     ops: tuple[str, ...]
 
 
@@ -38,10 +38,10 @@ class Algorithms(Protocol):
     """How `--algorithms` forces a library's choice."""
 
     def offered(self) -> list[Algorithm]:
-        """Those that can be forced on this machine."""
+        """The algorithms that can be forced on this machine."""
 
     def left_out(self) -> list[str]:
-        """Notes on those that exist and are not offered."""
+        """Notes on the algorithms that exist and are not offered."""
 
     def is_forcing(self, name: str, value: str) -> bool:
         """Whether setting this variable forces an algorithm, and does nothing else."""

@@ -18,6 +18,7 @@ from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import UsageError, choose
 from rankproof.jobs.launchers import Launcher, find_launcher, job_to_join
 from rankproof.jobs.memory import available_memory
+from rankproof.jobs.signals import catch_interrupts
 from rankproof.jobs.supervisor import MAX_LOCAL_RANKS
 from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
@@ -165,9 +166,10 @@ def _run_alone(options: Options, progress: Progress) -> SweepReport:
         return lone_rank(options)
     check_fits(options, ranks, ranks, available_memory())
     progress.say(f"launching {plural(ranks, 'rank')} on this machine with the {options.backend} back end")
-    if options.algorithms or options.forced:
-        return sweep_algorithms(options, progress)
-    return conclude(sweep_locally(options, progress), options, ranks)
+    with catch_interrupts() as interrupts:
+        if options.algorithms or options.forced:
+            return sweep_algorithms(options, progress, interrupts)
+        return conclude(sweep_locally(options, progress, interrupts), options, ranks)
 
 
 def _job_to_join(options: Options) -> Launcher | None:
@@ -184,7 +186,7 @@ def _with_backend(options: Options, launcher: Launcher | None) -> Options:
 
 
 def _check_ranks(ranks: int | None) -> int | None:
-    """Its range depends on how the ranks start, and is checked there."""
+    """Check the type of -n. Its range depends on how the ranks start, and is checked there."""
     if ranks is not None and (isinstance(ranks, bool) or not isinstance(ranks, Integral)):
         raise UsageError(f"-n must be a whole number, not {ranks!r}")
     return None if ranks is None else int(ranks)

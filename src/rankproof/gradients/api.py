@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
 
 from rankproof.errors import UsageError
@@ -11,11 +12,12 @@ from rankproof.gradients.checks.conclude import Replayer, conclude
 from rankproof.gradients.checks.faults import report_without_checks, unjudged_report
 from rankproof.gradients.job.follow import follow
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import Halt, Trace, WatcherFault
+from rankproof.gradients.records import StopReason, Trace, WatcherFault
 from rankproof.gradients.releases import require_torch
 from rankproof.jobs.joining import JoinError
 from rankproof.jobs.launchers import Launcher, job_to_join
 from rankproof.jobs.memory import available_memory
+from rankproof.jobs.process import name_signal
 from rankproof.jobs.signals import catch_interrupts, raise_on_interrupt
 from rankproof.jobs.supervisor import Supervisor
 from rankproof.jobs.watchdog import SECONDS_TO_REPORT
@@ -54,9 +56,12 @@ class _ScriptCheck:
 
     def __init__(self, options: Options, progress: Progress, job: Supervisor, interrupts: Callable[[], int]) -> None:
         self._options, self._progress, self._job, self._interrupts = options, progress, job, interrupts
-        self._room = min(available_memory(), shutil.disk_usage(job.folder).free) // _MODEL_COPIES
+        self._room_in_memory = available_memory() // _MODEL_COPIES
+        self._room = min(self._room_in_memory, shutil.disk_usage(job.folder).free // _MODEL_COPIES)
         self._no_replay = "" if options.replay else "--no-replay was given"
         self._replay_interrupted = False
+        self._replay_lost = ""
+        """What mishap cost the replay, without which a wrong script may pass."""
         self._started = time.monotonic()
 
     def run_locally(self) -> int:
@@ -104,21 +109,30 @@ class _ScriptCheck:
             time.sleep(SECONDS_TO_REPORT)
         return report.exit_status
 
-    def _judge(self, traces: list[Trace], halt: Halt) -> GradReport:
+    def _judge(self, traces: list[Trace], halt: StopReason) -> GradReport:
         """An interrupt leaves no verdict: it breaks the script, and the replay may yet have cleared a finding."""
         steps = min(len({update.round for update in trace.updates}) for trace in traces)
         if halt == "interrupted":
             return self._interrupted(len(traces), steps)
         size = max(trace.end.model_bytes if trace.end else 0 for trace in traces)
-        if not self._no_replay and size > self._room:
+        if not self._no_replay and size > self._room_in_memory:
             self._no_replay = f"a model of {rough_size(size)} is too large to train in one process here"
+        elif not self._no_replay and size > self._room:
+            needed = rough_size(size * _MODEL_COPIES)
+            self._no_replay = self._replay_lost = f"the replay needs {needed} free in the temporary folder (TMPDIR)"
         replayer: Replayer | str = self._no_replay or (lambda batch_ranks: self._replay(len(traces), batch_ranks))
         try:
             report = conclude(self._options, traces, halt, replayer)
         except Exception as error:
             # Under a launcher the other ranks wait for a status, so this cannot be left to the command line.
             report = unjudged_report(self._options, len(traces), [WatcherFault.of(None, error)])
-        return self._interrupted(len(traces), steps) if self._replay_interrupted or self._interrupts() else report
+        if self._replay_interrupted or self._interrupts():
+            return self._interrupted(len(traces), steps)
+        if self._replay_lost and report.verdict == "pass":
+            return replace(
+                report, verdict="inconclusive", summary=f"{self._replay_lost}; --no-replay judges without it"
+            )
+        return report
 
     def _interrupted(self, ranks: int, steps: int) -> GradReport:
         summary = f"interrupted after {plural(steps, 'step')}"
@@ -135,6 +149,8 @@ class _ScriptCheck:
         patience = min(self._options.timeout, _REPLAY_START_SECONDS + 2 * ranks * (time.monotonic() - self._started))
         fork = start_replay(self._job, self._options, ranks, batch_ranks)
         (trace,), halt = follow(fork, 1, patience, self._interrupts)
+        if fork.fatal_signal is not None:
+            self._replay_lost = f"the replay was killed by {name_signal(fork.fatal_signal)}"
         fork.stop()
         self._replay_interrupted = halt == "interrupted"
         return trace

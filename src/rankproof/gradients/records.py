@@ -17,7 +17,7 @@ Ending = Literal["finished", "stopped", "cut", "crashed", "broken"]
 
 In order: the script returned; made its steps; was ended while it waited; failed; or was ended by a fault of ours.
 """
-Halt = Literal["", "stuck", "timeout", "interrupted"]
+StopReason = Literal["", "stuck", "timeout", "interrupted"]
 """Why a job was ended before every rank had finished. Empty if it was not."""
 
 

@@ -17,12 +17,12 @@ _DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def inherited_variables() -> dict[str, str]:
-    """Ours, without those that say which rank of which job this process is."""
+    """This process's environment, without the variables of the launcher that started it."""
     return _DEFAULTS | {name: value for name, value in os.environ.items() if not _OUTER_JOB.fullmatch(name)}
 
 
 def torchrun_variables(rank: int, ranks: int, port: int) -> dict[str, str]:
-    """Those that torchrun would set for one rank of a job on loopback."""
+    """The variables that torchrun would set for one rank of a job on loopback."""
     interface = "lo0" if sys.platform == "darwin" else "lo"
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),

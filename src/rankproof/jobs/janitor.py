@@ -18,17 +18,18 @@ from rankproof.jobs.process import Child, kill_all
 # It outlasts a signal to every process of the job, after which the scheduler's SIGKILL may still come.
 _WAITING = """trap '' INT TERM HUP QUIT
 while read -r entry; do entries="$entries $entry"; done
-exec "$0" -P -m rankproof.jobs.janitor "$1" $entries"""
+exec "$0" -P -m rankproof.jobs.janitor "$1" "$2" $entries"""
+_START_TIME_ERROR = 2.0
 
 
 class Janitor:
     """The supervisor's end: it starts the waiting shell, and tells it of each process."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, socket_folder: Path) -> None:
         reader, self._writer = os.pipe()
         nothing = os.open(os.devnull, os.O_WRONLY)
         try:
-            argv = ["/bin/sh", "-c", _WAITING, sys.executable, str(folder)]
+            argv = ["/bin/sh", "-c", _WAITING, sys.executable, str(folder), str(socket_folder)]
             self._shell = Child.spawn(argv, os.environ, (reader, nothing, nothing))
         finally:
             os.close(reader)
@@ -37,7 +38,7 @@ class Janitor:
     def add(self, process: psutil.Process) -> None:
         """Its start time goes with its id, so that a later process with the same id is left alone."""
         with suppress(OSError, psutil.Error):
-            os.write(self._writer, f"{process.pid}:{process.create_time()}\n".encode())
+            os.write(self._writer, f"{process.pid}:{_start_time(process)}\n".encode())
 
     def close_pipe(self) -> None:
         """For a fork of the supervisor, whose copy of the pipe would keep it open."""
@@ -48,13 +49,13 @@ class Janitor:
         self.close_pipe()
 
 
-def main(folder: str, *entries: str) -> None:
-    """Kill the processes of these entries, as `Janitor.add` wrote them, and remove the folder."""
+def main(folder: str, socket_folder: str, *entries: str) -> None:
+    """Kill the processes of these entries, as `Janitor.add` wrote them, and remove the folders."""
     doomed = []
     for pid, _, started in (entry.partition(":") for entry in entries):
         try:
             process = psutil.Process(int(pid))
-            if str(process.create_time()) != started:
+            if abs(_start_time(process) - float(started)) > _START_TIME_ERROR:
                 continue
             doomed += [process, *process.children(recursive=True)]
         except psutil.Error:
@@ -63,6 +64,12 @@ def main(folder: str, *entries: str) -> None:
             os.killpg(int(pid), signal.SIGKILL)
     kill_all(doomed)
     shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(socket_folder, ignore_errors=True)
+
+
+def _start_time(process: psutil.Process) -> float:
+    """When a process started. Linux counts from a boot time that moves whenever the clock is set."""
+    return process.create_time() - psutil.boot_time() if psutil.LINUX else process.create_time()
 
 
 if __name__ == "__main__":

@@ -30,6 +30,10 @@ class Hello:
     pid: int
 
 
+def encode_message(message: object) -> bytes:
+    return frame(pickle.dumps(message))
+
+
 class Connection:
     """One end of a lifeline. Any thread may send."""
 
@@ -39,8 +43,8 @@ class Connection:
         self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
-        """A peer that has gone is noticed by reading, so it is no error here."""
-        data = frame(pickle.dumps(message))
+        """Send, and wait until it has left. A peer that has gone is noticed by reading, so it is no error here."""
+        data = encode_message(message)
         with self._sending, suppress(OSError):
             self.socket.sendall(data)
 
@@ -48,6 +52,8 @@ class Connection:
         """Read once, and return the messages that this completes. None if the other end has closed."""
         try:
             data = self.socket.recv(_LARGEST_READ)
+        except BlockingIOError:
+            return []
         except OSError:
             return None
         return [pickle.loads(body) for body in self._reader.feed(data)] if data else None

@@ -1,6 +1,7 @@
 """A child process, started by exec or by fork, and how to end it with everything that it started."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,9 +12,12 @@ from typing import NoReturn, Self
 
 import psutil
 
+from rankproof.errors import UsageError
+
 _PAUSE = 0.005
 # SIGKILL takes effect only when a process leaves the kernel, which a GPU driver can delay.
 _SECONDS_TO_DIE = 5.0
+_SECONDS_TO_ANSWER = 120
 
 
 class Child:
@@ -23,6 +27,7 @@ class Child:
         self.pid = pid
         self._popen = popen
         self._status: int | None = None
+        self._was_killed = False
 
     @classmethod
     def spawn(
@@ -68,8 +73,10 @@ class Child:
 
     def signal_group(self, number: int) -> None:
         """Signal it, and whatever it started that has not left its process group."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, number)
+        # Once its group is empty, its id may be given to another process.
+        if not self._was_killed:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
 
     def kill(self) -> None:
         """End it and all its descendants, and reap it."""
@@ -77,6 +84,7 @@ class Child:
         if self.exit_status() is None:
             os.kill(self.pid, signal.SIGKILL)  # A new fork may not lead its group yet.
         self.signal_group(signal.SIGKILL)
+        self._was_killed = True
         kill_all(descendants)
         self.exit_status(_SECONDS_TO_DIE)
 
@@ -90,6 +98,14 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
     deadline = time.monotonic() + _SECONDS_TO_DIE
     while any(map(_is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(_PAUSE)
+
+
+def ask_program(argv: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    """Run a short program for what it prints. One that hangs, as a broken MPI library may, is bad usage."""
+    try:
+        return subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=_SECONDS_TO_ANSWER)
+    except subprocess.TimeoutExpired as error:
+        raise UsageError(f"`{shlex.join(argv)}` did not end within {error.timeout:.0f} s") from error
 
 
 def describe_exit(status: int) -> str:

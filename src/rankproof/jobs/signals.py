@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 
-INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SECONDS_TO_STOP = 3.0
 """How long interrupted ranks have to stop in order, before they are ended."""
 _SECONDS_BETWEEN_SIGNALS = 0.3
@@ -24,7 +24,7 @@ def catch_interrupts(*, and_quit: bool = False) -> Iterator[Callable[[], int]]:
         yield lambda: 0
         return
     reader, writer = socket.socketpair()
-    signals = (*INTERRUPTS, signal.SIGQUIT) if and_quit else INTERRUPTS
+    signals = (*STOP_SIGNALS, signal.SIGQUIT) if and_quit else STOP_SIGNALS
     seen = bytearray()
 
     def count() -> int:
@@ -61,7 +61,7 @@ def raise_on_interrupt() -> AbstractContextManager[None]:
 def _handled_by(handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> Iterator[None]:
     """Replace the handlers of the interrupts that are being caught."""
     is_main = threading.current_thread() is threading.main_thread()
-    caught = [number for number in INTERRUPTS if is_main and callable(signal.getsignal(number))]
+    caught = [number for number in STOP_SIGNALS if is_main and callable(signal.getsignal(number))]
     before = {number: signal.signal(number, handler) for number in caught}
     try:
         yield
@@ -72,7 +72,7 @@ def _handled_by(handler: Callable[[int, FrameType | None], object] | signal.Hand
 
 def was_interrupted(exit_status: int | None) -> bool:
     """Whether a process with this status was ended by a request to stop, which is no fault of its own."""
-    return exit_status is not None and -exit_status in INTERRUPTS
+    return exit_status is not None and -exit_status in STOP_SIGNALS
 
 
 def interrupt_follows(interrupts: Callable[[], int]) -> bool:

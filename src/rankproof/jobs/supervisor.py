@@ -5,11 +5,13 @@ process or temporary folder behind, however it ends. What an event means is for 
 """
 
 import os
+import resource
 import selectors
 import shutil
 import signal
 import socket
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -22,7 +24,7 @@ import psutil
 from rankproof.errors import UsageError
 from rankproof.jobs.clock import ActiveClock
 from rankproof.jobs.janitor import Janitor
-from rankproof.jobs.lifeline import VARIABLE, Connection, Hello, Lifeline
+from rankproof.jobs.lifeline import VARIABLE, Connection, Hello, Lifeline, encode_message
 from rankproof.jobs.process import Child, describe_exit, kill_all
 
 MAX_LOCAL_RANKS = 256
@@ -31,8 +33,8 @@ TICK = 0.05
 # A socket's whole path must fit in about 100 bytes.
 _LONGEST_TEMP_PATH = 60
 _LONGEST_LINE = 1 << 26
-# A rank that is stopped reads nothing, and must not stop us too.
-_SECONDS_TO_SEND = 10.0
+# A rank takes a lifeline, two pipes and a heartbeat, and macOS allows a process only 256 descriptors by default.
+_DESCRIPTORS_NEEDED = 4 * MAX_LOCAL_RANKS + 256
 # A launcher that sees its ranks go removes its shared memory and reaps them.
 _SECONDS_FOR_LAUNCHER = 1.0
 # A child that prints without end must not keep `poll` from returning.
@@ -46,7 +48,7 @@ class Command:
     argv: tuple[str, ...]
     environ: Mapping[str, str]
     ranks: tuple[int, ...]
-    """Those whose lifelines to expect."""
+    """The ranks whose lifelines to expect."""
     is_launcher: bool = False
 
 
@@ -87,7 +89,7 @@ class Supervisor:
         self._children: dict[Child, Command] = {}
         self._processes: dict[int, psutil.Process] = {}
         self._connections: dict[int, Connection] = {}
-        self._unsent: dict[int, list[object]] = {}
+        self._unsent: defaultdict[int, bytearray] = defaultdict(bytearray)
         self._ended: set[int] = set()
         self._disconnected: list[int] = []
         self._events: list[Event] = []
@@ -98,15 +100,18 @@ class Supervisor:
             parent = tempfile.gettempdir()
         except OSError:
             parent = os.environ.get("TMPDIR", "/tmp")  # None is writable, which matters only if `folder` is used.
-        self._path = Path(parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp", f"rankproof-{os.urandom(6).hex()}")
+        self._path = Path(parent, f"rankproof-{os.urandom(6).hex()}")
+        self._socket_folder = self._path if len(parent) <= _LONGEST_TEMP_PATH else Path("/tmp", self._path.name)
+        _allow_descriptors(_DESCRIPTORS_NEEDED)
         self._selector = selectors.DefaultSelector()
-        self._janitor = Janitor(self._path)
+        self._janitor = Janitor(self._path, self._socket_folder)
         return self
 
     def __exit__(self, *exception: object) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self._janitor.dismiss)
-            cleanup.callback(shutil.rmtree, self._path, ignore_errors=True)
+            for folder in {self._path, self._socket_folder}:
+                cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
             cleanup.callback(self._close_descriptors)
             self.stop()
 
@@ -172,11 +177,9 @@ class Supervisor:
         return events
 
     def send(self, rank: int, message: object) -> None:
-        """Send on a rank's lifeline, now or when the rank has connected."""
-        if rank in self._connections:
-            self._connections[rank].send(message)
-        else:
-            self._unsent.setdefault(rank, []).append(message)
+        """Send on a rank's lifeline. It never blocks: what a rank has not read yet, or cannot yet, goes in `poll`."""
+        self._unsent[rank] += encode_message(message)
+        self._flush(rank)
 
     def write_input(self, data: bytes) -> None:
         """Write to the children that take input, unless they have stopped reading."""
@@ -189,7 +192,7 @@ class Supervisor:
         return all(child.exit_status() is not None for child in self._children)
 
     def exit_status(self, rank: int) -> int | None:
-        """That of a rank which has ended, negative for a signal. None if only its launcher knows, or it lives on."""
+        """The exit status of a rank that has ended, negative for a signal. None if only its launcher knows."""
         child, command = self._child_of(rank)
         return None if command.is_launcher else child.exit_status(_SECONDS_FOR_LAUNCHER)
 
@@ -261,17 +264,19 @@ class Supervisor:
 
     def _listen(self, ranks: int) -> str:
         """The path at which a launcher's ranks connect, since they inherit no descriptor."""
-        listener, path = socket.socket(socket.AF_UNIX), str(self.folder / "lifeline")
+        listener, path = socket.socket(socket.AF_UNIX), str(self._socket_folder / "lifeline")
         self._selector.register(listener, selectors.EVENT_READ, lambda: self._watch(listener.accept()[0]))
         with self.writing():
+            if self._socket_folder != self.folder:
+                self._socket_folder.mkdir(0o700)
             listener.bind(path)
         listener.listen(ranks)
         return path
 
     def _watch(self, sock: socket.socket) -> Connection:
-        sock.settimeout(_SECONDS_TO_SEND)
+        sock.setblocking(False)
         connection = Connection(sock)
-        self._selector.register(sock, selectors.EVENT_READ, partial(self._read_lifeline, connection))
+        self._selector.register(sock, selectors.EVENT_READ, partial(self._serve_lifeline, connection))
         return connection
 
     def _read(self, seconds: float) -> bool:
@@ -281,7 +286,21 @@ class Supervisor:
             key.data()
         return bool(ready)
 
-    def _read_lifeline(self, connection: Connection) -> None:
+    def _flush(self, rank: int) -> None:
+        """Send what the rank's socket has room for, and have the selector tell when there is more."""
+        connection, unsent = self._connections.get(rank), self._unsent[rank]
+        if connection is None or connection.socket.fileno() < 0 or not unsent:
+            return
+        try:
+            del unsent[: connection.socket.send(unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            unsent.clear()  # It has gone, which reading will show.
+        events = selectors.EVENT_READ | selectors.EVENT_WRITE if unsent else selectors.EVENT_READ
+        self._selector.modify(connection.socket, events, self._selector.get_key(connection.socket).data)
+
+    def _serve_lifeline(self, connection: Connection) -> None:
         rank = next((rank for rank, known in self._connections.items() if known is connection), None)
         if (messages := connection.read()) is None:
             self._selector.unregister(connection.socket)
@@ -295,14 +314,14 @@ class Supervisor:
                 rank = message.rank
             elif rank is not None:
                 self._events.append(Message(rank, message))
+        if rank is not None:
+            self._flush(rank)
 
     def _greet(self, hello: Hello, connection: Connection) -> None:
         self._connections[hello.rank] = connection
         with suppress(psutil.Error):
             self._processes[hello.rank] = psutil.Process(hello.pid)
             self._janitor.add(self._processes[hello.rank])
-        for message in self._unsent.pop(hello.rank, ()):
-            connection.send(message)
 
     def _read_output(self, descriptor: int, unfinished: bytearray) -> None:
         """`unfinished` holds the start of a line. A carriage return ends one too, as a progress bar's."""
@@ -329,3 +348,11 @@ class Supervisor:
         for descriptor in self._inputs:
             os.close(descriptor)
         self._selector.close()
+
+
+def _allow_descriptors(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < count:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (count if hard == resource.RLIM_INFINITY else min(count, hard), hard)
+        )

@@ -28,7 +28,14 @@ SECONDS_TO_REPORT = 3.0
 # After this long in one place a rank listens more often, and a signal is taken to have found it stuck.
 _SLOW_SECONDS = 0.15
 _SECONDS_TO_ANSWER = 2.0
+# What one store can serve, which stretches the window of a large job.
 _ANSWERS_A_SECOND = 500
+# Enough that no roll call goes unheard, and that no alarm stays lost for as long as the leader's turn.
+_POLLS_A_WINDOW, _ALARMS_A_WINDOW = 4, 2
+# The share of a window for which a leader rests, so that the ranks of a slow job are not asked without a break.
+_REST = 1 / 8
+_LEADERS = 2
+"""Rank 0, and then the last rank."""
 # A launcher may kill the ranks a quarter of a second after it has signalled them, so what is known by then is stored.
 _FIRST_ANSWERS = 0.08
 
@@ -160,7 +167,7 @@ class Watchdog(Generic[Status]):
             self.state = State.REPORTED
             order, seconds = self._reported
             return order if self._idle > seconds else None
-        if self.state is State.RESTING and now - self._entered_at < self.window / 8:
+        if self.state is State.RESTING and now - self._entered_at < self.window * _REST:
             return None
         troubled = self._is_in_trouble()
         mail = self._listen(eagerly=troubled or self.state is State.CALLING_ROLL)
@@ -194,7 +201,7 @@ class Watchdog(Generic[Status]):
     def _listen(self, *, eagerly: bool) -> dict[str, bytes]:
         """Fetch the mail, but seldom while all is well: in a large job, every rank's polls go to one store."""
         eagerly = eagerly or self._signalled_at is not None or self._idle > _SLOW_SECONDS
-        pause = self.size / (4 * _ANSWERS_A_SECOND) if eagerly else self.window / 4
+        pause = (self.size / _ANSWERS_A_SECOND if eagerly else self.window) / _POLLS_A_WINDOW
         if self.channel is None or self._now - self._listened_at < pause:
             return {}
         self._listened_at = self._now
@@ -221,14 +228,14 @@ class Watchdog(Generic[Status]):
             return self._judge({}, {self._rank}, alone=True) if unasked > SECONDS_TO_REPORT else None
         # Each leader in turn has time to call the roll and to report. One that has been heard from has not had it yet.
         turn = self.window + SECONDS_TO_REPORT
-        has_leader = self._now - self._asked_at < 2 * (turn + self.window)
+        has_leader = self._now - self._asked_at < _LEADERS * (turn + self.window)
         last_ranks_turn = self.window + turn if has_leader else self.window
         is_last = self._rank == self.size - 1
         if is_last and unasked > last_ranks_turn:
             return self._call_roll()
         if unasked > last_ranks_turn + turn:
             return self._judge({}, {0, self._rank}, alone=True)
-        if self._now - self._alarmed_at > self.window / 2:
+        if self._now - self._alarmed_at > self.window / _ALARMS_A_WINDOW:
             self._alarmed_at = self._now
             self.channel.send([0], "alarm", b"")
         if is_last and not has_leader and unasked > 2 * _FIRST_ANSWERS:

@@ -2,12 +2,12 @@
 
 import json
 import re
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
 from rankproof.backends.traits import Algorithm, Variables
 from rankproof.errors import UsageError
+from rankproof.jobs.process import ask_program
 from rankproof.model.cases import Case
 from rankproof.model.sweep import Library
 
@@ -76,7 +76,7 @@ class MpiAlgorithms:
 def _ask_library() -> tuple[str, dict[str, dict[str, str]]]:
     """The vendor, and for each variable the name of the algorithm that each of its values forces."""
     command = [sys.executable, "-P", "-m", "rankproof.backends.mpi.tool_interface"]
-    asked = subprocess.run(command, capture_output=True, text=True, check=False)
+    asked = ask_program(command)
     if asked.returncode:
         reason = (asked.stderr.strip().splitlines() or [f"exit status {asked.returncode}"])[-1]
         raise UsageError(f"--algorithms could not ask the MPI library for its algorithms: {reason}")

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from rankproof.errors import UsageError
 from rankproof.jobs.environment import inherited_variables
+from rankproof.jobs.process import ask_program
 from rankproof.jobs.supervisor import Command
 
 OPEN_MPI = "Open MPI"
@@ -69,14 +69,14 @@ def find_mpiexec(vendor: str, backend: str) -> Mpiexec:
 @cache
 def mpi4py_vendor() -> str:
     """Whose library mpi4py loads. Another process asks, so that the one that launches the ranks never loads MPI."""
-    asked = subprocess.run([sys.executable, "-P", "-c", _ASK_VENDOR], capture_output=True, text=True, check=False)
+    asked = ask_program([sys.executable, "-P", "-c", _ASK_VENDOR])
     if asked.returncode or not asked.stdout.strip():
         raise UsageError("mpi4py finds no MPI library: load your cluster's, or `pip install mpich`")
     return asked.stdout.strip().splitlines()[-1]
 
 
 def _is_open_mpi(path: str) -> bool:
-    version = subprocess.run([path, "--version"], capture_output=True, text=True, check=False).stdout
+    version = ask_program([path, "--version"]).stdout
     return OPEN_MPI in version or "OpenRTE" in version
 
 

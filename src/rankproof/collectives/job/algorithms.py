@@ -1,6 +1,7 @@
 """Sweeps under forced algorithms. A library reads its choice once, so each takes a launch of its own."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 from rankproof.collectives.job.local import sweep_locally
@@ -16,10 +17,10 @@ from rankproof.progress import Progress
 _LEAST_EXPLAIN_SECONDS = 2.0
 
 
-def sweep_algorithms(options: Options, progress: Progress) -> SweepReport:
+def sweep_algorithms(options: Options, progress: Progress, interrupts: Callable[[], int]) -> SweepReport:
     """Launch once with the library's own choice and once for each algorithm; or once, as a replay token forces."""
     if options.algorithms is None:
-        return _launch(options, progress)[1]
+        return _launch(options, progress, interrupts)[1]
     forced, notes = choose_algorithms(options)
     algorithms = [DEFAULT_CHOICE, *forced]
     runs: list[AlgorithmRun] = []
@@ -35,18 +36,18 @@ def sweep_algorithms(options: Options, progress: Progress) -> SweepReport:
             duration=options.duration and options.duration / len(algorithms),
             explain_time=max(options.explain_time - spent, min(options.explain_time, _LEAST_EXPLAIN_SECONDS)),
         )
-        try:
-            runs.append(AlgorithmRun(algorithm, *_launch(own, relay)))
-        except KeyboardInterrupt:
+        runs.append(AlgorithmRun(algorithm, *_launch(own, relay, interrupts)))
+        if interrupts() or _was_interrupted(runs[-1].ledger):
             break
-        if _was_interrupted(runs[-1].ledger):
-            break
+        if runs[-1].report.findings:
+            relay.failed = merge_algorithms(runs, len(algorithms) - len(runs), options, notes)
+            progress.keep(relay.failed)
     return merge_algorithms(runs, len(algorithms) - len(runs), options, notes)
 
 
-def _launch(options: Options, progress: Progress) -> tuple[Ledger, SweepReport]:
+def _launch(options: Options, progress: Progress, interrupts: Callable[[], int]) -> tuple[Ledger, SweepReport]:
     assert options.ranks is not None
-    ledger = sweep_locally(options, progress)
+    ledger = sweep_locally(options, progress, interrupts)
     report = conclude(ledger, options, options.ranks)
     if not options.forced:
         return ledger, report
@@ -68,6 +69,8 @@ class _ProgressOfLaunches(Progress):
         self._progress, self._launches = progress, launches
         self._said: set[str] = set()
         self.name, self.done = "", 0
+        self.failed: Report | None = None
+        """The report of the launches so far, if they have a finding, which no later interim report may replace."""
 
     def say(self, text: str) -> None:
         if text not in self._said:
@@ -78,4 +81,5 @@ class _ProgressOfLaunches(Progress):
         self._progress.update(f"{self.name}: {label}", self.done + done / total, self._launches)
 
     def keep(self, report: Report) -> None:
-        self._progress.keep(report)
+        if self.failed is None:
+            self._progress.keep(report)

@@ -32,6 +32,8 @@ PYTHON_VARIABLE = "RANKPROOF_REMOTE_PYTHON"
 _SECONDS_TO_END = 15.0
 _SECONDS_BETWEEN_INPUTS = 0.5
 _LINES_QUOTED = 6
+# More silence than any rank's watchdog allows, so that one of those reports first if it can.
+_BEYOND_WATCHDOGS = 3 * OWN_WORK_SECONDS
 # mlx.launch's own words, which are all that it tells of a rank's exit.
 _EXIT = re.compile(r"Node with rank (\d+) exited with code (-?\d+)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -133,8 +135,7 @@ class _HostfileSweep:
     def _follow(self, job: Supervisor, launcher: Child, interrupts: Callable[[], int]) -> None:
         """Read the ranks' messages, and keep telling them that we are here, until mlx.launch exits or time is up."""
         timeouts = self._options.timeouts
-        # The ranks' own watchdogs fire long before this.
-        patience = max(timeouts.call, timeouts.join) + 3 * OWN_WORK_SECONDS
+        patience = max(timeouts.call, timeouts.join) + _BEYOND_WATCHDOGS
         deadline, is_ending, written_at = timeouts.join, False, 0.0
         while interrupts() < 2 and job.clock.now < deadline:
             has_exited = job.finished

@@ -47,7 +47,7 @@ def join(launcher: Launcher, options: Options, progress: Progress) -> SweepRepor
         print_only_ascii()
     rank = WatchedRank(options, progress, launcher.rank, launcher.size or launcher.rank + 1, owns_process=True)
     if launcher.rank == 0:
-        rank.reporter.keep_up()
+        rank.reporter.keep_if_due()
     try:
         with ExitStack() as signals:
             with rank.thread:

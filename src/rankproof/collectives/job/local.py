@@ -13,7 +13,7 @@ from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.errors import UsageError
 from rankproof.jobs.heartbeat import Phase
-from rankproof.jobs.signals import SECONDS_TO_STOP, catch_interrupts, interrupt_follows, was_interrupted
+from rankproof.jobs.signals import SECONDS_TO_STOP, interrupt_follows, was_interrupted
 from rankproof.jobs.supervisor import Ended, Event, Message, Printed, Supervisor
 from rankproof.progress import Progress
 
@@ -22,22 +22,23 @@ _RANK_PROGRAM = (sys.executable, "-P", "-c", "from rankproof.collectives.job.loc
 _SECONDS_TO_EXIT = 3.0
 _MOST_LAUNCHES = 25
 _LINES_QUOTED = 5
+# Reading every heartbeat in full costs time, so it waits until the ranks have been still this long.
+_SECONDS_BEFORE_READING = 1.0
 
 
-def sweep_locally(options: Options, progress: Progress) -> Ledger:
+def sweep_locally(options: Options, progress: Progress, interrupts: Callable[[], int]) -> Ledger:
     """Launch the ranks and wait for their ledger. `deep` launches anew after a hang, a crash or an error."""
     if warning := options.traits.exposure():
         progress.say(f"note: {warning}")
     ledger = Ledger()
-    with catch_interrupts() as interrupts:
-        for _ in range(_MOST_LAUNCHES):
-            halts = len(ledger.halts)
-            with Supervisor() as job:
-                ledger = _LocalSweep(job, options, ledger, progress, interrupts).run()
-            resumable = len(ledger.halts) > halts and ledger.halts[-1].trial is not None and not ledger.complete
-            if options.profile != "deep" or options.replay or not resumable or interrupts():
-                break
-            progress.say(f"{ledger.halts[-1].kind}: launching the ranks anew for the remaining cases")
+    for _ in range(_MOST_LAUNCHES):
+        halts = len(ledger.halts)
+        with Supervisor() as job:
+            ledger = _LocalSweep(job, options, ledger, progress, interrupts).run()
+        resumable = len(ledger.halts) > halts and ledger.halts[-1].trial is not None and not ledger.complete
+        if options.profile != "deep" or options.replay or not resumable or interrupts():
+            break
+        progress.say(f"{ledger.halts[-1].kind}: launching the ranks anew for the remaining cases")
     return ledger
 
 
@@ -72,9 +73,9 @@ class _LocalSweep:
         while halt is None and not self._is_final:
             self._take(job.poll())
             self._progress.update(reporter.ledger.status, reporter.ledger.fraction, 1)
-            reporter.keep_up()
+            reporter.keep_if_due()
             if not self._is_final:
-                halt = self._find_death() or self._find_trouble() or self._find_interrupt() or self._find_stall()
+                halt = self._find_trouble() or self._find_death() or self._find_interrupt() or self._find_stall()
         if halt is None:
             deadline = job.clock.now + _SECONDS_TO_EXIT
             while not job.finished and job.clock.now < deadline:
@@ -113,7 +114,8 @@ class _LocalSweep:
         trouble = next(iter(self._troubles), None)
         if isinstance(trouble, UsageError):
             raise trouble
-        return trouble
+        # When a rank dies, a launcher signals the others.
+        return None if trouble == INTERRUPTED and self._dead else trouble
 
     def _find_death(self) -> Halt | None:
         if not self._dead:
@@ -142,7 +144,7 @@ class _LocalSweep:
         if beats != self._beats:
             self._beats, self._moved_at = beats, self._job.clock.now
         idle = self._job.clock.now - self._moved_at
-        if self._interrupted_at is not None or idle < min(timeouts.call, timeouts.join, 1):
+        if self._interrupted_at is not None or idle < min(timeouts.call, timeouts.join, _SECONDS_BEFORE_READING):
             return None
         states = {rank: self._heartbeats[rank].read() for rank in self._ranks if not self._job.is_stopped(rank)}
         if idle < (limit := timeouts.patience(states.values())):

@@ -30,7 +30,7 @@ class Reporter:
         self._due, self._pause = 0.0, 0.25
         self._closed = False
 
-    def keep_up(self) -> None:
+    def keep_if_due(self) -> None:
         """Call as often as you like: now and then it stores the report so far, which is never a pass."""
         started = time.monotonic()
         if started >= self._due:
@@ -43,12 +43,12 @@ class Reporter:
         # The ledger may change under the watchdog's thread, and then a later report will do.
         with self._lock, suppress(RuntimeError):
             if not self._closed:
-                self._progress.keep(self._draw(halt, pending, alone=False))
+                self._progress.keep(self._build_report(halt, pending, alone=False))
 
     def report(self, halt: Halt, pending: list[Failure], *, alone: bool) -> int:
         """Give the final report after a halt, for all ranks or this one alone. Returns the exit status."""
         with self._lock:
-            report = self._draw(halt, pending, alone=alone)
+            report = self._build_report(halt, pending, alone=alone)
             self._closed = True
             try:
                 if alone:
@@ -67,7 +67,7 @@ class Reporter:
             if not closed:
                 self._progress.finish(report)
 
-    def _draw(self, halt: Halt, pending: list[Failure], *, alone: bool) -> SweepReport:
+    def _build_report(self, halt: Halt, pending: list[Failure], *, alone: bool) -> SweepReport:
         old = self.ledger
         ledger = replace(old, ops=deepcopy(old.ops), failures=dict(old.failures), halts=list(old.halts))
         ledger.add_pending(pending)

@@ -29,7 +29,7 @@ from rankproof.jobs.heartbeat import OWN_WORK_SECONDS, Heartbeat, Phase, RankSta
 from rankproof.jobs.joining import JoinError, host_name
 from rankproof.jobs.launchers import local_size
 from rankproof.jobs.quirks import is_under_gforker, running_siblings
-from rankproof.jobs.signals import SECONDS_TO_STOP
+from rankproof.jobs.signals import SECONDS_TO_STOP, interrupt_follows
 from rankproof.jobs.watchdog import Exit, RollCall
 from rankproof.jobs.watchdog_thread import WatchdogThread
 from rankproof.model.sweep import SweepReport
@@ -91,7 +91,7 @@ class WatchedRank(Monitor):
         self._pending = []
         if self._rank == 0:
             self._progress.update(self.reporter.ledger.status, self.reporter.ledger.fraction, 1)
-            self.reporter.keep_up()
+            self.reporter.keep_if_due()
 
     def interrupted(self) -> bool:
         return any(count() for count in self.signal_counts)
@@ -130,8 +130,8 @@ class WatchedRank(Monitor):
         has_begun = any(state.task for state in states.values())
         signalled = max((answer.signalled for answer in answers if answer.signalled is not None), default=None)
         idle, limit = min(answer.idle for answer in answers), self.timeouts.patience(states.values())
-        if given and given.kind == "unexplained":
-            return given  # The side channel damages messages, so a silent rank may well be alive.
+        if given and (given.kind == "unexplained" or (given.kind == "interrupt" and not erred)):
+            return given  # The side channel damages messages, or has been ended, so a silent rank may well be alive.
         # A launcher signals the other ranks when one has died.
         deserted = signalled is not None and idle > roll_call.window / 2 and has_begun
         if roll_call.silent and (given or erred or deserted):
@@ -160,7 +160,10 @@ class WatchedRank(Monitor):
             text = f"on rank {rank}, {error}: the transport damaged the results that the ranks exchange"
             return halt_in(state, "unexplained", text, [rank])
         cause = error.cause if isinstance(error, LibraryError) else error
-        if state.phase == Phase.EXCHANGING and isinstance(cause, backend.errors):
+        # An OSError here is this host's, as when it has no descriptor left.
+        if state.phase == Phase.EXCHANGING and isinstance(cause, backend.errors) and not isinstance(cause, OSError):
+            if not isinstance(error, LibraryError) and interrupt_follows(self.interrupted):
+                return INTERRUPTED  # The same signal has ended the process that hosts the side channel.
             text = (
                 f"rank {rank} could not exchange results with the others: {type(cause).__name__}: {first_line(cause)}"
             )

@@ -12,6 +12,7 @@ from rankproof.contracts.calling.outcome import IMPORT_SECONDS, CallerError, Out
 from rankproof.contracts.calling.worker import ENTERING, IMPORTING, READY
 from rankproof.contracts.contract import Args
 from rankproof.errors import InternalError, UsageError, describe_internal_error
+from rankproof.jobs.signals import was_interrupted
 from rankproof.jobs.supervisor import Command, Ended, Message, Printed, Supervisor
 from rankproof.units import GIB, rough_size
 
@@ -110,6 +111,8 @@ class ProcessCaller:
 
     def _crash(self) -> Outcome:
         status = self._job.exit_status(0)
+        if was_interrupted(status):
+            raise KeyboardInterrupt
         self._poll()
         if status is None:
             trouble = "closed the checker's connection"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rankproof.gradients.checks.matching import Matched, Mismatch, Wait
-from rankproof.gradients.records import CollectiveCall, Halt, Trace
+from rankproof.gradients.records import CollectiveCall, StopReason, Trace
 from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding
 from rankproof.units import name_ranks, plural
@@ -32,7 +32,7 @@ def spell(call: CollectiveCall) -> str:
     return f"{call.op}({', '.join(filter(None, parts))}){name}{by} at {call.site}"
 
 
-def check_collectives(traces: Sequence[Trace], matched: Matched, halt: Halt) -> CheckOutcome:
+def check_collectives(traces: Sequence[Trace], matched: Matched, halt: StopReason) -> CheckOutcome:
     findings = [*_gaps(traces)][:1]
     if mismatch := matched.mismatch or next(_swaps(matched), None):
         findings.insert(0, _mismatch(mismatch))
@@ -113,7 +113,7 @@ def _gaps(traces: Sequence[Trace]) -> Iterator[GradFinding]:
                 )
 
 
-def _stranded(traces: Sequence[Trace], waits: Sequence[Wait], halt: Halt) -> GradFinding | None:
+def _stranded(traces: Sequence[Trace], waits: Sequence[Wait], halt: StopReason) -> GradFinding | None:
     """A call that its partners never make, unless we stopped them or they crashed first."""
     for wait in waits:
         gone = [rank for rank in wait.absent if traces[rank].ending == "finished"]

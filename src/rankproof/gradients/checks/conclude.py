@@ -15,7 +15,7 @@ from rankproof.gradients.checks.steps import TrainingRun, line_up
 from rankproof.gradients.checks.tables import tabulate, worst_steps
 from rankproof.gradients.checks.weights import MeasuredShares, check_weights, weigh
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import ESSENTIAL, Halt, Trace, WatcherFault
+from rankproof.gradients.records import ESSENTIAL, StopReason, Trace, WatcherFault
 from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import Check, GradFinding, GradReport
 from rankproof.model.report import Counts, Verdict
@@ -27,7 +27,7 @@ Replayer = Callable[[Sequence[int]], Trace]
 _ON_GRADIENTS = ("replicas", "weights", "clipping", "replay")
 
 
-def conclude(options: Options, traces: Sequence[Trace], halt: Halt, replayer: Replayer | str) -> GradReport:
+def conclude(options: Options, traces: Sequence[Trace], halt: StopReason, replayer: Replayer | str) -> GradReport:
     """`replayer` may be the reason why there is none."""
     faults = [fault for trace in traces for fault in trace.faults]
     if any(fault.watcher in ESSENTIAL for fault in faults):
@@ -177,7 +177,7 @@ def _as_check(outcome: CheckOutcome) -> Check:
 def _verdict(
     options: Options,
     run: TrainingRun,
-    halt: Halt,
+    halt: StopReason,
     outcomes: Sequence[CheckOutcome],
     findings: Sequence[GradFinding],
     faults: Sequence[WatcherFault],

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rankproof.gradients.checks.matching import match_calls
-from rankproof.gradients.records import Halt, Trace
+from rankproof.gradients.records import StopReason, Trace
 from rankproof.jobs.clock import ActiveClock
 from rankproof.jobs.signals import interrupt_follows
 
@@ -21,11 +21,13 @@ class RecordSource(Protocol):
     def read(self) -> list[bytes]:
         """Each rank's new records, after a short wait."""
 
-    def cut(self) -> None:
+    def wrap_up(self) -> None:
         """Ask every rank to write its last record."""
 
 
-def follow(source: RecordSource, ranks: int, timeout: float, interrupts: Callable[[], int]) -> tuple[list[Trace], Halt]:
+def follow(
+    source: RecordSource, ranks: int, timeout: float, interrupts: Callable[[], int]
+) -> tuple[list[Trace], StopReason]:
     """Each rank's records, and why we stopped waiting, if we did."""
     traces, clock = [Trace(rank) for rank in range(ranks)], ActiveClock()
 
@@ -36,7 +38,7 @@ def follow(source: RecordSource, ranks: int, timeout: float, interrupts: Callabl
             trace.feed(data)
         return any(news)
 
-    halt: Halt = ""
+    halt: StopReason = ""
     heard, patience = 0.0, None
     while not halt and not all(trace.end for trace in traces):
         if read():
@@ -53,7 +55,7 @@ def follow(source: RecordSource, ranks: int, timeout: float, interrupts: Callabl
         elif silence > timeout:
             halt = "timeout"
     if halt:
-        source.cut()
+        source.wrap_up()
         deadline = clock.now + _WRAP_UP_SECONDS
         while not all(trace.end for trace in traces) and clock.now < deadline and not interrupts():
             read()

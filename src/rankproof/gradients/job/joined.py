@@ -66,7 +66,7 @@ class JoinedJob:
                 self._mailbox.put(0, f"records/{self._rank}/{sent}", data[start : start + _LARGEST_MESSAGE])
                 sent += 1
             if self._mailbox.take("cut") is not None:
-                self._fork.cut()
+                self._fork.wrap_up()
             time.sleep(_PAUSE)
 
     # The rest is for rank 0.
@@ -76,8 +76,8 @@ class JoinedJob:
         self.was_interrupted |= self._fork.was_interrupted or self._mailbox.take("interrupted") is not None
         return records
 
-    def cut(self) -> None:
-        self._fork.cut()
+    def wrap_up(self) -> None:
+        self._fork.wrap_up()
         self._tell_others("cut")
 
     def stop(self) -> None:

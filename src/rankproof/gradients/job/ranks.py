@@ -25,9 +25,9 @@ from rankproof.jobs.lifeline import Lifeline
 from rankproof.jobs.signals import was_interrupted
 from rankproof.jobs.supervisor import Ended, Message, Printed, Supervisor
 
-OnCut = Callable[[Callable[[], None]], None]
+OnWrapUp = Callable[[Callable[[], None]], None]
 """Takes what to do when the rank is asked to wrap up."""
-Body = Callable[[int, OnCut], NoReturn]
+Body = Callable[[int, OnWrapUp], NoReturn]
 """A rank's work, given the descriptor for its records. It catches the script's exceptions, so any other is ours."""
 
 _POLL_SECONDS = 0.02
@@ -40,6 +40,8 @@ class ForkedRanks:
         """The supervisor knows the forks by numbers from `first_id`, which an earlier run must not have used."""
         self.was_interrupted = False
         """Whether a signal that asks to stop has ended one of them."""
+        self.fatal_signal: int | None = None
+        """The signal that has killed one of them, if any has."""
         self._job, self._first_id = job, first_id
         self._files: list[tuple[FileIO, FrameReader]] = []
 
@@ -66,7 +68,7 @@ class ForkedRanks:
                     last[number - self._first_id] += frame_record(self._end_of(number))
         return [self._new_records(index) + records for index, records in enumerate(last)]
 
-    def cut(self) -> None:
+    def wrap_up(self) -> None:
         for index in range(len(self._files)):
             self._job.send(self._first_id + index, "cut")
 
@@ -85,6 +87,8 @@ class ForkedRanks:
     def _end_of(self, number: int) -> End:
         status = self._job.exit_status(number)
         self.was_interrupted |= was_interrupted(status)
+        if status is not None and status < 0:
+            self.fatal_signal = -status
         text = f"it {self._job.how_it_ended(number)}"
         return End(how="finished" if status == 0 else "crashed", text=text, time=time.time())
 
@@ -92,9 +96,9 @@ class ForkedRanks:
 def first_run(options: Options, folder: Path, rank: int, room: int) -> Body:
     """The script's run on one of the ranks. `room` is the largest model, in bytes, to keep for a replay."""
 
-    def body(file: int, on_cut: OnCut) -> NoReturn:
+    def body(file: int, on_wrap_up: OnWrapUp) -> NoReturn:
         inputs = InputRecorder(folder, rank, room) if room else ReplayInputs()
-        watch_script(options, file, options.steps, inputs, on_cut, None)
+        watch_script(options, file, options.steps, inputs, on_wrap_up, None)
 
     return body
 
@@ -108,11 +112,11 @@ def start_local_ranks(job: Supervisor, options: Options, ranks: int, room: int) 
 def start_replay(job: Supervisor, options: Options, ranks: int, batch_ranks: Sequence[int]) -> ForkedRanks:
     """Run the script once more, on one rank, with the joined batches of the ranks in `batch_ranks`."""
 
-    def body(file: int, on_cut: OnCut) -> NoReturn:
+    def body(file: int, on_wrap_up: OnWrapUp) -> NoReturn:
         nothing = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nothing, 1)
         os.dup2(nothing, 2)
-        watch_script(options, file, 1, InputPlayer(job.folder, batch_ranks), on_cut, job.folder / "scratch")
+        watch_script(options, file, 1, InputPlayer(job.folder, batch_ranks), on_wrap_up, job.folder / "scratch")
 
     forks = ForkedRanks(job, first_id=ranks)
     # It does the work of all the ranks, so it gets their threads.
@@ -125,7 +129,7 @@ def _start_on_loopback(forks: ForkedRanks, bodies: Sequence[Body], threads: int)
         port = listener.getsockname()[1]
 
         def with_store(rank: int) -> Body:
-            def body(file: int, on_cut: OnCut) -> NoReturn:
+            def body(file: int, on_wrap_up: OnWrapUp) -> NoReturn:
                 # torch's own store would listen on every interface. It shares this one, found by its port.
                 if rank == 0:
                     _store = dist.TCPStore(
@@ -139,7 +143,7 @@ def _start_on_loopback(forks: ForkedRanks, bodies: Sequence[Body], threads: int)
                     )
                 listener.close()
                 torch.set_num_threads(max(threads, torch.get_num_threads()))
-                bodies[rank](file, on_cut)
+                bodies[rank](file, on_wrap_up)
 
             return body
 
@@ -148,7 +152,7 @@ def _start_on_loopback(forks: ForkedRanks, bodies: Sequence[Body], threads: int)
 
 
 def _run_rank(lifeline: Lifeline, records: Path, body: Body) -> None:
-    def on_cut(action: Callable[[], None]) -> None:
+    def on_wrap_up(action: Callable[[], None]) -> None:
         def wait() -> None:
             lifeline.receive()
             action()
@@ -157,7 +161,7 @@ def _run_rank(lifeline: Lifeline, records: Path, body: Body) -> None:
 
     gc.freeze()  # The search for parameters then looks only at what the script makes.
     try:
-        body(os.open(records, os.O_WRONLY), on_cut)
+        body(os.open(records, os.O_WRONLY), on_wrap_up)
     except BaseException as error:
         # Not by the file, since a full disk may be what went wrong.
         last = (WatcherFault.of(Watcher.SCRIPT, error), End(how="broken", time=time.time()))

@@ -6,6 +6,7 @@ import io
 import os
 import random
 import runpy
+import signal
 import sys
 import threading
 import types
@@ -32,7 +33,7 @@ def watch_script(
     file: int,
     steps: int,
     replay_inputs: ReplayInputs,
-    on_cut: Callable[[Callable[[], None]], None],
+    on_wrap_up: Callable[[Callable[[], None]], None],
     scratch: Path | None,
 ) -> NoReturn:
     """Run the script for `steps` optimizer steps, and write its records to the descriptor `file`.
@@ -51,7 +52,7 @@ def watch_script(
             threading.Event().wait()
 
     recorder = Recorder(file, steps, replay_inputs, leave)
-    on_cut(lambda: recorder.end("cut"))
+    on_wrap_up(lambda: recorder.end("cut"))
     # As in separate processes, unseeded ranks draw different numbers; but the same ones in each run.
     seed = options.seed * 65_537 + int(os.environ["RANK"]) + 1_000_003
     random.seed(seed)
@@ -72,6 +73,10 @@ def watch_script(
             )
     except CannotReplay as reason:
         leave("cut", str(reason))
+    except KeyboardInterrupt:
+        # Dying of the signal tells the supervisor that this is an interrupt, and no crash.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
     except BaseException as error:
         if isinstance(error, Exception) and is_ours(error):
             recorder.fault(Watcher.SCRIPT, error)
