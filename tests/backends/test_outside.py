@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from support.command import rankproof
 
 TOY = {"PYTHONPATH": str(Path(__file__).with_name("toy"))}
@@ -28,6 +29,14 @@ def test_flags_that_it_does_not_declare_are_refused():
         assert result.status == 2 and flags[0] in result.stderr and "toy" in result.stderr, result
 
 
-def test_one_that_does_not_load_is_bad_usage():
-    result = rankproof("sweep", "--backend", "broken-toy", env=TOY)
-    assert result.status == 2 and "no_such_module" in result.stderr and "Traceback" not in result.stderr, result
+@pytest.mark.parametrize(
+    ("name", "words"), [("absent", "no_such_module"), ("no-traits", "no subclass"), ("bare", "do not set name")]
+)
+def test_one_that_does_not_load_is_bad_usage(name, words):
+    result = rankproof("sweep", "--backend", name, env=TOY)
+    assert result.status == 2 and words in result.stderr and "Traceback" not in result.stderr, result
+
+
+def test_a_slip_in_its_code_is_no_finding_and_no_bug_of_ours():
+    result = rankproof(*SWEEP, env=TOY | {"TOY_BUG": "slip"})
+    assert result.status == 3 and "the back end's own code raised KeyError" in result.report["summary"], result

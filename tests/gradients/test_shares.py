@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankproof.gradients.checks.shares import fit
-from rankproof.gradients.records import End, Trace, frame
+from rankproof.gradients.records import End, Trace, frame_record
 
 
 def sources(seed, microbatches):
@@ -39,7 +39,7 @@ def test_a_gradient_that_is_no_sum_of_the_microbatches_is_not_explained(seed):
 
 @given(st.integers(1, 40))
 def test_records_survive_being_read_in_any_pieces(size):
-    data, trace = frame(End(how="crashed", text="why")), Trace(0)
+    data, trace = frame_record(End(how="crashed", text="why")), Trace(0)
     for start in range(0, len(data), size):
         trace.feed(data[start : start + size])
     assert trace.end == End(how="crashed", text="why")

@@ -116,6 +116,13 @@ def test_neither_a_stopped_rank_nor_a_temporary_folder_outlives_a_kill(backend, 
     assert os.listdir(temporary) == []
 
 
+def test_no_temporary_folder_outlives_slurms_warning_signal_to_every_process(tmp_path_factory):
+    running = soak("mpi", {"TMPDIR": str(temporary := tmp_path_factory.mktemp("t"))})
+    signal_all(running, signal.SIGUSR1)
+    running.wait()
+    assert os.listdir(temporary) == []
+
+
 def with_small_tmpdir(size, folder):
     """The keyword arguments that give a command a temporary folder of this size, in a mount namespace of its own."""
     needs(can_make_namespaces(), "mount namespaces (root and util-linux)")

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rankproof.collectives.plan.launches import Launch
 from support.reports import MINIMAL, misplaced, run_report, store, sweep
 
+from rankproof.backends.traits import Algorithm
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.verdict.merging import DEFAULT_CHOICE, AlgorithmRun, merge_algorithms
@@ -214,7 +214,7 @@ def test_a_fault_of_the_default_algorithm_is_told_once_after_its_evidence(token,
     forced = replace(fault, forced={"ALGORITHM": "ring"})
     runs = [
         AlgorithmRun(DEFAULT_CHOICE, Ledger(), sweep(fault)),
-        AlgorithmRun(Launch("ring", (), (), ()), Ledger(), sweep(forced, forced, replace(forced, kind="stale"))),
+        AlgorithmRun(Algorithm("ring", (), (), ()), Ledger(), sweep(forced, forced, replace(forced, kind="stale"))),
     ]
     report = merge_algorithms(runs, 0, Options(backend="mpi", ranks=3), [])
     assert [finding.kind for finding in report.findings] == ["misplaced", "stale"]

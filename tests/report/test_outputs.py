@@ -42,6 +42,27 @@ def shell(line):
     return subprocess.run(["bash", "-c", function + line], capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.parametrize("target", [f"ck/{SHARD}", f"ck/{INDEX}", "dcp/.metadata", "dcp/__0_0.distcp"])
+def test_no_output_replaces_a_file_of_another_checkpoint(tmp_path, target):
+    shutil.copytree(sample("dcp_even"), "dcp")
+    assert "checkpoint" in refuses(tmp_path, "merge", sample("dcp_fsdp2"), target)
+    assert "checkpoint" in refuses(tmp_path, "audit", sample("dcp_fsdp2"), "--json", target)
+
+
+def test_merge_takes_no_stream_and_no_output_a_folders_name(tmp_path):
+    ran = shell("echo before > log; rankproof merge ck /dev/stdout >> log")
+    assert (ran.returncode, (tmp_path / "log").read_text()) == (2, "before\n")
+    assert "no stream" in refuses(tmp_path, "merge", "ck", "-")
+    assert "names a folder" in refuses(tmp_path, "audit", "ck", "--json", "new/")
+
+
+def test_an_older_pass_is_withdrawn_once_the_work_begins(tmp_path):
+    output = Output("audit", json="good.json")
+    assert json.loads((tmp_path / "good.json").read_text())["verdict"] == "pass"
+    output.update("reading", 0, 1)
+    assert json.loads((tmp_path / "good.json").read_text())["verdict"] == "inconclusive"
+
+
 @pytest.mark.parametrize("command", [("audit", "ck"), ("seal", "ck"), ("merge", "ck", "out"), ("audit", f"ck/{INDEX}")])
 @pytest.mark.parametrize("name", [INDEX, SHARD, "rankproof.seal.json", "new.safetensors", "new.bin.index.json"])
 def test_json_neither_replaces_nor_becomes_a_file_of_the_checkpoint(tmp_path, command, name):

@@ -15,6 +15,7 @@ from rankproof.backends.torch.traits import GlooTraits, NcclTraits
 from rankproof.backends.traits import Traits
 from rankproof.errors import UsageError, choose, first_line
 from rankproof.jobs.launchers import Launcher
+from rankproof.model.sweep import Library
 
 ENTRY_POINTS = "rankproof.backends"
 """The group in which a package names its subclass of `Traits`."""
@@ -71,9 +72,12 @@ def load_backend(name: str) -> ModuleType:
     require(name)
     traits = traits_of(name)
     try:
-        return import_module(traits.module)
-    except (ImportError, OSError, RuntimeError) as error:
+        module = import_module(traits.module)
+    except (ImportError, OSError, RuntimeError, SystemExit) as error:
         raise UsageError(f"the {name} back end does not load ({first_line(error)}). Try: {traits.install}") from error
+    if not hasattr(module, "connect"):
+        raise UsageError(f"the {name} back end's module, {traits.module}, has no function connect")
+    return module
 
 
 def open_backend(name: str, timeout: float, device: str | None = None, *, arrival: float | None = None) -> Backend:
@@ -82,7 +86,9 @@ def open_backend(name: str, timeout: float, device: str | None = None, *, arriva
     `timeout` bounds the library's own waits, where it has any. A back end that can count the ranks as they come raises
     `JoinError` if some have not after `arrival` seconds.
     """
-    backend: Backend = load_backend(name).connect(name, timeout, device, arrival)
+    backend = load_backend(name).connect(name, timeout, device, arrival)
+    if not isinstance(backend, Backend) or not isinstance(next(iter(getattr(backend, "libraries", ())), None), Library):
+        raise UsageError(f"the {name} back end's connect must return a Backend whose `libraries` holds a Library")
     return backend
 
 
@@ -100,7 +106,13 @@ def _load_plugin(name: str) -> Traits:
 
     target = _plugins()[choose("back end", name, [*CATALOG, *_plugins()])]
     try:
-        traits: Traits = resolve_name(target)()
-    except Exception as error:
-        raise UsageError(f"the {name} back end does not load from {target}: {first_line(error)}") from error
+        kind = resolve_name(target)
+        if not (isinstance(kind, type) and issubclass(kind, Traits)):
+            raise TypeError("it is no subclass of rankproof.backends.traits.Traits")
+        traits = kind()
+    except (Exception, SystemExit) as error:
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        raise UsageError(f"the {name} back end does not load from {target} ({reason})") from error
+    if unset := [field for field in ("name", "package", "install", "module") if not hasattr(traits, field)]:
+        raise UsageError(f"the traits of the {name} back end, {target}, do not set {', '.join(unset)}")
     return traits

@@ -26,6 +26,7 @@ def check_merge_output(path: Path, out: Path) -> None:
     _check_writable(out)
     if os.path.exists(out):
         _refuse_if_among(out, files_of_model(path))
+        _refuse_if_in_another(out)
 
 
 def check_seal_output(folder: Path, manifest: Path) -> None:
@@ -113,6 +114,16 @@ def _may_be_earlier_output(file: Path) -> bool:
         return False
     # The header's length takes eight bytes, of which the upper four are zero.
     return not start or start[4:] == b'\0\0\0\0{"'
+
+
+def _refuse_if_in_another(out: Path) -> None:
+    """Refuse to replace a shard or the metadata of whatever checkpoint the output's own folder holds."""
+    final = Path(os.path.realpath(out))
+    if _may_be_earlier_output(final) or not os.access(final.parent, os.R_OK):
+        return
+    known = catalog.recognise(Folder(final.parent, Progress()))
+    if huggingface.is_numbered(final.name) or (known is not None and known.is_part(final.name)):
+        raise UsageError(f"cannot write {out}: it is a file of the checkpoint in {final.parent}")
 
 
 def _refuse_if_among(out: Path, files: Iterable[Path]) -> None:

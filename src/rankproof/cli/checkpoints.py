@@ -7,6 +7,8 @@ import typer
 
 from rankproof.cli.inputs import protect_checkpoint
 from rankproof.cli.output import JsonOption, Output
+from rankproof.cli.streams import Destination
+from rankproof.errors import UsageError
 from rankproof.model.report import Report
 
 CheckpointArgument = Annotated[Path, typer.Argument(metavar="PATH", help="The checkpoint's folder.")]
@@ -34,6 +36,8 @@ def merge(
     json: JsonOption = None,
 ) -> None:
     """Write a checkpoint's full tensors to one file, if it passes the audit."""
+    if Destination.of("OUT", str(out)).descriptor is not None:
+        raise UsageError(f"cannot write {out}: merge writes a file in any order, so it takes no stream")
     output = Output("merge", json=json)
     output.protect([out], "the merged file")
     protect_checkpoint(output, path)

@@ -22,6 +22,8 @@ _CHECKPOINT_FILE = re.compile(
     r"|_METADATA|_CHECKPOINT_METADATA|_sharding|_strings\.json|array_metadatas|checkpoint|rankproof\.seal\.json",
     re.IGNORECASE,
 )
+# Files of these names belong to some checkpoint, wherever they lie.
+_WEIGHTS_FILE = re.compile(r".*\.(safetensors|distcp|pt|ocdbt|metadata|index\.json)", re.IGNORECASE)
 # Orbax counts every file in the folders beside one of these.
 _ORBAX_TREE_FILES = ("_METADATA", "_sharding", "manifest.ocdbt")
 # So that a mistaken PATH, such as /, is not walked to its end.
@@ -47,6 +49,8 @@ def protect_checkpoint(output: Output, path: Path) -> None:
         if final.name == _SEAL or (inside and _would_be_read(final, folder)):
             verb = "overwrite a file" if final.exists() else "become a part"
             raise UsageError(f"{destination} would {verb} of the checkpoint: choose another name or folder")
+        if _WEIGHTS_FILE.fullmatch(final.name) and final.is_file() and _holds_other_data(final):
+            raise UsageError(f"{destination} would overwrite a file of some checkpoint: choose another name")
         for file in _names_of(final, folder, deep=owns_folder):
             if _would_be_read(file, folder) or (is_folder and destination.is_file and _holds_other_data(file)):
                 raise UsageError(f"{destination} would overwrite {file}, a file of the checkpoint: choose another name")

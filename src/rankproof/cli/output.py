@@ -119,6 +119,8 @@ class Output(Progress):
 
     def update(self, label: str, done: float, total: float) -> None:
         INTERRUPTS.raise_if_received()
+        if self._latest is None:
+            self._withdraw_older_report()
         self._display.update(label, done, total)
 
     def keep(self, report: Report) -> None:
@@ -155,6 +157,13 @@ class Output(Progress):
                 f"rank {rank} could not reach rank 0, and writes no report: its host has no folder {shared.parent}"
             )
             self._deliver(report, [])
+
+    def _withdraw_older_report(self) -> None:
+        """Once the work has begun, no earlier verdict may stand in `--json`, in case this process is killed."""
+        summary = f"{self._command} has not ended: it is still running, or it was killed"
+        self._latest = Report(command=self._command, verdict="inconclusive", summary=summary, counts=Counts())
+        if self._writes and not self._carried_over and self.json_file is not None and self.json_file.exists():
+            self.keep(self._latest)
 
     def _check_destinations(self) -> None:
         for index, destination in enumerate(self.destinations):

@@ -122,6 +122,8 @@ class Destination:
     def check(self) -> None:
         """Raise `UsageError` if it cannot be written."""
         if self.descriptor is None:
+            if self.name.endswith(os.sep):
+                raise UsageError(f"cannot write {self.name}: it names a folder")
             check_writable(self.path)
             return
         try:

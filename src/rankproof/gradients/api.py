@@ -40,14 +40,15 @@ def check_script(options: Options, progress: Progress) -> int:
     """
     if not isinstance(options, Options):
         raise UsageError(f"options must be a rankproof.gradients.api.Options, not {options!r}")
-    launcher = job_to_join(options.ranks)
+    progress, launcher = as_progress(progress), job_to_join(options.ranks)
     if launcher is not None and (reason := launcher.contradiction(options.ranks, launcher.size)):
         raise UsageError(reason)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     require_torch()
     import_module("torch._dynamo")  # Every optimizer imports it, which takes as long as torch itself.
     with catch_interrupts() as interrupts, Supervisor() as job:
-        check = _ScriptCheck(options, as_progress(progress), job, interrupts)
+        check = _ScriptCheck(options, progress, job, interrupts)
+        progress.update(f"running {options.script}", 0, 1)
         return check.run_locally() if launcher is None else check.run_joined(launcher)
 
 

@@ -16,7 +16,7 @@ import psutil
 from rankproof.jobs.process import Child, kill_all
 
 # It outlasts a signal to every process of the job, after which the scheduler's SIGKILL may still come.
-_WAITING = """trap '' INT TERM HUP QUIT
+_WAITING = """trap '' INT TERM HUP QUIT USR1 USR2
 while read -r entry; do entries="$entries $entry"; done
 exec "$0" -P -m rankproof.jobs.janitor "$1" "$2" $entries"""
 _START_TIME_ERROR = 2.0

@@ -23,7 +23,7 @@ class CaseResult:
 class ContractFinding(Finding):
     """One way in which a function breaks its contract.
 
-    `args` is the smallest input found that shows it. `mistake` and `mechanism` name it, if the catalogue can.
+    `args` is the smallest input found that shows it. `mistake` and `mechanism` name it, if the catalog can.
     """
 
     check: str

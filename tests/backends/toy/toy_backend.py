@@ -52,7 +52,7 @@ class ToyBackend(ToyCapabilities, Backend):
         while not all(path.exists() for path in paths):
             time.sleep(0.0005)
         pieces = np.stack([np.fromfile(path, source.dtype) for path in paths])
-        if os.environ.get("TOY_BUG"):
+        if {"": False, "1": True}[os.environ.get("TOY_BUG", "")]:
             pieces[:, 1000:] = 0
         target[...] = pieces.reshape(target.shape)
 

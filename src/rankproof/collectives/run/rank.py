@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from rankproof.backends.protocol import Backend, Capabilities, library_exception
+from rankproof.backends.protocol import Backend, Capabilities, LibraryError, library_exception
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.evidence import BatchResult, Explanation, Failure, Halt, Observation, Trial
 from rankproof.collectives.payload.messages import Payload
@@ -72,6 +72,7 @@ class RankRunner:
         self.library: Library = backend.libraries[0]
         self._backend, self._exchange, self._diagnoser = backend, exchange, diagnoser
         self._monitor, self._heartbeat = monitor, monitor.heartbeat
+        self._is_plugin = not type(backend).__module__.startswith("rankproof.")
         self._memory = open_memory(backend.device)
         self._accepted: set[tuple[object, ...]] = set()
         """The kinds of call, as `_kind_of` gives them, that the library has made."""
@@ -173,6 +174,8 @@ class RankRunner:
             cause = library_exception(error)
             if cause is not None and (isinstance(cause, self._backend.errors) or self._backend.is_refusal(case, cause)):
                 raise _CallError(cause, serial) from error
+            if cause is not None and self._is_plugin:
+                raise OutOfStepError(f"the back end's own code raised {LibraryError(cause)}") from error
             raise cause or error from None
         finally:
             if phase == Phase.CONNECTING:

@@ -137,7 +137,8 @@ def _wrong_signature(function: Callable[..., Any], args: Args) -> str:
     try:
         signature.bind(*args)
     except TypeError as error:
-        return f"({', '.join(signature.parameters)}): {error}"
+        bare = [part.replace(annotation=part.empty, default=part.empty) for part in signature.parameters.values()]
+        return f"{inspect.Signature(bare)}: {error}"
     return ""
 
 
