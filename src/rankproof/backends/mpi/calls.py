@@ -9,7 +9,7 @@ from typing import Any
 
 from rankproof.backends.mpi.library import MPI
 from rankproof.backends.mpi.names import RUN_LAYOUTS, function_name, in_mode, type_name
-from rankproof.backends.protocol import Request, View, in_library, sends_first
+from rankproof.backends.protocol import LibraryError, Request, View, in_library, sends_first
 from rankproof.model.cases import ROOTED_OPS, Case
 from rankproof.model.meaning import neighbours
 
@@ -30,7 +30,7 @@ class Binding:
 
     def call(self) -> None:
         mode = self._case.mode
-        with in_library:
+        try:  # As `with in_library`, which would add a tenth to the time of a small call.
             if mode == "persistent":
                 MPI.Prequest.Startall(self._persistent)
                 MPI.Request.Waitall(self._persistent)
@@ -43,6 +43,8 @@ class Binding:
                 # The last is waited for first, so that no call may count on being finished in order.
                 for request in pending[::-1] * (2 if mode == "waited-twice" else 1):
                     request.Wait()
+        except Exception as error:
+            raise LibraryError(error) from error
 
     def free(self) -> None:
         # MPI lets a finished send wait in its sender's queue until the next call, and ours may be a long way off.

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from rankproof.backends.protocol import Backend, Capabilities, LibraryError, library_exception
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
@@ -138,11 +138,19 @@ class RankRunner:
         self._diagnoser.remember(trial)
         binding = backend.bind([buffers.open() for buffers in call_buffers])
         call = self._call(binding.__enter__, case, serial, step, phase)
+        calling, working = Phase.CALLING, Phase.WORKING  # Looking an enum's member up is slow beside a small call.
         for number in range(trial.calls):
             for offset, buffers in enumerate(call_buffers):
                 buffers.fill(serial + offset)
-            self._call(call, case, serial, step + number, Phase.CALLING if number else phase)
-            mark(step + number, Phase.WORKING)
+            if number == 0:
+                self._call(call, case, serial, step, phase)
+            else:
+                mark(step + number, calling)
+                try:
+                    call()
+                except Exception as error:
+                    self._raise_for(error, case, serial)
+            mark(step + number, working)
             if wrong := [buffers for buffers in call_buffers if not buffers.is_right()]:
                 self._note_wrong(trial, index, serial, wrong, mine)
             serial += len(call_buffers)
@@ -165,23 +173,27 @@ class RankRunner:
                 self.release_groups()
 
     def _call(self, call: Callable[[], T], case: Case, serial: int, step: int, phase: Phase) -> T:
-        """Call into the back end. An exception that the library does not use for failures is our own bug."""
+        """Call into the back end, and keep account of the time that connecting takes."""
         self._heartbeat.mark(step, phase)
         started = time.monotonic()
         try:
             return call()
         except Exception as error:
-            cause = library_exception(error)
-            if cause is not None and (isinstance(cause, self._backend.errors) or self._backend.is_refusal(case, cause)):
-                raise _CallError(cause, serial) from error
-            if cause is not None and self._is_plugin:
-                raise OutOfStepError(f"the back end's own code raised {LibraryError(cause)}") from error
-            raise cause or error from None
+            self._raise_for(error, case, serial)
         finally:
             if phase == Phase.CONNECTING:
                 seconds = time.monotonic() - started
                 self._connect_seconds += seconds
                 self._slowest_connect = max(self._slowest_connect, seconds)
+
+    def _raise_for(self, error: Exception, case: Case, serial: int) -> NoReturn:
+        """Raise `_CallError` for the library's refusal or failure. Any other exception from a call is a bug."""
+        cause = library_exception(error)
+        if cause is not None and (isinstance(cause, self._backend.errors) or self._backend.is_refusal(case, cause)):
+            raise _CallError(cause, serial) from error
+        if cause is not None and self._is_plugin:
+            raise OutOfStepError(f"the back end's own code raised {LibraryError(cause)}") from error
+        raise cause or error from None
 
     def _lay_out(self, payload: Payload, place: int) -> list[CallBuffers]:
         call_buffers: list[CallBuffers] = []
