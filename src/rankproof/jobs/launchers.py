@@ -57,7 +57,8 @@ def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:
             raise UsageError(f"{' and '.join(variables)} contradict each other: ranks count from 0 to below the size")
         return found
 
-    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+    # JAX speaks only of this process, and aborts it if asked while its job is still starting.
+    if environ is os.environ and (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
         return Launcher("jax.distributed", jax.process_index(), jax.process_count())
     local = local_size(environ) or 1
     if "RANK" in environ and "WORLD_SIZE" in environ:
