@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TypeVar
 
 import msgspec
@@ -67,7 +68,8 @@ def own_rosters(cluster: Cluster) -> list[Roster]:
     rosters = []
     for rank in range(cluster.size):
         own = ((rank, rank + 1),)
-        roster = introduce(own, cluster.size, "host", [cluster.library], Options())
+        backend = SimpleNamespace(rank=rank, size=cluster.size, device="host", libraries=(cluster.library,), facts={})
+        roster = introduce(backend, Options(), None)
         rosters.append(replace(roster, facts=roster.facts | {"host": {f"sim-{rank // cluster.per_host}": own}}))
     return rosters
 
