@@ -62,6 +62,13 @@ def test_all_that_a_rank_sent_and_printed_comes_before_its_end():
     assert [event.text for event in before if isinstance(event, Printed)] == ["one", "two"]
 
 
+def test_a_rank_whose_lifeline_closes_before_its_output_ends_after_its_last_line():
+    code = "import os, time; os.close(int(os.environ['RANKPROOF_LIFELINE'])); time.sleep(0.1); os.write(2, b'last')"
+    with Supervisor() as job:
+        job.start(Command((sys.executable, "-S", "-c", code), os.environ, (0,)))
+        assert events_until(job, Ended) == [Printed(b"last"), Ended(0)]
+
+
 def test_a_long_message_to_a_stopped_rank_blocks_nothing_and_arrives_whole():
     with Supervisor() as job:
         job.start(program("line.send(len(line.receive()))"))

@@ -161,15 +161,18 @@ class Supervisor:
     def poll(self, seconds: float = TICK) -> list[Event]:
         """What has happened since the last call, waiting up to `seconds` if nothing has."""
         self._read(seconds)
+        for rank in set(self._disconnected) - self._ended:
+            self.exit_status(rank)  # A dying process closes its descriptors in turn, and its output may be the last.
         exited = [command for child, command in self._children.items() if child.exit_status() is not None]
         # A rank may fail before it reaches its lifeline, and a launcher before it starts any.
-        gone = [rank for command in exited for rank in command.ranks]
-        if not self._ended.issuperset(gone + self._disconnected):
+        gone = {*self._disconnected, *(rank for command in exited for rank in command.ranks)}
+        if not self._ended.issuperset(gone):
             for _ in range(_MOST_READS):
                 if not self._read(0):
                     break
-        for rank in dict.fromkeys(self._disconnected + gone):
-            if rank not in self._ended:
+        # In the order in which their lifelines closed, since the first to go is the one to blame.
+        for rank in [*self._disconnected, *sorted(gone)]:
+            if rank in gone and rank not in self._ended:
                 self._ended.add(rank)
                 self._events.append(Ended(rank))
         self.clock.advance()
