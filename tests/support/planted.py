@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from rankproof.backends import catalog
+from rankproof.backends.protocol import Backend
 from rankproof.collectives.sim import mechanisms
 from rankproof.collectives.sim.catalog import read_fault
 from rankproof.collectives.sim.cluster import build_cluster
@@ -49,13 +50,17 @@ class Planted:
         return getattr(self._backend, name)
 
     def why_unsupported(self, case):
-        return self._cluster.why_unsupported(case) or self._backend.why_unsupported(_as_sum(case))
+        return self._cluster.why_unsupported(
+            replace(case, pace="steady", partner=None)
+        ) or self._backend.why_unsupported(_as_sum(case))
 
     @contextmanager
     def bind(self, requests):
         (request,) = requests
         with self._backend.bind([replace(request, case=_as_sum(request.case))]) as real_call:
             yield lambda: self._call(request, real_call)
+
+    bind_steps = Backend.bind_steps
 
     def _call(self, request, real_call):
         case, source, target = request.case, request.source, request.target

@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 typedef struct {
@@ -18,7 +19,11 @@ typedef struct {
     long in, out;
     int item, armed, mine;
     char *copy, *old;
+    double started;
 } Call;
+
+static long last_bytes;
+static const char *last_op = "";
 
 static long number(const char *name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 static int is(const char *fault) { return !strcmp(getenv("PLANT_FAULT"), fault); }
@@ -50,11 +55,42 @@ static void cut_mantissa(char *data, long length) {
     for (long i = 0; i < length / 4; i++) ((uint32_t *)data)[i] &= ~0u << number("PLANT_BITS", 13);
 }
 
+static double now(void) { struct timespec t; clock_gettime(CLOCK_MONOTONIC, &t); return t.tv_sec + t.tv_nsec * 1e-9; }
+
+/* A burst is told by its outputs, which follow each other in memory. A clock would make the test depend on the load. */
+static int follows_at_once(Call *c) {
+    static char *last;
+    int follows = last && (char *)c->recv > last;
+    last = c->recv;
+    return follows;
+}
+
+/* Faults of value, as a transport has that reserves a word, flushes or quiets floats, or skips runs of zeros. */
+static void spoil_values(Call *c, char *out, long n) {
+    uint32_t word;
+    for (long at = 0; at + 4 <= n; at += 4) {
+        memcpy(&word, out + at, 4);
+        if (is("flag") && word == (uint32_t)number("PLANT_WORD", 0x80000000)) word = 0;
+        if (is("flush") && !(word & 0x7F800000)) word &= 0x80000000;
+        if (is("quiet") && (word & 0x7FFFFFFF) > 0x7F800000) word |= 0x00400000;
+        if (is("nan-to-zero") && (word & 0x7FFFFFFF) > 0x7F800000) word = 0;
+        memcpy(out + at, &word, 4);
+    }
+    static const char zeros[4096];
+    for (long at = 0; is("sparse") && at + 4096 <= n; at += 4096)
+        if (!memcmp(out + at, zeros, 4096)) memcpy(out + at, c->old + at, 4096);
+}
+
 static void before(Call *c) {
     PMPI_Type_size(c->type, &c->item);
     c->in = c->count * c->item * c->pieces_in;
     c->out = c->count * c->item * c->pieces_out;
     c->armed = is_armed(c);
+    c->started = now();
+    if (number("PLANT_AFTER_BYTES", 0)) c->armed &= last_bytes > number("PLANT_AFTER_BYTES", 0);
+    if (getenv("PLANT_AFTER_OP")) c->armed &= !strcmp(last_op, getenv("PLANT_AFTER_OP"));
+    if (number("PLANT_IN_BURST", 0)) c->armed &= follows_at_once(c) && c->count * c->item == last_bytes;
+    last_bytes = c->count * c->item, last_op = c->op;
     c->mine = c->armed && number("PLANT_RANK", rank_in(MPI_COMM_WORLD)) == rank_in(MPI_COMM_WORLD);
     if (c->armed && is("wrong-op") && c->reduction == MPI_SUM && c->type != MPI_C_FLOAT_COMPLEX &&
         c->type != MPI_C_DOUBLE_COMPLEX)
@@ -93,6 +129,8 @@ static void spoil(Call *c, char *out, long n) {
     if (is("mantissa") && c->type == MPI_FLOAT) cut_mantissa(out, n);
     if (is("overrun")) memset(out + n, 7, number("PLANT_BYTES", c->item));
     if (is("garbage")) for (long i = n - some; i < n; i++) out[i] = rand() >> 8;
+    for (long i = 0; is("burst") && i < number("PLANT_BITS", 11) && n > 16; i++) out[n / 2 + (5 + i) / 8] ^= 1 << (5 + i) % 8;
+    spoil_values(c, out, n);
     if (is("stale")) {
         static char *last;
         static long last_length;
@@ -104,7 +142,7 @@ static void spoil(Call *c, char *out, long n) {
 
 static int after(Call *c, int status) {
     if (!c->mine) return status;
-    if (c->out) spoil(c, c->recv, c->out);
+    if (c->out && now() - c->started >= number("PLANT_WAITED_MS", 0) * 1e-3) spoil(c, c->recv, c->out);
     if (is("input") && c->in && c->send != MPI_IN_PLACE) ((char *)c->send)[c->in - 1] ^= 0x55;
     free(c->copy);
     free(c->old);

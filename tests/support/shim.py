@@ -25,11 +25,13 @@ def _library():
 def plant(fault, **where):
     """The environment that plants it.
 
-    Faults in the output: shift, tail, zero, frames, bit, mantissa, overrun, garbage, stale.
+    Faults in the output: shift, tail, zero, frames, bit, mantissa, overrun, garbage, stale, burst.
+    In some values of it: flag, flush, quiet, nan-to-zero, sparse.
     In what a rank sends: drop, twice, sent-shift, sent-mantissa, sent-bit, sent-stale.
     Others: input, wrong-op, hang, crash, exit, error.
     Where: op, type (MPI's name), rank, above and up_to (bytes), unless_multiple (elements), after and every (calls).
-    How: bytes, bit, bits, signal.
+    When: in_burst, waited_ms (for a late rank), after_bytes and after_op (of the call before).
+    How: bytes, bit, bits, word, signal.
     """
     needs(shutil.which("cc") and sys.platform == "linux", "a C compiler on Linux, for the MPI shim")
     settings = {f"PLANT_{name.upper()}": str(value) for name, value in where.items()}

@@ -47,6 +47,8 @@ class Dialect:
     call: Callable[[Case, int, ScriptJob], CallLines]
     """For a case and its group's size."""
     closing: str = ""
+    lacks: tuple[str, ...] = ()
+    """The values of `Case.api` for which it has no lines."""
 
 
 def start_each(variable: str, ranks: int, prepare: list[str], environ: str) -> str:

@@ -2,8 +2,8 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from math import prod
 from traceback import walk_tb
@@ -14,7 +14,7 @@ import numpy as np
 
 from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import RankproofError, first_line
-from rankproof.model.cases import DTYPES, FLAT_LAYOUTS, PIECED_OPS, ROOTED_OPS, Array, Case, DType
+from rankproof.model.cases import DENSE_LAYOUTS, DTYPES, FLAT_LAYOUTS, PIECED_OPS, ROOTED_OPS, Array, Case, DType
 from rankproof.model.sweep import Library
 
 ONE_GPU_PER_RANK = (
@@ -103,6 +103,22 @@ class Request:
     """For ops that join one piece a rank into their output, the elements of each piece."""
 
 
+def _nothing() -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Steps:
+    """One call in three steps. A burst loads all its calls, then makes them all, and then stores them all."""
+
+    call: Callable[[], object]
+    """The library's call alone. It does not wait for a device, and the input may be overwritten straight after."""
+    load: Callable[[], object] = _nothing
+    """Gives the input to a library that has arrays of its own."""
+    store: Callable[[], object] = _nothing
+    """Takes the result back from it."""
+
+
 class Capabilities(Protocol):
     """Which calls a back end can make. A subclass that overrides nothing has every plain, blocking call."""
 
@@ -139,12 +155,22 @@ class Backend(Capabilities):
     """The exceptions by which the library reports a failure. Any other means that we called it wrongly."""
     connects_lazily = False
     """Whether the first call of an op on a group sets up connections, which may take minutes."""
+    refuses_sizes = False
+    """Whether it may decline a call at one size that it has made at another."""
     abort_ends_all = False
     """Whether `abort` ends the other ranks too."""
 
     @abstractmethod
     def bind(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], None]]:
         """A function that makes the library's call for each request and returns when the results are in place."""
+
+    def bind_steps(self, request: Request) -> AbstractContextManager[Steps]:
+        """`bind`, for a blocking call in a burst. Override it if `bind` does more than make the library's call."""
+        return _as_steps(self.bind([request]))
+
+    def keeps_input(self, case: Case) -> bool:
+        """Whether this call must leave its input as it was, when that is a buffer of its own."""
+        return True
 
     def works_in_place(self, case: Case) -> bool:
         """Whether this call's input and output are one buffer."""
@@ -171,6 +197,27 @@ class Backend(Capabilities):
     def to_host(self, arena: Any) -> Array:
         return np.asarray(arena)
 
+    def to_array(self, view: View) -> Any:
+        """A flat, dense view as the framework's own array, for a user's function. It shares the memory if it can."""
+        return view.numpy()
+
+    def receiver(self, view: View) -> Callable[[Any], None]:
+        """A function that copies a user's result into the view, without waiting for a device.
+
+        It raises `LibraryError` for anything but the framework's own array, of the view's size and type.
+        """
+        target = view.numpy()
+
+        def receive(result: Any) -> None:
+            check_array(result, np.ndarray, "numpy array")
+            check_result("the function", result.size, target.size, result.dtype, target.dtype)
+            target[:] = result.reshape(-1)
+
+        return receive
+
+    def wait_for_device(self) -> None:
+        """Return when all that has been queued on the device is done."""
+
     def mailbox(self) -> Mailbox | None:
         """A side channel between the ranks, if there is one. Every rank calls this at the same point."""
         return None
@@ -183,10 +230,23 @@ class Backend(Capabilities):
         os._exit(status)
 
 
+@contextmanager
+def _as_steps(binding: AbstractContextManager[Callable[[], None]]) -> Iterator[Steps]:
+    with binding as call:
+        yield Steps(call)
+
+
 def check_result(library: str, count: int, right_count: int, dtype: object, right_dtype: object) -> None:
     """For a library that allocates its own outputs: one of the wrong size or type is its failure."""
     if count != right_count or dtype != right_dtype:
         raise LibraryError(RuntimeError(f"{library} returned {count} x {dtype}, not {right_count} x {right_dtype}"))
+
+
+def check_array(result: object, array_type: type, noun: str) -> None:
+    """Raise `LibraryError` unless what a user's function returned is an array of the framework's."""
+    if not isinstance(result, array_type):
+        what = "None" if result is None else f"a {type(result).__name__}"
+        raise LibraryError(TypeError(f"the function returned {what}, not its output as a {noun}"))
 
 
 def sends_first(place: int, to: int) -> bool:
@@ -214,6 +274,8 @@ def why_malformed(case: Case, capabilities: Capabilities, *, has_output: bool = 
         return "only pieces of one dimension can be uneven"
     if case.in_place and case.op == "broadcast":
         return "a broadcast has one buffer anyway"
+    if case.pace != "steady" and not (case.mode == "blocking" and case.layouts <= DENSE_LAYOUTS):
+        return "only blocking calls on dense buffers have a pace"
     if not has_output and case.output_layout != "contiguous":
         return "this call takes no output buffer"
     return None

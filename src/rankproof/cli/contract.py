@@ -1,11 +1,10 @@
 """`rankproof contract`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rankproof.cli.inputs import module_files, protect_source_files
+from rankproof.cli.inputs import files_of_function, protect_source_files
 from rankproof.cli.output import JsonOption, Output
 from rankproof.errors import UsageError
 from rankproof.model.report import Report
@@ -47,8 +46,7 @@ def contract(
         return
     output = Output("contract", json=json)
     if function is not None:
-        module = function.rpartition(":")[0].strip()
-        output.protect([Path(module)] if module.endswith(".py") else module_files(module), "the function's module")
+        output.protect(files_of_function(function), "the function's module")
         protect_source_files(output)
 
     def work() -> Report:

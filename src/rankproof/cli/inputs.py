@@ -105,6 +105,12 @@ def protect_source_files(output: Output) -> None:
             raise UsageError(f"{destination} would overwrite Python source: choose another name")
 
 
+def files_of_function(target: str) -> list[Path]:
+    """Return the files that MODULE:FUNCTION names, where the module may be a path."""
+    module = target.rpartition(":")[0].strip()
+    return [Path(module)] if module.endswith(".py") else module_files(module)
+
+
 def module_files(name: str) -> list[Path]:
     """Return the files of a module, of its packages and of its `__main__`, without importing any of them."""
     files = []

@@ -7,6 +7,7 @@ import typer
 from rankproof.cli.output import JsonOption
 from rankproof.cli.sweep import (
     BackendOption,
+    CallOption,
     DeviceOption,
     FaultOption,
     ScriptsOption,
@@ -26,11 +27,15 @@ def replay(
     start_timeout: StartTimeoutOption = None,
     device: DeviceOption = None,
     fault: FaultOption = None,
+    call: CallOption = None,
     scripts: ScriptsOption = None,
     json: JsonOption = None,
 ) -> None:
     """Repeat a finding's calls: exit 1 while the fault is there, and 0 once it is gone."""
-    output = open_output("replay", json, scripts)
+    from rankproof.collectives.tokens import decode
+
+    recorded = [f"{op}={target}" for op, target in decode(token).calls.items()]
+    output = open_output("replay", json, scripts, [*recorded, *(call or ())])
 
     def work() -> int:
         from rankproof.collectives import api
@@ -43,6 +48,7 @@ def replay(
             start_timeout=start_timeout,
             device=device,
             fault=fault,
+            call=call,
             progress=output,
         )
         return report.exit_status

@@ -1,10 +1,12 @@
 """`rankproof sweep`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from rankproof.cli.inputs import files_of_function
 from rankproof.cli.output import JsonOption, Output
 from rankproof.jobs.launchers import find_launcher
 
@@ -29,15 +31,21 @@ DeviceOption = Annotated[str | None, _option("KIND", "With gloo, keep the buffer
 FaultOption = Annotated[
     list[str] | None, _option("NAME", "With --backend sim, plant this fault. `list` names them.", "--fault")
 ]
+CallOption = Annotated[
+    list[str] | None, _option("OP=MODULE:FUNCTION", "Check a function of your own in this op's place.", "--call")
+]
 ScriptsOption = Annotated[
     Path | None, _option("FOLDER", "Write each finding's stand-alone script into this folder.", "--scripts")
 ]
 
 
-def open_output(command: str, json: str | None, scripts: Path | None) -> Output:
+def open_output(command: str, json: str | None, scripts: Path | None, calls: Iterable[str]) -> Output:
     """Open the output of a sweep or a replay. In a launcher's job, only rank 0 writes."""
     launcher = find_launcher()
-    return Output(command, json=json, scripts=scripts, writes=launcher is None or launcher.rank == 0)
+    output = Output(command, json=json, scripts=scripts, writes=launcher is None or launcher.rank == 0)
+    for call in calls:
+        output.protect(files_of_function(call.partition("=")[2]), "the function's module")
+    return output
 
 
 def sweep(
@@ -49,6 +57,8 @@ def sweep(
     reduce: Annotated[str | None, _option("LIST", "Only these reductions, such as sum,max.", "--reduce")] = None,
     sizes: Annotated[str | None, _option("LIST", "Exactly these sizes, such as 4,32KiB,32MiB.", "--sizes")] = None,
     max_size: Annotated[str | None, _option("SIZE", "The largest size, such as 8MiB.", "--max-size")] = None,
+    pace: Annotated[str | None, _option("LIST", "Only these paces, of steady,burst,skewed.", "--pace")] = None,
+    call: CallOption = None,
     repeat: Annotated[int | None, _option("K", "Calls of each case, each with fresh data.", "--repeat")] = None,
     timeout: TimeoutOption = None,
     start_timeout: StartTimeoutOption = None,
@@ -74,7 +84,7 @@ def sweep(
 
         print(list_faults())
         return
-    output = open_output("sweep", json, scripts)
+    output = open_output("sweep", json, scripts, call or ())
     if hostfile is not None:
         output.protect([hostfile], "the host file")
 
@@ -90,6 +100,8 @@ def sweep(
             reduce=reduce,
             sizes=sizes,
             max_size=max_size,
+            pace=pace,
+            call=call,
             repeat=repeat,
             timeout=timeout,
             start_timeout=start_timeout,

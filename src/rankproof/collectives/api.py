@@ -10,10 +10,11 @@ from rankproof.collectives import options as checks
 from rankproof.collectives.job.algorithms import sweep_algorithms
 from rankproof.collectives.job.joined import join
 from rankproof.collectives.job.local import sweep_locally
-from rankproof.collectives.options import MAX_REPEAT, PROFILES, Names, Options, Size
+from rankproof.collectives.options import MAX_REPEAT, PROFILES, Calls, Names, Options, Size
 from rankproof.collectives.plan.algorithms import check_forced
 from rankproof.collectives.plan.footprint import check_fits
 from rankproof.collectives.tokens import decode
+from rankproof.collectives.user.loading import refuse_sweep_in_import
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import UsageError, choose
 from rankproof.jobs.launchers import Launcher, find_launcher, job_to_join
@@ -38,6 +39,8 @@ def sweep(
     reduce: Names = None,
     sizes: Size | Iterable[Size] | None = None,
     max_size: Size | None = None,
+    pace: Names = None,
+    call: Calls = None,
     repeat: int | None = None,
     timeout: str | float | None = None,
     start_timeout: str | float | None = None,
@@ -55,17 +58,22 @@ def sweep(
     """Check that collectives return the right bytes. The arguments are the flags of `rankproof sweep`.
 
     Alone, it launches `ranks` processes on loopback. Under a launcher it joins the job, and every rank must call it.
+    `call={"all_reduce": function}` checks a function of your own in that op's place.
     Raises `UsageError` for a bad argument; whatever the sweep finds is in the report.
     """
+    refuse_sweep_in_import()
+    calls = checks.check_calls(call)
     options = Options(
         backend=checks.check_backend(backend),
         ranks=_check_ranks(ranks),
         profile=choose("profile", checks.check_text("profile", profile), PROFILES),
-        ops=checks.check_ops(ops),
+        ops=checks.ops_to_run(checks.check_ops(ops), calls),
         dtypes=checks.check_dtypes(dtypes),
         reductions=checks.check_reductions(reduce),
         sizes=checks.check_sizes(sizes),
         max_size=None if max_size is None else parse_size(max_size, "--max-size"),
+        paces=checks.check_paces(pace),
+        calls=calls,
         repeat=None if repeat is None else checks.check_number("--repeat", repeat, 1, MAX_REPEAT),
         timeout=checks.check_timeout(timeout),
         start_timeout=checks.check_start_timeout(start_timeout),
@@ -91,13 +99,15 @@ def replay(
     start_timeout: str | float | None = None,
     device: str | None = None,
     fault: Iterable[str] | None = None,
+    call: Calls = None,
     progress: Progress | None = None,
 ) -> SweepReport:
-    """Repeat a finding's calls, on its own back end and number of ranks unless others are given."""
+    """Repeat a finding's calls, on its own back end, ranks and functions unless others are given."""
     recorded = decode(checks.check_text("token", token))
     name = recorded.backend if backend is None else checks.check_backend(backend)
     # What belongs to the finding's back end means nothing on another.
-    settings = dict(recorded.settings) if name == recorded.backend else {}
+    settings = dict(recorded.library_settings) if name == recorded.backend else {}
+    calls = {own.op: own for own in (*checks.check_calls(recorded.calls), *checks.check_calls(call))}
     faults = [settings.pop(key) for key in sorted(settings) if key.startswith("fault")]
     recorded_device = settings.pop("device", None)
     launcher = None if name == "sim" else find_launcher()
@@ -112,11 +122,15 @@ def replay(
         faults=tuple(
             spec for spec in checks.check_texts("fault", faults if fault is None else fault) if spec != "none"
         ),
+        calls=tuple(calls.values()),
         forced=tuple(settings.items()),
         replay=recorded.trials,
     )
     check_forced(options)
-    return execute(checks.check_together(options), as_progress(progress))
+    progress = as_progress(progress)
+    for own in options.calls:
+        progress.say(f"{own.op} is {own.target}, which each rank imports")
+    return execute(checks.check_together(options), progress)
 
 
 def execute(options: Options, progress: Progress) -> SweepReport:
@@ -151,6 +165,7 @@ def _plan(options: Options, progress: Progress) -> SweepReport:
 
 
 def _run_alone(options: Options, progress: Progress) -> SweepReport:
+    options = replace(options, calls=tuple(call.for_launch() for call in options.calls))
     # Deferred, since few sweeps need either, and every rank of a launcher's job would pay for them.
     if options.hostfile:
         from rankproof.collectives.job.hostfile import sweep_hosts

@@ -50,7 +50,7 @@ def drive(prober: Prober, options: Options, ledger: Ledger) -> None:
             position, chunk = wanted[index]
             again = position >= len(chunks) or not chunk.is_first
             if index not in result.refusals:
-                ledger.add_run(trial, result.failures.get(index), again=again)
+                ledger.add_run(trial, result.failure_in(index), again=again)
             elif not again:
                 ledger.add_unsupported(trial.case, f"refused: {result.refusals[index]}")
                 refused.add(trial.case)

@@ -17,6 +17,8 @@ from rankproof.collectives.sim.catalog import read_fault
 from rankproof.collectives.sim.cluster import build_cluster
 from rankproof.collectives.sim.defaults import fit_plan
 from rankproof.collectives.sim.settings import MAX_RANKS
+from rankproof.collectives.user.capabilities import UserCapabilities
+from rankproof.collectives.user.loading import keywords_of
 from rankproof.model.cases import DTYPES, OPS, REDUCTIONS
 from rankproof.model.meaning import delivered_count
 from rankproof.model.report import Counts, Table
@@ -36,6 +38,8 @@ def plan_only(options: Options) -> PlanReport:
     trials: list[Trial] = []
     reasons: Counter[str] = Counter()
     for own, capabilities in sweeps if ranks > 1 else ():
+        if options.calls:
+            capabilities = UserCapabilities(capabilities, own, {call.op: keywords_of(call.op) for call in own.calls})
         for trial in plan_sweep(own, capabilities):
             if (reason := why_unsupported(trial.case, capabilities)) is None:
                 trials.append(trial)
@@ -91,7 +95,9 @@ def _rows(trials: Sequence[Trial], ranks: int) -> tuple[Planned, ...]:
         series.setdefault((trial.case.op, trial.case.dtype, trial.case.reduce), []).append(trial)
     rows = []
     for (op, dtype, reduction), members in series.items():
-        calls = [(trial.case, trial.calls * trial.case.depth) for trial in members]
+        # Half of a mixed burst's calls are the partner's.
+        kinds = [(trial, {trial.case, trial.case.swapped()}) for trial in members]
+        calls = [(case, trial.calls * case.depth // len(cases)) for trial, cases in kinds for case in cases]
         moved = sum(count * delivered_count(case, case.group_size(ranks)) * case.itemsize for case, count in calls)
         largest = max(trial.case.size for trial in members)
         rows.append(Planned(op, dtype, reduction, len(members), sum(count for _, count in calls), moved, largest))
@@ -138,6 +144,8 @@ def _notes(options: Options, ranks: int) -> Iterator[str]:
         more = rough_size(_besides_buffers(options)) + (" of its GPU's memory" if _is_on_gpu(options) else "")
         yield f"besides its buffers and what the library takes, a rank needs about {more}"
         yield "this is the plan for a current release of the library; an older one may lack more"
+    if options.calls:
+        yield "no function was imported: this is the plan for one that takes every reduction, root and size"
     if options.duration:
         yield "--duration cycles through these cases until the time is up, so the figures are for one pass"
     if options.algorithms:

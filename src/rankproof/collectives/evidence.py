@@ -19,6 +19,7 @@ class Trial:
 
     case: Case
     calls: int
+    """Counts rounds, each of which has `Case.depth` calls."""
     seed: int = 0
     serial: int = 0
     explain: bool | None = None
@@ -74,6 +75,8 @@ class Failure:
     """On the rank that saw the most."""
     ranks: Spans
     observations: tuple[Observation, ...] = ()
+    struck: int = 0
+    """`calls` and `wrong_calls` count rounds. This counts the wrong calls in them, on the rank that saw the most."""
 
     def across_ranks(self, other: "Failure") -> "Failure":
         """Merge another rank's account of the same calls."""
@@ -81,6 +84,7 @@ class Failure:
         return replace(
             first,
             wrong_calls=max(self.wrong_calls, other.wrong_calls),
+            struck=max(self.struck, other.struck),
             ranks=merge_spans(self.ranks + other.ranks),
             observations=_keep_varied(self.observations + other.observations),
         )
@@ -88,7 +92,8 @@ class Failure:
     def then(self, later: "Failure") -> "Failure":
         """Merge later calls of the same case."""
         merged = self.across_ranks(later)
-        return replace(merged, calls=self.calls + later.calls, wrong_calls=self.wrong_calls + later.wrong_calls)
+        wrong_calls, struck = self.wrong_calls + later.wrong_calls, self.struck + later.struck
+        return replace(merged, calls=self.calls + later.calls, wrong_calls=wrong_calls, struck=struck)
 
 
 def _keep_varied(observations: tuple[Observation, ...]) -> tuple[Observation, ...]:
@@ -115,23 +120,32 @@ class BatchResult:
     explain_seconds: float = 0.0
     stop: bool = False
     """Whether any rank was interrupted."""
+    partner_failures: dict[int, Failure] = field(default_factory=dict)
+    """In a mixed burst, those of the other kind of call, as failures of `Case.swapped`."""
+
+    def failure_in(self, index: int) -> Failure | None:
+        """A trial's failure, whichever kind of call went wrong."""
+        return self.failures.get(index) or self.partner_failures.get(index)
 
     def merge(self, other: "BatchResult") -> "BatchResult":
-        failures, errors = dict(self.failures), dict(self.errors)
-        for index, failure in other.failures.items():
-            failures[index] = failures[index].across_ranks(failure) if index in failures else failure
+        errors = dict(self.errors)
         for index, ranks in other.errors.items():
             errors[index] = merge_spans(errors.get(index, ()) + ranks)
         return BatchResult(
             min(self.done, other.done),
-            failures,
+            _across_ranks(self.failures, other.failures),
             other.refusals | self.refusals,
             errors,
             self.checked + other.checked,
             max(self.seconds, other.seconds),
             max(self.explain_seconds, other.explain_seconds),
             self.stop or other.stop,
+            _across_ranks(self.partner_failures, other.partner_failures),
         )
+
+
+def _across_ranks(mine: dict[int, Failure], theirs: dict[int, Failure]) -> dict[int, Failure]:
+    return mine | theirs | {index: mine[index].across_ranks(theirs[index]) for index in mine.keys() & theirs.keys()}
 
 
 HaltKind = Literal["hang", "crash", "error", "disagreement", "unexplained", "inconclusive", "interrupt"]

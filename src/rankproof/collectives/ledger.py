@@ -49,6 +49,7 @@ class Ledger:
     explain_seconds: float = 0.0
     checked: int = 0
     ops: dict[str, OpAccount] = field(default_factory=dict)
+    calls_by_pace: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)
     """Why cases were unsupported."""
     failures: dict[Case, Failure] = field(default_factory=dict)
@@ -81,9 +82,10 @@ class Ledger:
 
     def add_run(self, trial: Trial, failure: Failure | None, *, again: bool) -> None:
         """Count a trial that ran. `again` says that its case has been counted before."""
-        case = trial.case
+        case = trial.case if failure is None else failure.case  # A mixed burst counts as the call that went wrong.
         tally, account = self.tally(case), self.ops[case.op]
         account.calls += trial.calls * case.depth
+        self.calls_by_pace[case.pace] += trial.calls * case.depth
         account.dtypes.add(case.dtype)
         account.sizes.add(case.size)
         if case.reduce:

@@ -1,18 +1,21 @@
 """What the user asked a sweep to do, checked."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 from rankproof.backends.catalog import CATALOG, choose_backend, traits_of
 from rankproof.backends.traits import Traits
 from rankproof.collectives.evidence import Trial
+from rankproof.collectives.user.naming import SPELLING, UserCall
 from rankproof.errors import UsageError, choose
 from rankproof.jobs.heartbeat import Timeouts
 from rankproof.model.cases import DTYPES, OPS, REDUCTIONS
 from rankproof.units import parse_duration, parse_size
 
 PROFILES = ("quick", "standard", "deep")
+PACE_CHOICES = ("steady", "burst", "skewed")
 DEFAULT_TIMEOUT = 30.0
 MAX_REPEAT = 10_000_000
 _LONGEST_TIMEOUT = 7 * 86400
@@ -24,6 +27,7 @@ _REDUCTION_ALIASES = {"product": "prod", "mean": "avg"}
 
 Names = str | Iterable[str] | None
 Size = str | int
+Calls = str | Iterable[str] | Mapping[str, str | Callable[..., Any]] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,9 @@ class Options:
     reductions: tuple[str, ...] | None = None
     sizes: tuple[int, ...] | None = None
     max_size: int | None = None
+    paces: tuple[str, ...] | None = None
+    calls: tuple[UserCall, ...] = ()
+    """The user's functions that take the place of ops."""
     repeat: int | None = None
     timeout: float = DEFAULT_TIMEOUT
     start_timeout: float | None = None
@@ -60,6 +67,11 @@ class Options:
     @property
     def simulated(self) -> bool:
         return self.backend == "sim"
+
+    @property
+    def chosen_paces(self) -> tuple[str, ...]:
+        """All, unless some were named. The simulator has no clock for a pace to act on."""
+        return self.paces or (("steady",) if self.simulated else PACE_CHOICES)
 
     @property
     def traits(self) -> Traits:
@@ -117,6 +129,35 @@ def check_reductions(given: Names) -> tuple[str, ...] | None:
     return _check_names("reduction", given, REDUCTIONS, _REDUCTION_ALIASES)
 
 
+def check_paces(given: Names) -> tuple[str, ...] | None:
+    return _check_names("pace", given, PACE_CHOICES, {})
+
+
+def check_calls(given: Calls) -> tuple[UserCall, ...]:
+    """From "OP=MODULE:FUNCTION", several of those, or a mapping of ops to functions or their names."""
+    pairs: list[tuple[str, object]] = list(given.items()) if isinstance(given, Mapping) else []
+    if callable(given):
+        raise UsageError('call must say which op the function stands for, as in call={"all_reduce": function}')
+    for text in () if given is None or isinstance(given, Mapping) else check_texts("value of --call", given):
+        op, has_op, target = text.partition("=")
+        if not has_op:
+            raise UsageError(f"{text!r} names no op: --call takes {SPELLING}")
+        pairs.append((op, target))
+    calls = [UserCall.of(op, function) for name, function in pairs for op in check_ops([name]) or ()]
+    ops = [call.op for call in calls]
+    if twice := next((op for op in ops if ops.count(op) > 1), None):
+        raise UsageError(f"--call names two functions for {twice}: sweep one at a time")
+    return tuple(sorted(calls, key=lambda call: OPS.index(call.op)))
+
+
+def ops_to_run(ops: tuple[str, ...] | None, calls: tuple[UserCall, ...]) -> tuple[str, ...] | None:
+    """With --call, only its ops are run, and --ops may choose among them."""
+    replaced = tuple(call.op for call in calls)
+    if calls and (others := [op for op in ops or () if op not in replaced]):
+        raise UsageError(f"with --call only its own ops are run, and --ops names {others[0]}: leave --ops out")
+    return ops or replaced or None
+
+
 def check_sizes(given: Size | Iterable[Size] | None) -> tuple[int, ...] | None:
     """The sizes in bytes, in order, from one size, a list with commas, or an iterable."""
     if given is None:
@@ -133,6 +174,10 @@ def check_together(options: Options) -> Options:
     """Refuse options that contradict each other, or the back end. Call it again once "auto" has been chosen."""
     if options.faults and not options.simulated:
         raise UsageError("--fault plants a fault in the simulator: add --backend sim")
+    if options.calls and options.simulated:
+        raise UsageError(
+            "--call runs your function on real ranks, and the simulator has none: choose another --backend"
+        )
     if options.algorithms is not None:
         choose("value of --algorithms", check_text("value of --algorithms", options.algorithms), ("all",))
     if options.hostfile and (options.device or options.algorithms):

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from rankproof.collectives.evidence import BatchResult, Failure, Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.plan.profiles import in_offered_form, why_unsupported
+from rankproof.collectives.plan.skew import MEAN_DELAY
 from rankproof.collectives.run.runner import Runner
 from rankproof.model.cases import Case
-from rankproof.model.meaning import buffer_counts
+from rankproof.model.meaning import round_bytes
 from rankproof.units import KIB, MIB
 
 BATCH_SECONDS = 0.25
@@ -23,6 +24,8 @@ CALL_COST = 64 * KIB
 _EXCHANGE_SECONDS = 0.005
 # The speed that is assumed at first, and how many seconds of measurement that assumption is worth.
 _ASSUMED_BYTES_PER_SECOND, _ASSUMED_SECONDS = 100 * MIB, 0.1
+# The wait for a late rank, as the bytes that a fast library moves meanwhile.
+_DELAY_COST = int(MEAN_DELAY * 1024 * MIB)
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,8 @@ class Prober:
         return list(filter(self.can_run, (in_offered_form(case, self.runner.capabilities) for case in cases)))
 
     def cost(self, case: Case) -> int:
-        """The work of one of a trial's calls, in bytes."""
-        return (max(buffer_counts(case, case.group_size(self.ranks))) * case.itemsize + CALL_COST) * case.depth
+        """The work of one of a trial's rounds, in bytes."""
+        return round_bytes(case, self.ranks) + (CALL_COST + (_DELAY_COST if case.is_skewed else 0)) * case.depth
 
     @property
     def has_time(self) -> bool:

@@ -34,7 +34,7 @@ def replay_calls(prober: Prober, options: Options, ledger: Ledger) -> None:
             ledger.add_unsupported(target.case, f"refused: {refusal}")
             break
         for index, trial in enumerate(trials[: result.done]):
-            ledger.add_run(trial, result.failures.get(index), again=made > 0)
+            ledger.add_run(trial, result.failure_in(index), again=made > 0)
         made += trials[-1].calls
         if result.seconds < BATCH_SECONDS:
             calls *= 2

@@ -18,7 +18,7 @@ import msgspec
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.options import MAX_REPEAT
 from rankproof.errors import UsageError
-from rankproof.model.cases import DTYPES, LAYOUTS, OPS, REDUCING_OPS, VALUES, Case
+from rankproof.model.cases import DTYPES, LAYOUTS, OPS, PACES, REDUCING_OPS, VALUES, Case
 
 _VERSION = 1
 _LONGEST = 20_000
@@ -29,9 +29,12 @@ _WORDS = """
     int32 float32 uint8 bfloat16 float16 int64 float64 int8 int16 uint16 uint32 uint64 bool complex64 complex128
     sum max min prod avg band bor bxor land lor lxor whole full subnormal infinite nan overflow
     contiguous offset unaligned strided column transposed 3d plain blocking
+    special runs zeros steady burst burst-overwrite skewed burst-skewed
 """.split()
-_FIELDS = "op dtype count reduce root input_layout output_layout values api mode in_place uneven group".split()
-_WORD_FIELDS = frozenset({"op", "dtype", "reduce", "input_layout", "output_layout", "values", "api", "mode"})
+_FIELDS = """
+    op dtype count reduce root input_layout output_layout values api mode in_place uneven group pace partner
+""".split()
+_WORD_FIELDS = frozenset({"op", "dtype", "reduce", "input_layout", "output_layout", "values", "api", "mode", "pace"})
 _PLAIN = Case("", "", -1)
 
 
@@ -45,6 +48,15 @@ class Replay:
     """The last is the case that failed; any before it lead up to it."""
     settings: dict[str, str] = field(default_factory=dict)
     """What else the run needs, such as the simulator's fault or a forced algorithm."""
+
+    @property
+    def calls(self) -> dict[str, str]:
+        """The user's functions by op, which are the settings that are named after one."""
+        return {op: target for op, target in self.settings.items() if op in OPS}
+
+    @property
+    def library_settings(self) -> dict[str, str]:
+        return {name: value for name, value in self.settings.items() if name not in OPS}
 
 
 def encode(replay: Replay) -> str:
@@ -105,14 +117,22 @@ def _unpack_trial(packed: list[Any]) -> dict[str, Any]:
 
 def _is_sound(trial: Trial) -> bool:
     """Whether a decoded trial can be run without breaking an assumption of the code."""
-    case = trial.case
+    return (
+        1 <= trial.calls <= MAX_REPEAT
+        and min(trial.seed, trial.serial) >= 0
+        and all(map(_is_sound_case, (trial.case, trial.case.swapped())))
+    )
+
+
+def _is_sound_case(case: Case) -> bool:
     return (
         case.op in OPS
+        and case.pace in PACES
+        and (case.partner is None or case.pace == "burst")
         and case.dtype in DTYPES
         and case.reduce in (DTYPES[case.dtype].reductions if case.op in REDUCING_OPS else (None,))
         and case.values in VALUES
         and {case.input_layout, case.output_layout} <= set(LAYOUTS)
-        and min(case.count, case.root, trial.seed, trial.serial, *(case.group or ())) >= 0
+        and min(case.count, case.root, *(case.group or ())) >= 0
         and (case.group is None or len(set(case.group)) == len(case.group) > 1)
-        and 1 <= trial.calls <= MAX_REPEAT
     )

@@ -1,6 +1,6 @@
 """The vocabulary of collective calls, shared by the sweep and the back ends: ops, dtypes, reductions and cases."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from typing import Any, Literal
@@ -32,9 +32,25 @@ DENSE_LAYOUTS = frozenset({"contiguous", "offset", "unaligned", "3d"})
 """Those whose logical order is the order in memory, with no gaps."""
 FLAT_LAYOUTS = frozenset({"contiguous", "offset", "unaligned", "strided", "column"})
 """Those of one dimension, which are the only ones that uneven pieces can have."""
-VALUES = ("whole", "full", "subnormal", "infinite", "nan", "overflow")
+PATTERN_VALUES = ("special", "runs", "zeros")
+"""Values that hold bit patterns which a transport may treat specially: singly, in long runs, or nothing but zeros."""
+VALUES = ("whole", "full", "subnormal", "infinite", "nan", "overflow", *PATTERN_VALUES)
 OPEN_VALUES = frozenset({"nan", "overflow"})
 """Values whose result the libraries' documents leave open: a difference is a note, never a failure."""
+
+PACES = {
+    "steady": ("steady",),
+    "burst": ("burst",),
+    "burst-overwrite": ("burst",),
+    "skewed": ("skewed",),
+    "burst-skewed": ("burst", "skewed"),
+}
+"""Each value of `Case.pace`, the simplest first, with the values of --pace that it takes to run it."""
+
+# Which calls of a mixed burst are the larger kind. These are de Bruijn sequences: taken as a ring, the long one has
+# every order of four calls, and the short one every order of two.
+_LONG_BURST, _SHORT_BURST = (1, 1, 1, 1, 0, 1, 1, 0, 0, 1, 0, 1, 0, 0, 0, 0), (1, 1, 0, 0)
+_LARGEST_IN_LONG_BURST = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,11 @@ class DType:
         return import_module("ml_dtypes" if self._is_foreign else "numpy").finfo(self.numpy)
 
     @property
+    def real(self) -> "DType":
+        """The type of each part of a complex number. Any other type is its own."""
+        return DTYPES[f"float{4 * self.size}"] if self.family == "complex" else self
+
+    @property
     def _is_foreign(self) -> bool:
         return self.name.startswith(("bfloat", "float8"))
 
@@ -81,6 +102,11 @@ class DType:
 
     def value_sets(self, reduction: str | None) -> tuple[str, ...]:
         """The values of `Case.values` that mean something with this reduction, "whole" first."""
+        has_patterns = reduction is None or (reduction == "sum" and self.family != "bool")
+        return (*self.value_ranges(reduction), *(PATTERN_VALUES if has_patterns else ()))
+
+    def value_ranges(self, reduction: str | None) -> tuple[str, ...]:
+        """Those of `value_sets` that are chosen as numbers, and not as patterns of bits."""
         if self.family == "bool" or reduction in ("band", "bor", "bxor", "land", "lor", "lxor"):
             return ("whole",)
         if reduction is None or self.family in ("unsigned", "complex"):
@@ -117,6 +143,15 @@ DTYPES = {
 
 
 @dataclass(frozen=True, slots=True)
+class Partner:
+    """The other kind of call in a mixed burst. It has the case's own dtype and group, and the first root."""
+
+    op: str
+    count: int
+    reduce: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Case:
     """One way to call one op. The defaults are the plain blocking call on all ranks."""
 
@@ -138,6 +173,8 @@ class Case:
     """How the call is started and finished. The back end names the modes."""
     in_place: bool = False
     uneven: bool = False
+    pace: str = "steady"
+    partner: Partner | None = None
 
     @property
     def itemsize(self) -> int:
@@ -149,9 +186,45 @@ class Case:
         return self.count * self.itemsize
 
     @property
-    def depth(self) -> int:
+    def in_flight(self) -> int:
         """How many calls are under way at once."""
         return 3 if self.mode in ("in-flight", "lazy-batch") else 1
+
+    @property
+    def is_burst(self) -> bool:
+        return "burst" in PACES[self.pace]
+
+    @property
+    def is_skewed(self) -> bool:
+        return "skewed" in PACES[self.pace]
+
+    @property
+    def overwrites_input(self) -> bool:
+        return self.pace == "burst-overwrite"
+
+    @property
+    def depth(self) -> int:
+        """How many calls make a round: they are prepared together, and checked after the last."""
+        return len(self._burst) if self.is_burst else self.in_flight
+
+    @property
+    def _burst(self) -> tuple[int, ...]:
+        count = max(self.count, self.partner.count if self.partner else 0)
+        return _LONG_BURST if count * self.itemsize <= _LARGEST_IN_LONG_BURST else _SHORT_BURST
+
+    def swapped(self) -> "Case":
+        """The same mixed burst, as a case of the partner's calls. Without a partner, the case itself."""
+        if (partner := self.partner) is None:
+            return self
+        mine = Partner(self.op, self.count, self.reduce)
+        return replace(self, op=partner.op, count=partner.count, reduce=partner.reduce, root=0, partner=mine)
+
+    def call_at(self, serial: int) -> "Case":
+        """The case of the call with this serial number: this one, or in a mixed burst perhaps `swapped`."""
+        if self.partner is None:
+            return self
+        is_larger = (self.count, self.op) >= (self.partner.count, self.partner.op)
+        return self if bool(self._burst[serial % len(self._burst)]) == is_larger else self.swapped()
 
     @property
     def layouts(self) -> set[str]:

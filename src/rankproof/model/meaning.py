@@ -106,6 +106,13 @@ def buffer_counts(case: Case, group_size: int) -> tuple[int, int]:
     )
 
 
+def round_bytes(case: Case, world: int) -> int:
+    """The bytes in the larger buffer of each call of a round, added up."""
+    calls = (case,) if case.partner is None else (case, case.swapped())
+    larger = sum(max(buffer_counts(call, case.group_size(world))) for call in calls)
+    return larger * case.itemsize * case.depth // len(calls)
+
+
 def delivered_count(case: Case, group_size: int) -> int:
     """The elements in all the ranks' outputs together."""
     if not case.uneven:

@@ -9,7 +9,7 @@ from rankproof.units import Spans, plural
 
 SweepKind = Literal[
     "unwritten", "zeroed", "misplaced", "stale", "miscounted", "wrong-op", "precision", "bit-flip", "overrun",
-    "input-changed", "unexplained", "hang", "crash", "error", "disagreement",
+    "input-changed", "overtaken", "value-changed", "unexplained", "hang", "crash", "error", "disagreement",
 ]  # fmt: skip
 
 
@@ -153,6 +153,8 @@ class SweepReport(Report):
     profile: str
     seed: int
     simulated: bool = False
+    functions: dict[str, str] = field(default_factory=dict)
+    """By op, the MODULE:FUNCTION that took its place."""
     only_rank: int | None = None
     """Set when this is one rank's own report, because it could not reach the others."""
     never_joined: tuple[int, ...] = ()
@@ -163,6 +165,7 @@ class SweepReport(Report):
     skipped: int = 0
     """Planned cases that were never run."""
     calls: int = 0
+    calls_by_pace: dict[str, int] = field(default_factory=dict)
     bytes_checked: int = 0
     seconds: float = 0.0
     grid: tuple[Cell, ...] = ()
@@ -173,7 +176,8 @@ class SweepReport(Report):
         what = "replay" if self.command == "replay" else f"{self.profile} sweep"
         software = f" ({self.libraries[0].name} {self.libraries[0].version})" if self.libraries else ""
         alone = "" if self.only_rank is None else f", as rank {self.only_rank} alone saw it"
-        return f"{what} of {self.backend}{software}, {plural(self.ranks, 'rank')}, seed {self.seed}{alone}"
+        functions = f"{' and '.join(dict.fromkeys(self.functions.values()))} on " if self.functions else ""
+        return f"{what} of {functions}{self.backend}{software}, {plural(self.ranks, 'rank')}, seed {self.seed}{alone}"
 
 
 @dataclass(frozen=True)

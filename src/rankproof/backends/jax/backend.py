@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -14,9 +14,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rankproof.backends.jax.capabilities import ALL_REDUCE, JaxCapabilities
 from rankproof.backends.jax.job import CoordinatorMailbox, join_job
-from rankproof.backends.protocol import Backend, Request, check_result, in_library
+from rankproof.backends.protocol import (
+    Backend,
+    LibraryError,
+    Request,
+    Steps,
+    View,
+    check_array,
+    check_result,
+    in_library,
+)
 from rankproof.comm.mailbox import Mailbox
-from rankproof.model.cases import DTYPES, Array, Case
+from rankproof.model.cases import Array, Case
 from rankproof.model.meaning import neighbours
 from rankproof.model.sweep import Library
 
@@ -41,30 +50,40 @@ class JaxBackend(JaxCapabilities, Backend):
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
-        case = requests[0].case
-        devices = tuple(self._devices[rank] for rank in case.group or range(self.size))
+        calls = self._prepare(requests)
+
+        def call() -> None:
+            calls.load()
+            calls.make()
+            calls.store()
+
         # Without this, JAX narrows 64-bit values in silence.
         with jax.enable_x64(True):
-            yield partial(self._call, requests, *_program(replace(case, count=0, values="whole"), devices))
+            yield call
 
-    def _call(self, requests: Sequence[Request], program: Any, sharding: Any) -> None:
+    @contextmanager
+    def bind_steps(self, request: Request) -> Iterator[Steps]:
+        calls = self._prepare([request])
+        with jax.enable_x64(True):
+            yield Steps(calls.make, calls.load, calls.store)
+
+    def _prepare(self, requests: Sequence[Request]) -> "_Calls":
         case = requests[0].case
-        inputs = [self._shard(_stored(request), sharding) for request in requests]
-        with in_library:
-            results = program(*inputs) if case.mode == "lazy-batch" else [program(array)[0] for array in inputs]
-        for request, given, result in reversed(list(zip(requests, inputs, results, strict=True))):
-            assert request.target is not None
-            with in_library:
-                local = np.asarray(result.addressable_data(0))
-            check_result("JAX", local.size, request.target.count, local.dtype, DTYPES[case.dtype].numpy)
-            request.target.numpy()[...] = local.reshape(request.target.shape)
-            if not case.in_place:
-                _stored(request)[...] = np.asarray(given.addressable_data(0))[0]
+        devices = tuple(self._devices[rank] for rank in case.group or range(self.size))
+        form = replace(case, count=0, values="whole", pace="steady", partner=None)
+        return _Calls(requests, self._devices[self.rank], *_program(form, devices))
 
-    def _shard(self, local: Array, sharding: Any) -> Any:
-        # A copy, because JAX may keep using the memory that it is given.
-        mine = jax.device_put(local[None].copy(), self._devices[self.rank], may_alias=False)
-        return jax.make_array_from_single_device_arrays((sharding.mesh.size, *local.shape), sharding, [mine])
+    def to_array(self, view: View) -> Any:
+        if jax.dtypes.canonicalize_dtype(view.dtype.numpy) != view.dtype.numpy:
+            raise LibraryError(NotImplementedError(f"{view.dtype.name} needs jax_enable_x64"))
+        return jax.device_put(view.numpy().copy(), self._devices[self.rank], may_alias=False)
+
+    def receiver(self, view: View) -> Callable[[Any], None]:
+        def receive(result: Any) -> None:
+            check_array(result, jax.Array, "JAX array")
+            _store(result, view, "the function")
+
+        return receive
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or any(
@@ -77,6 +96,44 @@ class JaxBackend(JaxCapabilities, Backend):
     def close(self) -> None:
         if self._owns_job:
             jax.distributed.shutdown()
+
+
+class _Calls:
+    """The calls of some requests. JAX only queues a program, so `make` returns before they are done."""
+
+    def __init__(self, requests: Sequence[Request], device: Any, program: Any, sharding: Any) -> None:
+        self._requests, self._device, self._program, self._sharding = requests, device, program, sharding
+        self._case = requests[0].case
+        self._inputs: list[Any] = []
+        self._results: list[Any] = []
+
+    def load(self) -> None:
+        self._inputs = [self._shard(_stored(request)) for request in self._requests]
+
+    def make(self) -> None:
+        program, inputs = self._program, self._inputs
+        with in_library:
+            self._results = program(*inputs) if self._case.mode == "lazy-batch" else [program(x)[0] for x in inputs]
+
+    def store(self) -> None:
+        for request, given, result in reversed(list(zip(self._requests, self._inputs, self._results, strict=True))):
+            assert request.target is not None
+            _store(result, request.target, "JAX")
+            if not self._case.in_place:
+                _stored(request)[...] = np.asarray(given.addressable_data(0))[0]
+        self._inputs, self._results = [], []
+
+    def _shard(self, local: Array) -> Any:
+        # A copy, because JAX may keep using the memory that it is given.
+        mine, sharding = jax.device_put(local[None].copy(), self._device, may_alias=False), self._sharding
+        return jax.make_array_from_single_device_arrays((sharding.mesh.size, *local.shape), sharding, [mine])
+
+
+def _store(result: Any, target: View, maker: str) -> None:
+    with in_library:
+        local = np.asarray(result.addressable_data(0))
+    check_result(maker, local.size, target.count, local.dtype, target.dtype.numpy)
+    target.numpy()[...] = local.reshape(target.shape)
 
 
 def _stored(request: Request) -> Array:
@@ -94,7 +151,7 @@ def _program(case: Case, devices: tuple[Any, ...]) -> tuple[Any, Any]:
         return [_collective(case, array, len(devices))[None] for array in inputs]
 
     mapped = jax.shard_map(each_rank, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-    donated = range(case.depth if case.mode == "lazy-batch" else 1) if case.in_place else ()
+    donated = range(case.in_flight if case.mode == "lazy-batch" else 1) if case.in_place else ()
     return jax.jit(mapped, donate_argnums=tuple(donated)), NamedSharding(mesh, spec)
 
 

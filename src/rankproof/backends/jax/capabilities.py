@@ -33,6 +33,8 @@ class JaxCapabilities:
             return "JAX arrays have no offsets or strides"
         if not case.count and case.op in ("all_gather", "reduce_scatter"):
             return "XLA gathers and scatters no empty arrays"
+        if case.overwrites_input:
+            return "JAX's arrays cannot be overwritten"
         if case.uneven:
             return "no uneven pieces"
         if case.in_place and (case.op in ("all_gather", "reduce_scatter") or case.input_layout == "transposed"):

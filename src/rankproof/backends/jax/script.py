@@ -25,7 +25,7 @@ def _opening(job: ScriptJob) -> str:
 
 def _call(case: Case, size: int, job: ScriptJob) -> CallLines:
     turned, together = case.input_layout == "transposed", case.mode == "lazy-batch"
-    donate = f", donate_argnums={tuple(range(case.depth if together else 1))}" * case.in_place
+    donate = f", donate_argnums={tuple(range(case.in_flight if together else 1))}" * case.in_place
     setup = [
         f"devices = [jax.local_devices(each)[0] for each in {'range(SIZE)' if case.group is None else 'GROUP'}]",
         'mesh, spec = jax.sharding.Mesh(np.array(devices), ("ranks",)), jax.sharding.PartitionSpec("ranks")',

@@ -12,7 +12,16 @@ import numpy as np
 from rankproof.backends.mlx.capabilities import ALL_REDUCE, MlxCapabilities
 from rankproof.backends.mlx.rendezvous import await_mlx_ranks
 from rankproof.backends.mlx.transport import JACCL_CHECKS, launched_transport, mlx_address, select_transport
-from rankproof.backends.protocol import Backend, Request, View, check_result, in_library, sends_first
+from rankproof.backends.protocol import (
+    Backend,
+    Request,
+    Steps,
+    View,
+    check_array,
+    check_result,
+    in_library,
+    sends_first,
+)
 from rankproof.comm.hub import Address, HubMailbox, open_hub
 from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import UsageError, first_line
@@ -51,7 +60,35 @@ class MlxBackend(MlxCapabilities, Backend):
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
-        case = requests[0].case
+        calls = _Calls(requests, self._collective(requests[0].case), self._producer)
+
+        def call() -> None:
+            calls.load()
+            calls.make()
+            calls.store()
+
+        yield call
+
+    @contextmanager
+    def bind_steps(self, request: Request) -> Iterator[Steps]:
+        calls = _Calls([request], self._collective(request.case), self._producer)
+        yield Steps(calls.make, calls.load, calls.store)
+
+    def to_array(self, view: View) -> Any:
+        with mx.stream(mx.cpu):
+            return _produce(view, self._producer)
+
+    def receiver(self, view: View) -> Callable[[Any], None]:
+        def receive(result: Any) -> None:
+            check_array(result, mx.array, "MLX array")
+            with in_library:
+                mx.eval(result)
+            with mx.stream(mx.cpu):
+                _from_mlx(result, view, "the function")
+
+        return receive
+
+    def _collective(self, case: Case) -> Callable[[Any], Any]:
         keywords = {"group": self._groups[case.group if self._splits else None]}
         if case.mode == "own-stream":
             keywords["stream"] = self._stream = self._stream or mx.new_stream(mx.cpu)
@@ -65,13 +102,7 @@ class MlxBackend(MlxCapabilities, Backend):
             name = {"all_gather": "all_gather", "reduce_scatter": "sum_scatter"}.get(case.op)
             function = getattr(mx.distributed, name or ALL_REDUCE[case.reduce or ""])
             collective = _transformed(case.api, lambda x: function(x, **keywords))
-
-        def call() -> None:
-            # These transports run on the CPU, and Metal has no float64.
-            with mx.stream(mx.cpu):
-                _call(requests, collective, self._producer)
-
-        yield call
+        return collective
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
         return "not supported" in str(error) or "not yet implemented" in str(error)
@@ -86,25 +117,40 @@ class MlxBackend(MlxCapabilities, Backend):
             self._hub.close()
 
 
-def _call(requests: Sequence[Request], collective: Callable[[Any], Any], producer: Any) -> None:
-    case = requests[0].case
-    sources = [request.source for request in requests if request.source is not None]
-    blocks = [_produce(_block(source), producer) for source in sources]
-    if not case.in_place:
-        # MLX allocates the outputs, and its cache hands back what was freed last. The targets hold poison.
-        mx.eval([_to_mlx(request.target) for request in requests if request.target is not None])
-    inputs = [_view_of(block, source) for block, source in zip(blocks, sources, strict=True)]
-    with in_library:
-        results = [collective(array) for array in inputs]
-    inputs.clear()
-    if case.in_place:
-        blocks.clear()  # MLX reduces into an input that nothing else refers to.
-    _evaluate(case, results)
-    for request, result in zip(requests, results, strict=True):
-        assert request.target is not None
-        _from_mlx(result, request.target)
-    for block, source in zip(blocks, sources, strict=False):
-        _from_mlx(block, _block(source))
+class _Calls:
+    """The calls of some requests. Each step runs on the CPU's stream, as the transports do; Metal has no float64."""
+
+    def __init__(self, requests: Sequence[Request], collective: Callable[[Any], Any], producer: Any) -> None:
+        self._case, self._collective, self._producer = requests[0].case, collective, producer
+        self._sources = [request.source for request in requests if request.source is not None]
+        self._targets = [request.target for request in requests if request.target is not None]
+        self._blocks: list[Any] = []
+        self._results: list[Any] = []
+
+    def load(self) -> None:
+        with mx.stream(mx.cpu):
+            self._blocks = [_produce(_block(source), self._producer) for source in self._sources]
+            if not self._case.in_place:
+                # MLX allocates the outputs, and its cache hands back what was freed last. The targets hold poison.
+                mx.eval([_to_mlx(target) for target in self._targets])
+
+    def make(self) -> None:
+        with mx.stream(mx.cpu):
+            inputs = [_view_of(block, source) for block, source in zip(self._blocks, self._sources, strict=True)]
+            with in_library:
+                self._results = [self._collective(array) for array in inputs]
+            inputs.clear()
+            if self._case.in_place:
+                self._blocks.clear()  # MLX reduces into an input that nothing else refers to.
+            _evaluate(self._case, self._results)
+
+    def store(self) -> None:
+        with mx.stream(mx.cpu):
+            for result, target in zip(self._results, self._targets, strict=True):
+                _from_mlx(result, target)
+            for block, source in zip(self._blocks, self._sources, strict=False):
+                _from_mlx(block, _block(source))
+        self._blocks, self._results = [], []
 
 
 def _evaluate(case: Case, arrays: list[Any]) -> None:
@@ -162,8 +208,8 @@ def _to_mlx(view: View) -> Any:
     return array
 
 
-def _from_mlx(array: Any, view: View) -> None:
-    check_result("MLX", array.size, view.count, array.dtype, _dtype(view.dtype.name))
+def _from_mlx(array: Any, view: View, maker: str = "MLX") -> None:
+    check_result(maker, array.size, view.count, array.dtype, _dtype(view.dtype.name))
     bits = np.asarray(mx.view(array, getattr(mx, f"uint{8 * view.dtype.size}")))
     view.numpy().view(bits.dtype)[...] = bits.reshape(view.shape)
 

@@ -38,6 +38,8 @@ class MlxCapabilities:
         step = case.root + 1 if case.group is None else (case.group[1] - case.group[0]) % self.size
         if case.op == "send_recv" and self._name.endswith("ring") and step not in (1, self.size - 1):
             return "a ring reaches only its neighbours"
+        if case.overwrites_input:
+            return "MLX's arrays cannot be overwritten"
         if case.uneven:
             return "no uneven pieces"
         if case.in_place and (case.op != "all_reduce" or case.api != "plain"):

@@ -68,7 +68,7 @@ def _call(case: Case, size: int, job: ScriptJob) -> CallLines:
         start += [f"x = {x}", f"pending = {transformed.get(case.api, 'collective(x)')}"]
         if case.in_place:
             start.append("del x, source  # Nothing else refers to the input, so MLX reuses it.")
-        if case.depth == 1:
+        if case.in_flight == 1:
             start.append(evaluate.format("pending"))
     finish = [f"result = np.array(pending{back})"]
     if not case.in_place:

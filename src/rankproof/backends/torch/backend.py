@@ -6,14 +6,25 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from rankproof.backends.protocol import ONE_GPU_PER_RANK, Backend, LibraryError, Request, in_library
-from rankproof.backends.torch.calls import functional_collectives, make_calls, prepare_call
+from rankproof.backends.protocol import (
+    ONE_GPU_PER_RANK,
+    Backend,
+    LibraryError,
+    Request,
+    Steps,
+    View,
+    check_array,
+    check_result,
+    in_library,
+)
+from rankproof.backends.torch.calls import Start, as_tensor, functional_collectives, make_calls, prepare_call
 from rankproof.backends.torch.capabilities import TorchCapabilities
 from rankproof.backends.torch.device import (
     adopt_device,
@@ -82,19 +93,43 @@ class TorchBackend(TorchCapabilities, Backend):
         starts = [prepare_call(request, self._group_of(request.case)) for request in requests]
 
         def call() -> None:
-            try:
-                make_calls(starts, requests[0].case.mode)
-                if self._on_gpu:
-                    with in_library:
-                        torch.cuda.synchronize(self.device)  # Or a hang would show in our check, and not in the call.
-            except LibraryError as error:
-                if isinstance(error.cause, torch.cuda.OutOfMemoryError):
-                    raise device_is_full(self.device, error.cause) from error
-                if _SHARED_GPU.search(str(error.cause)):
-                    raise UsageError(f"NCCL found two ranks on one GPU. {ONE_GPU_PER_RANK}") from error
-                raise
+            self._make_calls(starts, requests[0].case.mode)
+            self.wait_for_device()  # Or a hang would show in our check, and not in the call.
 
         return nullcontext(call)
+
+    def bind_steps(self, request: Request) -> AbstractContextManager[Steps]:
+        starts = [prepare_call(request, self._group_of(request.case))]
+        return nullcontext(Steps(partial(self._make_calls, starts, request.case.mode)))
+
+    def wait_for_device(self) -> None:
+        if self._on_gpu:
+            with in_library:
+                torch.cuda.synchronize(self.device)
+
+    def _make_calls(self, starts: Sequence[Start], mode: str) -> None:
+        try:
+            make_calls(starts, mode)
+        except LibraryError as error:
+            if isinstance(error.cause, torch.cuda.OutOfMemoryError):
+                raise device_is_full(self.device, error.cause) from error
+            if _SHARED_GPU.search(str(error.cause)):
+                raise UsageError(f"NCCL found two ranks on one GPU. {ONE_GPU_PER_RANK}") from error
+            raise
+
+    def to_array(self, view: View) -> Any:
+        return as_tensor(view)
+
+    def receiver(self, view: View) -> Callable[[Any], None]:
+        target = as_tensor(view)
+
+        def receive(result: Any) -> None:
+            check_array(result, torch.Tensor, "tensor")
+            check_result("the function", result.numel(), target.numel(), result.dtype, target.dtype)
+            with in_library:
+                target.copy_(result.detach().reshape(-1))
+
+        return receive
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
         return _REFUSAL.search(str(error)) is not None

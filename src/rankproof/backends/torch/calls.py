@@ -51,7 +51,7 @@ def make_calls(starts: Sequence[Start], mode: str) -> None:
 def prepare_call(request: Request, group: Any) -> Start:
     """Make the tensors and arguments of one call. `group` is torch's handle, or None for all ranks."""
     case = request.case
-    source, target = _alike(_tensor(request.source), _tensor(request.target))
+    source, target = _alike(as_tensor(request.source), as_tensor(request.target))
     if case.op == "send_recv":
         return _prepare_send_recv(case, source, target, group)
     if case.api == "functional":
@@ -139,10 +139,11 @@ def _prepare_functional(request: Request, source: Any, target: Any, group: Any) 
     return partial(call, source, *reduction, 0, group)
 
 
-def _tensor(view: View | None) -> Any:
+def as_tensor(view: View | None) -> Any:
+    """A tensor that shares the view's memory."""
     if view is None:
         return None
-    # Not `as_tensor`, which would copy the arena to the program's default device.
+    # Not `torch.as_tensor`, which would copy the arena to the program's default device.
     arena = view.arena if isinstance(view.arena, torch.Tensor) else torch.from_numpy(view.arena)
     typed = arena.view(getattr(torch, view.dtype.name))
     return typed.as_strided(view.shape, view.strides, view.at // view.dtype.size)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from rankproof.collectives.blame.judge import Hosts, is_settled, judge, undecided
 from rankproof.collectives.blame.links import Links, count_links, on_group, on_pair, on_pairs
 from rankproof.collectives.blame.narrowing import PANEL, Group, Narrowed, choose_panel, narrow
-from rankproof.collectives.diagnose.causes import Cause, varied_axes
+from rankproof.collectives.diagnose.causes import Cause, pace_order, varied_axes
 from rankproof.collectives.evidence import Failure
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.probe import BATCH_SECONDS, Prober
@@ -169,7 +169,7 @@ class CulpritSearch:
             )
         reason = f"{plural(len(self.links), 'link')} each carried {plural(calls, 'message')} of this size intact"
         if self._period == 1 and self._case.op != "send_recv":
-            reason += f", which suggests the library's {self._case.op} and not a cable"
+            reason += f", which suggests the {self._case.op} itself and not a cable"
         return undecided(reason, *self._lone_observer())
 
     def _lone_observer(self) -> tuple[str, ...]:
@@ -197,4 +197,10 @@ def _clearness(failure: Failure) -> tuple[int, ...]:
     case = failure.case
     op = _CLEAREST_OPS.index(case.op) if case.op in _CLEAREST_OPS else len(_CLEAREST_OPS)
     distance = abs(case.size.bit_length() - _HANDIEST_SIZE.bit_length())
-    return len(varied_axes(case)), op, case.reduce not in (None, "sum"), distance, -len(members(failure.ranks))
+    return (
+        len(varied_axes(case)) + pace_order(case),
+        op,
+        case.reduce not in (None, "sum"),
+        distance,
+        -len(members(failure.ranks)),
+    )

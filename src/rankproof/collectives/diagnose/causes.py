@@ -27,19 +27,19 @@ whose evidence is all weak or all covered is taken for part of another, until th
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
 from rankproof.collectives.diagnose.selection import choose_labels
 from rankproof.collectives.evidence import CERTAIN, Explanation, Failure, Observation, Trial
-from rankproof.model.cases import DTYPES, OPS, REDUCTIONS, ROOTED_OPS, Case
+from rankproof.model.cases import DTYPES, OPS, PACES, PATTERN_VALUES, REDUCTIONS, ROOTED_OPS, Case
 from rankproof.model.sweep import Blame, Particulars
 from rankproof.units import Spans, members, merge_spans
 
 UNEXPLAINED = "unexplained"
 AXES = ("group", "input_layout", "output_layout", "mode", "api", "in_place", "uneven", "values")
-"""The fields of a case that only `deep` varies."""
+"""The fields in which a case may depart from the plain call, besides its pace."""
 PLAIN = Case("", "", 0)
 """Has the usual value of each axis."""
 ENOUGH_SUPPORT = 3
@@ -67,6 +67,20 @@ def varied_axes(case: Case) -> list[str]:
     return [axis for axis in AXES if getattr(case, axis) != getattr(PLAIN, axis)]
 
 
+def pace_order(case: Case) -> int:
+    """A sort key for the pace: 0 for a steady case, and the most for a mixed burst."""
+    return len(PACES) if case.partner else list(PACES).index(case.pace)
+
+
+def needs_own_code(case: Case) -> bool:
+    """Whether it is a form of call for which each op has its own code. Pace and bit patterns are the transport's."""
+    return bool(varied_axes(replace(case, values="whole") if _has_odd_bits(case) else case))
+
+
+def _has_odd_bits(case: Case) -> bool:
+    return case.values in (*PATTERN_VALUES, "subnormal")
+
+
 def simplicity(case: Case) -> tuple[int, ...]:
     """A sort key that puts first the case that is easiest to read."""
     return (*_series_order(case), OPS.index(case.op), case.count, case.root)
@@ -74,7 +88,7 @@ def simplicity(case: Case) -> tuple[int, ...]:
 
 def _series_order(case: Case) -> tuple[int, int, int]:
     reduction = REDUCTIONS.index(case.reduce) if case.reduce else 0
-    return len(varied_axes(case)), reduction, list(DTYPES).index(case.dtype)
+    return len(varied_axes(case)) + pace_order(case), reduction, list(DTYPES).index(case.dtype)
 
 
 @dataclass(frozen=True)
@@ -135,7 +149,7 @@ class ExaminedCall:
         if not self.observation.explanations:
             return kind == UNEXPLAINED
         best = self.observation.explanations[0]
-        found_by_chance = kind in ("misplaced", "stale") and best.score < _CHANCE_BITS
+        found_by_chance = kind in ("misplaced", "stale", "overtaken") and best.score < _CHANCE_BITS
         return (best.kind, best.signature) == (kind, signature) and not found_by_chance
 
 
@@ -198,12 +212,14 @@ class Cause:
         example, explanation = self.example, self.explanation
         failure, observation, case = example.failure, example.observation, example.failure.case
         # It may have been the number of calls before it, and not the case, that brought it about.
-        before = min(failed.serial for failed in self.failures) + _REPLAY_MARGIN
+        before = min(failed.serial for failed in self.failures) // case.depth + _REPLAY_MARGIN
         calls = max(self.shape.calls if self.shape else 0, 2 * failure.calls // failure.wrong_calls, before)
-        if explanation and explanation.earlier and explanation.earlier.case != case:
-            return explanation.earlier, Trial(case, calls, observation.seed, observation.serial)
-        lead_in = min(observation.serial // case.depth, _REPLAY_LEAD_IN) * case.depth
-        return (Trial(case, calls, observation.seed, observation.serial - lead_in),)
+        # From the start of its round, so that the wrong call has the same neighbours.
+        start = max(0, observation.serial - (observation.serial - failure.serial) % case.depth)
+        if explanation and explanation.earlier and explanation.earlier.case not in (case, case.swapped()):
+            return explanation.earlier, Trial(case, calls, observation.seed, start)
+        lead_in = min(start // case.depth, _REPLAY_LEAD_IN) * case.depth
+        return (Trial(case, calls, observation.seed, start - lead_in),)
 
 
 @dataclass(frozen=True)
@@ -226,7 +242,7 @@ class _Candidate:
         if not cause.support or any(failure.wrong_calls < failure.calls for failure in cause.failures):
             return cls(cause.kind)
         case = cause.example.failure.case
-        op = case.op if varied_axes(case) else None
+        op = case.op if needs_own_code(case) else None
         # Where only some ranks receive, who saw it depends on the root.
         telling = [failure for failure in cause.failures if failure.case.op not in (*ROOTED_OPS, "send_recv")]
         return cls(cause.kind, cause.signature, _ranks_of(telling) or None, op)
@@ -244,6 +260,7 @@ class _Clearest:
     def __init__(self, failures: Sequence[Failure]) -> None:
         self._sums = _failing_bands(failure for failure in failures if failure.case.reduce == "sum")
         self._roomy = _failing_bands(failure for failure in failures if _is_roomy(failure.case))
+        self._plain = _failing_bands(failure for failure in failures if not _is_provoked(failure.case))
         # By how many the explained cases outnumber the unexplained, where they do. Fits by chance are a minority.
         margins: Counter[tuple[str, tuple[bool, ...], int]] = Counter()
         for failure in failures:
@@ -257,6 +274,9 @@ class _Clearest:
         """Whether a clearer case like this call's failed too."""
         case = call.failure.case
         near = {_size_band(case) + step for step in (-1, 0, 1)}
+        # Runs and repeated words hide where data came from, and in a burst one wrong call may spoil the next.
+        if _is_provoked(case) and near & self._plain[case.op, _is_float(case), case.reduce]:
+            return True
         # A sum can be taken apart. Under max or a logical or, one fault passes for several others.
         if case.reduce not in (None, "sum") and near & self._sums[case.op, _is_float(case), "sum"]:
             return True
@@ -288,6 +308,10 @@ def _failing_bands(failures: Iterable[Failure]) -> defaultdict[tuple[str, bool, 
 
 def _is_float(case: Case) -> bool:
     return DTYPES[case.dtype].family in ("float", "complex")
+
+
+def _is_provoked(case: Case) -> bool:
+    return case.pace != "steady" or _has_odd_bits(case)
 
 
 def _is_roomy(case: Case) -> bool:
@@ -342,6 +366,17 @@ def resettle(cause: Cause, further: list[Failure]) -> None:
         cause.kind = max(totals, key=lambda kind: totals[kind])
         examined = (call for failure in failures for call in _examined_calls(failure))
         cause.examined = [call for call in examined if cause.kind in call.kinds]
+
+
+def show_in(cause: Cause, failure: Failure) -> None:
+    """Take a call of this further failure as the cause's example, and its kind if that is the first explanation."""
+    examined = _examined_calls(failure)
+    fitting = [call for call in examined if cause.kind in call.kinds]
+    if cause.kind == UNEXPLAINED and (explained := [call for call in examined if call.observation.explanations]):
+        fitting = [max(explained, key=lambda call: call.bits)]
+        cause.kind, cause.examined = fitting[0].kinds[0], fitting
+    if fitting:
+        cause.shown = max(fitting, key=lambda call: call.bits)
 
 
 def merge_if_known(causes: list[Cause], cause: Cause) -> None:
@@ -428,7 +463,7 @@ class _CaseFeatures(NamedTuple):
 
     @classmethod
     def of(cls, case: Case) -> "_CaseFeatures":
-        return cls(case.op, frozenset(varied_axes(case)), case.dtype, case.reduce, case.size.bit_length())
+        return cls(case.op, frozenset([*varied_axes(case), case.pace]), case.dtype, case.reduce, case.size.bit_length())
 
     def distance(self, other: "_CaseFeatures") -> tuple[int, int, int]:
         differences = [self.dtype != other.dtype, self.reduce != other.reduce].count(True)

@@ -188,11 +188,10 @@ def _read_shifted(segments: list[Segment], length: int, shift: int, low: int, hi
 
 def _as_hypothesis(context: DiagnosisContext, alignment: _Alignment) -> Hypothesis:
     origin, shift, call = alignment.origin, alignment.shift, alignment.origin.call
-    particulars: Particulars = {"calls_ago": call.ago} if call.ago else {}
-    # Calls in flight together are of one age, so data from another of them is misplaced rather than stale.
-    is_stale = call.ago > 0 and call.serial < context.wrong_call.serial
+    is_stale, is_ahead = call.ago > 0 and call.serial < context.wrong_call.serial, _is_ahead(context, call)
+    particulars: Particulars = {"calls_ahead" if is_ahead else "calls_ago": call.ago} if call.ago else {}
     return Hypothesis(
-        "stale" if is_stale else "misplaced",
+        "stale" if is_stale else "overtaken" if is_ahead else "misplaced",
         partial(_read_shifted, origin.segments, origin.length, shift),
         lambda start, stop: _name_source(context, origin, start + shift, stop + shift),
         alignment.cost,
@@ -201,9 +200,14 @@ def _as_hypothesis(context: DiagnosisContext, alignment: _Alignment) -> Hypothes
         valid=(-shift, origin.length - shift),
         particulars=particulars,
         source=lambda byte: _source(context, origin, byte + shift, byte + shift + 1),
-        calls_ago=call.ago or None,
+        calls_ago=None if is_ahead else call.ago or None,
         earlier=call.as_trial() if is_stale else None,
     )
+
+
+def _is_ahead(context: DiagnosisContext, call: SourceCall) -> bool:
+    """Whether it is a later call. Those in flight together are of one age, so data from another is only misplaced."""
+    return call.serial > context.wrong_call.serial and context.case.in_flight == 1
 
 
 def _as_share(context: DiagnosisContext, alignment: _Alignment, ranks: tuple[int, ...], others: Segment) -> Hypothesis:
@@ -250,15 +254,28 @@ def _source(context: DiagnosisContext, origin: Origin, start: int, stop: int) ->
 def _name_source(context: DiagnosisContext, origin: Origin, start: int, stop: int) -> str:
     case = origin.call.payload.case
     rank, first = _source(context, origin, start, stop)
+    span = name_span(first, first + stop - start, case.itemsize)
+    if rank is not None and _is_ahead(context, origin.call):
+        return f"rank {rank}'s input to {_name_later_call(context, origin.call)}, {span}"
     owner = f"rank {rank}'s" if rank is not None else "the result's" if case.reduce else "the output's"
-    return f"{owner} {name_span(first, first + stop - start, case.itemsize)}{_name_call(context, origin.call)}"
+    return f"{owner} {span}{_name_call(context, origin.call)}"
 
 
 def _name_call(context: DiagnosisContext, call: SourceCall) -> str:
     if not call.ago:
         return ""
-    case = call.payload.case
+    if _is_ahead(context, call):
+        return f" of {_name_later_call(context, call)}"
     if call.serial > context.wrong_call.serial:
         return " of another call in flight"
     when = "from the call before" if call.ago == 1 else f"from {plural(call.ago, 'call')} earlier"
-    return f" {when}" if case == context.case else f" {when} ({case.op} of {case.dtype} x {case.count})"
+    return f" {when}{_name_if_other(context, call)}"
+
+
+def _name_later_call(context: DiagnosisContext, call: SourceCall) -> str:
+    return ("the next call" if call.ago == 1 else f"the call {call.ago} later") + _name_if_other(context, call)
+
+
+def _name_if_other(context: DiagnosisContext, call: SourceCall) -> str:
+    case = call.payload.case
+    return "" if case == context.case else f" ({case.op} of {case.dtype} x {case.count})"

@@ -45,7 +45,7 @@ class Diagnoser:
             return trial.explain and already < _CALLS_PER_PROBE
         case = trial.case
         form = (case.input_layout, case.output_layout, case.api, case.mode, case.in_place, case.uneven, case.values)
-        sort = (case.op, case.dtype, case.reduce, form, case.size.bit_length() // 2)
+        sort = (case.op, case.dtype, case.reduce, form, case.pace, case.size.bit_length() // 2)
         novelty = (case.op, case.size >= _TELLING_SIZE)
         affordable = (
             self.seconds < self._budget

@@ -15,13 +15,19 @@ import numpy as np
 
 from rankproof.collectives.diagnose.context import DiagnosisContext
 from rankproof.collectives.diagnose.copies import copy_hypotheses, share_hypotheses
-from rankproof.collectives.diagnose.fills import fill_hypotheses, flip_hypotheses
+from rankproof.collectives.diagnose.fills import (
+    burst_hypotheses,
+    fill_hypotheses,
+    flip_hypotheses,
+    loose_burst_hypothesis,
+)
 from rankproof.collectives.diagnose.formulas import Sample
 from rankproof.collectives.diagnose.hypothesis import Hypothesis, Match, try_hypothesis
 from rankproof.collectives.diagnose.origins import SourceCall, calls_to_search, distant_calls
 from rankproof.collectives.diagnose.precision import input_flip_hypotheses, precision_hypotheses
 from rankproof.collectives.diagnose.rearrangements import reversal_hypotheses, scramble_hypothesis, stride_hypotheses
 from rankproof.collectives.diagnose.reductions import weight_hypotheses, wrong_op_hypotheses
+from rankproof.collectives.diagnose.special_values import value_hypotheses
 from rankproof.collectives.diagnose.wording import as_explanation
 from rankproof.collectives.evidence import Explanation
 from rankproof.model.cases import Array
@@ -69,10 +75,10 @@ class _Explainer:
         ]
         if (not matches or matches[0].resume is not None) and (patchwork := self._patchwork(matches)):
             explanations.append(patchwork)
-        if not explanations and (scramble := scramble_hypothesis(self._context)):
-            explanations = [
-                as_explanation(self._context, [match], [], 0) for match in self._try([scramble], self._diff.first)
-            ]
+        for last_resort in (loose_burst_hypothesis, scramble_hypothesis):
+            if not explanations and (hypothesis := last_resort(self._context)):
+                matches = self._try([hypothesis], self._diff.first)
+                explanations = [as_explanation(self._context, [match], [], 0) for match in matches]
         return tuple(sorted(explanations, key=lambda explanation: -explanation.score))
 
     def _patchwork(self, matches: list[Match]) -> Explanation | None:
@@ -155,11 +161,13 @@ class _Explainer:
         context = self._context
         sample = Sample(context, start)
         reduced = weight_hypotheses(sample, start) + wrong_op_hypotheses(sample) if context.case.reduce else []
-        yield [*fill_hypotheses(context, start), *reduced, *stride_hypotheses(context), *reversal_hypotheses(context)]
+        plain = [*fill_hypotheses(context, start), *value_hypotheses(context, start)]
+        yield [*plain, *reduced, *stride_hypotheses(context), *reversal_hypotheses(context)]
         yield copy_hypotheses(
             context, [call for call in self._calls if call.payload.tables == context.payload.tables], start
         )
-        yield [*flip_hypotheses(context, start), *precision_hypotheses(sample), *input_flip_hypotheses(sample)]
+        flips = [*flip_hypotheses(context, start), *burst_hypotheses(context, start)]
+        yield [*flips, *precision_hypotheses(sample), *input_flip_hypotheses(sample)]
         yield from share_hypotheses(context, self._calls, start)
         yield copy_hypotheses(
             context, [call for call in self._calls if call.payload.tables != context.payload.tables], start

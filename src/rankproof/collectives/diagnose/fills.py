@@ -1,6 +1,7 @@
-"""Hypotheses that need no arithmetic: never written, cleared, filled from a fence, or a bit flipped."""
+"""Hypotheses that need no arithmetic: never written, cleared, filled from a fence, or bits flipped."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,9 +10,13 @@ from rankproof.collectives.diagnose.diff import BufferDiff
 from rankproof.collectives.diagnose.hypothesis import Hypothesis
 from rankproof.collectives.payload.markers import POISON, is_canary
 from rankproof.model.cases import Array
+from rankproof.model.sweep import Particulars
 
 # One flipped bit with this many right elements around it says this many bits more than its one byte does.
 _ROOMY, _LONE_FLIP_BONUS = 16, 18
+# Any damage is some pattern of flips, so only so short a one says anything. It is the longest that a CRC-32 must catch.
+_LONGEST_LOOSE_BURST = 32
+_LONGEST_BURST_BYTES = 4096
 
 
 def fill_hypotheses(context: DiagnosisContext, start: int) -> Iterator[Hypothesis]:
@@ -65,6 +70,55 @@ def flip_hypotheses(context: DiagnosisContext, start: int) -> Iterator[Hypothesi
         yield Hypothesis(
             "bit-flip", any_bit, "one bit is flipped, not always the same one", cost + 1, rate=3, scattered=True
         )
+
+
+def burst_hypotheses(context: DiagnosisContext, start: int) -> Iterator[Hypothesis]:
+    """That from `start` a run of neighbouring bits is flipped, or the same bits in a run of bytes."""
+    diff = context.diff
+    stop = min(start + _LONGEST_BURST_BYTES, diff.length)
+    flips: Array = diff.observed[start:stop] ^ diff.expected(start, stop)
+    flips = flips[: np.argmin(np.append(flips, 0) != 0)]
+    if context.dtype.family == "bool":
+        return
+    # A wire may send either end of a byte first.
+    for bits in (np.unpackbits(flips, bitorder="little"), np.unpackbits(flips, bitorder="big")):
+        flipped = np.flatnonzero(bits)
+        # Adding to a number flips a run of its low bits too, so in a reduction only a run past one element tells.
+        least = 8 * context.dtype.size + 1 if context.case.reduce else 2
+        if len(flipped) == flipped[-1] - flipped[0] + 1 >= least:
+            yield _burst(diff, start, flips, f"a burst of {len(flipped)} flipped bits in a row", len(flipped))
+            return
+    if len(flips) > 2 and (flips == flips[0]).all():
+        words = f"a burst of flipped bits: each byte is XORed with 0x{flips[0]:02X}"
+        yield replace(_burst(diff, start, flips, words, 8 * len(flips)), cost=12)
+
+
+def loose_burst_hypothesis(context: DiagnosisContext) -> Hypothesis | None:
+    """That the only damage is a few bits close together. It describes more than it predicts, so it comes last."""
+    diff = context.diff
+    if 8 * (diff.last - diff.first) > _LONGEST_LOOSE_BURST + 8 or diff.length < _ROOMY * (diff.last - diff.first):
+        return None
+    flips: Array = diff.observed[diff.first : diff.last] ^ diff.expected(diff.first, diff.last)
+    flipped = np.flatnonzero(np.unpackbits(flips, bitorder="little"))
+    span, item = int(flipped[-1] - flipped[0] + 1), context.dtype.size
+    fills_its_elements = diff.first % item == 0 and diff.last % item == 0 and item > 1
+    if span > _LONGEST_LOOSE_BURST or fills_its_elements or context.dtype.family == "bool":
+        return None
+    return _burst(diff, diff.first, flips, f"a burst of flipped bits: {len(flipped)} within {span}", span)
+
+
+def _burst(diff: BufferDiff, start: int, flips: Array, words: str, length: int) -> Hypothesis:
+    def predict(low: int, high: int) -> Array:
+        data = diff.expected(low, high)
+        first, last = max(low, start), min(high, start + len(flips))
+        if first < last:
+            data[first - low : last - low] ^= flips[first - start : last - start]
+        return data
+
+    cost, particulars = 6 - lone_flip_bonus(diff), Particulars(burst_bits=length)
+    return Hypothesis(
+        "bit-flip", predict, words, cost, rate=6, by_byte=True, signature="burst", particulars=particulars
+    )
 
 
 def lone_flip_bonus(diff: BufferDiff) -> int:

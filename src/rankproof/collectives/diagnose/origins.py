@@ -15,6 +15,7 @@ from rankproof.model.meaning import has_input, has_output
 
 _RECENT_TRIALS, _CALLS_PER_TRIAL, _SAME_SIZE_TRIALS, _FIRST_TRIALS = 12, 24, 12, 3
 _DISTANT_TRIALS, _DISTANT_TABLES, _CALLS_PER_DISTANT_TRIAL = 400, 16, 4
+_CALLS_AHEAD = 3
 # A needle is some bytes of the wrong data. If those at its start straddle two windows, those this far in do not.
 _SKIP = 16
 _NEEDLES = ((0, (4, 8, 16, 64)), (_SKIP, (16, 48)))
@@ -101,11 +102,16 @@ def _calls_of(context: DiagnosisContext, trials: Iterable[Trial], most_per_trial
     now = context.wrong_call.serial
     calls = {(context.payload.seed, now): SourceCall(context.payload, now, 0)}
     for trial in dict.fromkeys(trials):
-        payload, end = Payload(trial.case, trial.seed, context.world), trial.serial + trial.calls * trial.case.depth
-        # Calls in flight together may mix, so the later ones of this round count too.
-        serials = range(trial.serial, min(end, now + trial.case.depth) if trial.serial <= now else end)
+        case, end = trial.case, trial.serial + trial.calls * trial.case.depth
+        payloads = {own: Payload(own, trial.seed, context.world) for own in (case, case.swapped())}
+        if trial.serial <= now < end:
+            # A faster rank may be some calls ahead, and an input is overwritten even after the trial's last call.
+            end = min(end + 1 if case.overwrites_input else end, now + 1 + _CALLS_AHEAD)
+        serials = range(trial.serial, end)
         for serial in (*serials[-most_per_trial:], *serials[:1]):
-            calls.setdefault((trial.seed, serial), SourceCall(payload, serial, abs(now - serial)))
+            calls.setdefault(
+                (trial.seed, serial), SourceCall(payloads[case.call_at(serial)], serial, abs(now - serial))
+            )
     return sorted(calls.values(), key=lambda call: call.ago)
 
 

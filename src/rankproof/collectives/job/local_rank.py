@@ -69,6 +69,9 @@ class _SupervisedMonitor(Monitor):
     def interrupted(self) -> bool:
         return self._lifeline.has_message or self._interrupts() > 0
 
+    def cannot_run(self, reason: str) -> None:
+        raise UsageError(reason)
+
     def keep_pending(self, failures: list[Failure]) -> None:
         self._lifeline.send(Pending(failures))
 

@@ -8,6 +8,8 @@ from rankproof.collectives.roster import Roster, find_disagreement, introduce
 from rankproof.collectives.run.rank import Monitor, RankRunner
 from rankproof.collectives.run.runner import HaltError
 from rankproof.collectives.session import run_session
+from rankproof.collectives.user.backend import UserBackend
+from rankproof.collectives.user.loading import load_function
 from rankproof.comm.exchange import Exchange
 from rankproof.errors import UsageError
 from rankproof.jobs.heartbeat import Phase
@@ -39,6 +41,14 @@ def participate(
 
     `usage_error` is why this rank cannot run it. If any rank has one, all raise it, and none is left waiting.
     """
+    functions = {}
+    if options.calls and usage_error is None:
+        monitor.heartbeat.mark(0, Phase.CONNECTING)  # A module may build its kernels, or meet the other ranks.
+        try:
+            functions = {call.op: load_function(call) for call in options.calls}
+        except UsageError as error:
+            usage_error = f"--call: {error}"
+            monitor.cannot_run(usage_error)
     mine = introduce(backend, options, usage_error)
     monitor.heartbeat.mark(0, Phase.EXCHANGING)
     ledger.roster = roster = exchange.combine(mine, Roster.merge)
@@ -49,6 +59,8 @@ def participate(
     if (halt := find_disagreement(roster)) is not None:
         ledger.add_halt(halt)
         return
+    if functions:
+        backend = UserBackend(backend, options, functions)
     runner = RankRunner(backend, exchange, monitor, Diagnoser(backend.size, options.explain_time))
     try:
         run_session(runner, options, ledger, monitor.publish)

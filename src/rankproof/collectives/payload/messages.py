@@ -7,8 +7,8 @@ import numpy as np
 
 from rankproof.collectives.payload.mixing import mix
 from rankproof.collectives.payload.stream import Segment, Windows
-from rankproof.collectives.payload.values import Recipe, moved_bytes
-from rankproof.model.cases import DTYPES, Case
+from rankproof.collectives.payload.values import PatternRecipe, Recipe, moved_bytes, moved_patterns
+from rankproof.model.cases import DTYPES, PATTERN_VALUES, Case
 from rankproof.model.meaning import Flow, buffer_counts, flows, input_count
 from rankproof.units import KIB
 
@@ -32,6 +32,8 @@ class Tables:
     recipe: Recipe | None
     span: int
     block: int
+    pattern: str | None = None
+    """For data that is only moved, which of `PATTERN_VALUES` it has."""
 
     def of(self, rank: int | None) -> bytes:
         """A rank's own table, or with None the reduction's. Ranks that only move data share one."""
@@ -41,6 +43,8 @@ class Tables:
 @lru_cache(maxsize=48)
 def _build(tables: Tables, rank: int | None) -> bytes:
     length, recipe = tables.span + tables.block, tables.recipe
+    if tables.pattern and tables.dtype:
+        return moved_patterns(tables.seed, tables.dtype, tables.pattern, length)
     if recipe is None:
         return moved_bytes(tables.seed, tables.dtype, length)
     # In parts that fit the cache, which is twice as fast as whole.
@@ -53,11 +57,15 @@ def _build(tables: Tables, rank: int | None) -> bytes:
 def tables_for(seed: int, dtype: str, reduction: str | None, values: str, group_size: int) -> Tables:
     """The tables for a kind of case. Their bytes are built only when they are asked for."""
     if reduction is None:
-        return Tables(seed, dtype if dtype == "bool" or values != "whole" else None, None, _TABLE, _BLOCK)
+        pattern = values if values in PATTERN_VALUES else None
+        return Tables(seed, dtype if dtype == "bool" or values != "whole" else None, None, _TABLE, _BLOCK, pattern)
     recipe = Recipe(seed, dtype, reduction, values, group_size)
+    span, block = min(_TABLE, _MOST_REDUCED_ELEMENTS * DTYPES[dtype].size), _BLOCK
     if recipe.active > _MANY_ACTIVE or reduction != "sum":
-        return Tables(seed, dtype, recipe, _SHORT_TABLE, _SHORT_BLOCK)
-    return Tables(seed, dtype, recipe, min(_TABLE, _MOST_REDUCED_ELEMENTS * DTYPES[dtype].size), _BLOCK)
+        span, block = _SHORT_TABLE, _SHORT_BLOCK
+    if values in PATTERN_VALUES:
+        recipe = PatternRecipe(seed, dtype, reduction, values, group_size, span + block)
+    return Tables(seed, dtype, recipe, span, block)
 
 
 @cache

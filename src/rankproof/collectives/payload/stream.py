@@ -7,6 +7,7 @@ a reduction's answer as cheap as its input, however many ranks there are.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -65,11 +66,33 @@ class Segment:
                 return False
         return True
 
+    def is_at_then(self, memory: memoryview, at: int, following: "Segment") -> bool:
+        """`is_at`, and then `following.write`, in one pass through the cache. If it is false, memory is unchanged."""
+        starts_with, table = self.table.startswith, memoryview(following.table)
+        cuts = (segment.windows.cut(segment.start, segment.length) for segment in (self, following))
+        for (done, origin, taken), (_, source, _) in zip(*cuts, strict=True):
+            window = memory[at + done : at + done + taken]
+            if not starts_with(window, origin):
+                Segment(self.table, self.windows, self.start, done).write(memory, at)
+                return False
+            window[:] = table[source : source + taken]
+        return True
+
+    def filled_with(self, byte: int) -> "Segment":
+        """A segment that is cut into windows as this one is, and holds only that byte."""
+        block = self.windows.block
+        return Segment(_constant(byte, block), Windows(0, 0, block, block), self.start, self.length)
+
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         """A copy of its bytes from `start` to `stop`."""
         data = np.empty((self.length if stop is None else stop) - start, np.uint8)
         Segment(self.table, self.windows, self.start + start, len(data)).write(data.data, 0)
         return data
+
+
+@cache
+def _constant(byte: int, length: int) -> bytes:
+    return bytes([byte]) * length
 
 
 def read_joined(segments: list[Segment], start: int = 0, stop: int | None = None) -> Array:

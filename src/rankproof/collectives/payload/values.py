@@ -14,6 +14,7 @@ import numpy as np
 
 from rankproof.collectives.payload.markers import POISON
 from rankproof.collectives.payload.mixing import mix, mix_each
+from rankproof.collectives.payload.patterns import pattern, summable
 from rankproof.model.cases import DTYPES, Array, DType
 from rankproof.model.meaning import fold
 
@@ -64,8 +65,8 @@ def moved_bytes(seed: int, dtype: str | None, length: int) -> bytes:
     if kind.family == "bool":
         data &= 1
     elif not kind.is_integer:
-        parts = data.view(_real(kind).numpy)
-        limits = _real(kind).limits
+        parts = data.view(kind.real.numpy)
+        limits = kind.real.limits
         special = np.array([0.0, -0.0, np.inf, -np.inf, limits.max, limits.smallest_subnormal]).astype(parts.dtype)
         parts[::7] = np.resize(special, len(parts[::7]))
         with np.errstate(invalid="ignore"):
@@ -73,8 +74,11 @@ def moved_bytes(seed: int, dtype: str | None, length: int) -> bytes:
     return data.tobytes()
 
 
-def _real(kind: DType) -> DType:
-    return DTYPES[f"float{4 * kind.size}"] if kind.family == "complex" else kind
+def moved_patterns(seed: int, dtype: str, values: str, length: int) -> bytes:
+    """`moved_bytes`, with the pattern of one of `PATTERN_VALUES` laid over them."""
+    kind, laid = DTYPES[dtype], pattern(seed, dtype, values, length)
+    ordinary = np.frombuffer(moved_bytes(seed + 1, dtype if dtype == "bool" else None, length), np.uint8)
+    return np.where(np.repeat(laid.is_set, kind.size), laid.values.view(np.uint8), ordinary).tobytes()
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ class Recipe:
 
     @cached_property
     def _kind(self) -> DType:
-        return _real(DTYPES[self.dtype])
+        return DTYPES[self.dtype].real
 
     @cached_property
     def _rule(self) -> str:
@@ -221,3 +225,31 @@ class Recipe:
             special = np.copysign(np.inf, numbers) if self.values == "infinite" else np.nan
             numbers = np.where((turns == 0) & (shared & _U(3) == 0), special, numbers)
         return numbers.astype(self._kind.numpy)
+
+
+@dataclass(frozen=True)
+class PatternRecipe(Recipe):
+    """A sum of whole numbers, except where a pattern lies. There one rank holds it, and the others hold +0.
+
+    That sum is the pattern itself in any order, but that -0 becomes +0 and a NaN may become another NaN.
+    """
+
+    length: int
+    """Of the table, in bytes."""
+
+    def contribution(self, rank: int, positions: Array) -> Array:
+        laid = pattern(self.seed, self.dtype, self.values, self.length)
+        values = summable(laid.values[positions], DTYPES[self.dtype])
+        values[laid.run[positions] % self.group_size != rank] = 0
+        return self._over(super().contribution(rank, positions), values, laid.is_set[positions])
+
+    def result(self, positions: Array) -> Array:
+        laid = pattern(self.seed, self.dtype, self.values, self.length)
+        values = summable(laid.values[positions], DTYPES[self.dtype])
+        total = fold("sum", (values, np.zeros_like(values)), 2)
+        return self._over(super().result(positions), total, laid.is_set[positions])
+
+    @staticmethod
+    def _over(ordinary: Array, values: Array, is_set: Array) -> Array:
+        ordinary[is_set] = values[is_set]
+        return ordinary

@@ -64,7 +64,8 @@ def all_data(op: str, options: Options) -> list[Row]:
     for dtype in (DTYPES[name] for name in options.dtypes or DTYPES):
         reductions = [name for name in options.reductions or REDUCTIONS if name in dtype.reductions]
         for reduction in reductions if op in REDUCING_OPS else [None]:
-            rows += [(("dtype", dtype.name), ("reduce", reduction), ("values", v)) for v in dtype.value_sets(reduction)]
+            for values in dtype.value_ranges(reduction):
+                rows.append((("dtype", dtype.name), ("reduce", reduction), ("values", values)))
     return rows
 
 

@@ -15,22 +15,27 @@ _DEEP_COPIES = 4
 def buffer_memory(case: Case, ranks: int, options: Options) -> int:
     """The most bytes that one rank's buffers take, in a sweep whose largest case is this one."""
     copies = options.traits.buffer_copies
-    if options.profile == "deep":
-        copies *= _DEEP_COPIES
-    return copies * sum(buffer_counts(case, case.group_size(ranks))) * case.itemsize
+    calls = {case, case.swapped()}
+    elements = sum(sum(buffer_counts(call, case.group_size(ranks))) for call in calls)
+    if case.overwrites_input:
+        elements += buffer_counts(case, case.group_size(ranks))[0]
+    if case.is_burst:
+        return copies * elements * case.itemsize * case.depth // len(calls)
+    return copies * elements * case.itemsize * (_DEEP_COPIES if options.profile == "deep" else 1)
 
 
 def check_fits(options: Options, ranks: int, local_ranks: int, available: int) -> None:
     """Refuse a sweep whose `local_ranks` on this machine would need more than `available` bytes."""
-    sizes = {op: largest_size(options, op, ranks) for op in options.ops or OPS}
-    if options.replay:
-        sizes = {trial.case.op: trial.case.size for trial in sorted(options.replay, key=lambda trial: trial.case.size)}
-    needs = {op: buffer_memory(Case(op, "uint8", size), ranks, options) for op, size in sizes.items()}
-    op = max(needs, key=lambda op: needs[op])
-    on_host = 0 if options.traits.is_on_gpu(None) else needs[op]  # A GPU says for itself when it is full.
+    # Bursts that the user has not asked for by size and pace are kept small by the plan.
+    pace = "burst-overwrite" if options.sizes and "burst" in (options.paces or ()) else "steady"
+    cases = [Case(op, "uint8", largest_size(options, op, ranks), pace=pace) for op in options.ops or OPS]
+    case = max([trial.case for trial in options.replay] or cases, key=lambda case: buffer_memory(case, ranks, options))
+    # A GPU says for itself when it is full.
+    on_host = 0 if options.traits.is_on_gpu(None) else buffer_memory(case, ranks, options)
     need = local_ranks * (on_host + BESIDES_BUFFERS)
     if need > available:
         raise UsageError(
-            f"{op} of {rough_size(sizes[op])} needs {rough_size(need)} of memory for {plural(local_ranks, 'rank')} on "
-            f"this machine, which has {rough_size(available)} free: lower --sizes, --max-size or -n"
+            f"{case.op} of {rough_size(case.size)} needs {rough_size(need)} of memory for "
+            f"{plural(local_ranks, 'rank')} on this machine, which has {rough_size(available)} free: "
+            "lower --sizes, --max-size or -n"
         )

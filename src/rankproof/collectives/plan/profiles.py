@@ -18,7 +18,7 @@ DEFAULT_MAX_SIZE = {"quick": MIB, "standard": 32 * MIB, "deep": 4 * MIB}
 _LARGEST_DEFAULT_BUFFER = 128 * MIB
 # With this few series, as when the user names the dtypes, each gets the ladder that only int32 gets otherwise.
 _NARROW = 36
-_SECOND_DTYPES = ("float32", "uint8", "bfloat16")
+SECOND_DTYPES = ("float32", "uint8", "bfloat16")
 _MOST_ROOTS = 8
 
 
@@ -36,16 +36,21 @@ class Series:
 def plain_trials(options: Options, capabilities: Capabilities) -> Iterator[Trial]:
     """Every series at its sizes, with the roots taken in turn."""
     everything = list(all_series(options))
-    narrow = len([series for series in everything if series.leads or options.reductions is not None]) <= _NARROW
+    narrow = is_narrow(options)
     for number, series in enumerate(everything):
         counts = sorted(_counts(series, options, capabilities.size, narrow=narrow))
-        roots = _roots(series, capabilities)
+        roots = roots_of(series, capabilities)
         for turn, count in enumerate(counts):
             # Over many sizes the root goes round by itself; with few, each root is a case.
             few = len(counts) < len(roots) or (options.sizes is not None and narrow)
             for root in roots[:_MOST_ROOTS] if few else [roots[(turn + number) % len(roots)]]:
                 case = in_offered_form(Case(series.op, series.dtype, count, series.reduce, root), capabilities)
                 yield Trial(case, calls_for(case, options, capabilities.size))
+
+
+def is_narrow(options: Options) -> bool:
+    """Whether the options leave so few series that each can have what otherwise only the first dtype gets."""
+    return sum(series.leads or options.reductions is not None for series in all_series(options)) <= _NARROW
 
 
 def all_series(options: Options) -> Iterator[Series]:
@@ -65,6 +70,11 @@ def all_series(options: Options) -> Iterator[Series]:
 
 def why_unsupported(case: Case, capabilities: Capabilities) -> str | None:
     """Why a case cannot be run or cannot be checked exactly, or None if it can."""
+    reason = _why_call_unsupported(case, capabilities)
+    return reason if reason or case.partner is None else _why_call_unsupported(case.swapped(), capabilities)
+
+
+def _why_call_unsupported(case: Case, capabilities: Capabilities) -> str | None:
     if case.reduce is not None and case.reduce not in DTYPES[case.dtype].reductions:
         return f"{case.dtype} has no exact {case.reduce}"
     return capabilities.why_unsupported(case) or why_inexact(
@@ -112,7 +122,7 @@ def _counts(series: Series, options: Options, ranks: int, *, narrow: bool) -> se
     if not most:
         return set()
     first = series.leads and series.dtype == (options.dtypes or ("int32",))[0]
-    second = series.leads and series.dtype in _SECOND_DTYPES
+    second = series.leads and series.dtype in SECOND_DTYPES
     if options.profile == "quick":
         if first:
             return sizes.main_counts(series.op, ranks, item, most)
@@ -129,7 +139,7 @@ def _counts(series: Series, options: Options, ranks: int, *, narrow: bool) -> se
     return sizes.sample_counts((8, 140, 2 * KIB, 8 * KIB, 32 * KIB, 64 * KIB, MIB), item, most)
 
 
-def _roots(series: Series, capabilities: Capabilities) -> list[int]:
+def roots_of(series: Series, capabilities: Capabilities) -> list[int]:
     """The roots to try, or for send_recv the distances."""
     if series.op == "send_recv":
         # Both neighbours first: a ring reaches no others.

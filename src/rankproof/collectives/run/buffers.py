@@ -1,18 +1,28 @@
 """One rank's buffers for one call: filled, poisoned and set between canaries, and then checked byte for byte."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from rankproof.backends.protocol import Request, View
 from rankproof.collectives.diagnose.wrong_call import Stray, WrongCall
 from rankproof.collectives.payload.markers import POISON, canary
 from rankproof.collectives.payload.messages import Payload
-from rankproof.collectives.payload.stream import Segment
+from rankproof.collectives.payload.stream import Segment, read_joined
 from rankproof.collectives.run.memory import ALIGNMENT, Memory
 from rankproof.model import meaning
-from rankproof.model.cases import DTYPES, Case
+from rankproof.model.cases import DENSE_LAYOUTS, DTYPES, PATTERN_VALUES, Array, Case
 from rankproof.model.layout import place
+from rankproof.units import MIB
 
 CANARY_BYTES = ALIGNMENT
+# A smaller buffer stays in the cache, so a second pass over it costs little.
+_ONE_PASS_FROM = 2 * MIB
+_PIECE = MIB
+
+
+def _aligned(length: int) -> int:
+    return -(-length // ALIGNMENT) * ALIGNMENT
 
 
 class Buffer:
@@ -28,12 +38,12 @@ class Buffer:
         self.length = count * dtype.size
         self._memory, self._canary, self._is_dense = memory, canary, placement.is_dense
         end = self.view.at + (self.length if placement.is_dense else self.view.span)
-        guarded = -(-end // ALIGNMENT) * ALIGNMENT + CANARY_BYTES
+        guarded = _aligned(end) + CANARY_BYTES
         if placement.is_dense:
             self.packed_at, self.stop = self.view.at, guarded
             self._canaries = [(start, self.view.at - start), (end, guarded - end)]
         else:
-            self.packed_at, self.stop = guarded, guarded + -(-self.length // ALIGNMENT) * ALIGNMENT + ALIGNMENT
+            self.packed_at, self.stop = guarded, guarded + _aligned(self.length) + ALIGNMENT
             self._canaries = [(start, guarded - start)]
 
     def part(self, start: int, count: int) -> View:
@@ -83,7 +93,10 @@ class Buffer:
 class CallBuffers:
     """The input and output of one call in flight. `rank` counts within the group."""
 
-    def __init__(self, memory: Memory, start: int, payload: Payload, rank: int, *, in_place: bool) -> None:
+    def __init__(
+        self, memory: Memory, start: int, payload: Payload, rank: int, *, in_place: bool, keeps_input: bool = True
+    ) -> None:
+        self.case = payload.case
         case, size = payload.case, payload.group_size
         self._memory, self._payload, self._rank = memory, payload, rank
         self._flows = meaning.flows(case, size, rank)
@@ -107,12 +120,25 @@ class CallBuffers:
             if meaning.has_output(case, rank):
                 self._target = Buffer("output", memory, start, case, case.output_layout, self._received, around_output)
         # What an in-place reduce leaves in a non-root's buffer is unspecified.
-        self._keeps_input = self._source is not None and not self._shared and not (in_place and case.op == "reduce")
+        self._keeps_input = keeps_input and not self._shared and not (in_place and case.op == "reduce")
         self._buffers = list(dict.fromkeys(buffer for buffer in (self._source, self._target) if buffer is not None))
         self.stop = self._buffers[-1].stop
         self.output_bytes = self._received * case.itemsize
         self._serial = 0
         self._input: Segment | None = None
+        self._has_nans = case.values in PATTERN_VALUES and DTYPES[case.dtype].real.family == "float"
+        self._is_filled = False
+        self._refills = (
+            self._keeps_input
+            and case.layouts <= DENSE_LAYOUTS
+            and max(self._sent, self._received) * case.itemsize >= _ONE_PASS_FROM
+            and not (self._has_nans or case.overwrites_input)
+        )
+        self._overwritten = self._source if case.overwrites_input else None
+        # After the buffers lies what is written over the input, and then room to save an output that is in its way.
+        self._next_input_at = self.stop
+        if self._overwritten is not None:
+            self.stop += _aligned(self._overwritten.length) * (2 if self._shared else 1)
 
     def open(self) -> Request:
         """The request for the back end. Call it once the memory is reserved."""
@@ -133,21 +159,67 @@ class CallBuffers:
     def fill(self, serial: int) -> None:
         """Write this call's input, and poison the output."""
         self._serial = serial
+        if self._is_filled:
+            self._is_filled = False
+            return
         source, target = self._source, self._target
         if target is not None and not (self._shared and self._sent >= self._received):
             self._memory.paint(target.packed_at, target.length, POISON)
         if source is not None:
             self._input = self._payload.input(serial, self._rank)
             self._memory.write(source.packed_at + self._input_start * source.view.dtype.size, self._input)
+        if self._overwritten is not None:
+            self._input = self._payload.input(serial + 1, self._rank)
+            self._memory.write(self._next_input_at, self._input)
         for buffer in self._buffers:
             buffer.spread()
 
-    def is_right(self) -> bool:
-        """Whether the output is right, and nothing else has changed."""
+    def overwriting(self) -> tuple[list[Callable[[], object]], list[Callable[[], object]]]:
+        """The copies that put the next call's input in this one's place, as a program does that reuses a buffer.
+
+        The first are for when the call returns, and the second for after the burst.
+        """
+        if (buffer := self._overwritten) is None:
+            return [], []
+        copier, at, length = self._memory.copier, buffer.packed_at, buffer.length
+        item = self.case.itemsize
+        overwrite = copier(self._next_input_at, at + self._input_start * item, self._sent * item)
+        if not self._shared:
+            return [overwrite], []
+        saved_at = self._next_input_at + _aligned(length)
+        return [copier(at, saved_at, length), overwrite], [copier(saved_at, at, length)]
+
+    def is_right(self, *, is_last: bool = True) -> bool:
+        """Whether the output is right, and nothing else has changed.
+
+        Unless it is the trial's last round, large buffers are filled for the next as they are checked.
+        """
         guarded = True
         for buffer in self._buffers:
             guarded &= buffer.collect()
+        if guarded and self._refills and not is_last:
+            self._is_filled = self._check_and_fill(self._serial + self.case.depth)
+            return self._is_filled
         return guarded and self._output_is_right() and self._input_is_kept()
+
+    def _check_and_fill(self, following: int) -> bool:
+        """Check and refill each window while it is in the cache. If one is wrong, put back what the call left."""
+        memory, at = self._memory, self._output_at if self._target else 0
+        steps = []
+        for segment in self._payload.deliver(self._serial, self._flows):
+            steps.append((at, segment, segment.filled_with(POISON)))
+            at += segment.length
+        next_input = None
+        if self._source is not None and self._input is not None:
+            next_input = self._payload.input(following, self._rank)
+            steps.append((self._source.packed_at, self._input, next_input))
+        for done, step in enumerate(steps):
+            if not memory.holds_then(*step):
+                for at, segment, _ in steps[:done]:
+                    memory.write(at, segment)
+                return False
+        self._input = next_input
+        return True
 
     def wrong_call(self) -> WrongCall:
         """The evidence of a call that `is_right` has turned down. Only the buffers that are wrong are read."""
@@ -156,7 +228,7 @@ class CallBuffers:
             self._payload,
             self._serial,
             self._rank,
-            output=memory.read(self._output_at, self.output_bytes) if target and not self._output_is_right() else None,
+            output=self._read_output() if target and not self._output_is_right() else None,
             input=memory.read(source.packed_at, source.length) if source and not self._input_is_kept() else None,
             strays=tuple(stray for buffer in self._buffers for stray in buffer.strays()),
             in_place=self._shared,
@@ -173,9 +245,27 @@ class CallBuffers:
         at = self._output_at
         for segment in self._payload.deliver(self._serial, self._flows):
             if not self._memory.holds(at, segment):
-                return False
+                return self._has_nans and self._differs_only_in_nans()
             at += segment.length
         return True
+
+    def _differs_only_in_nans(self) -> bool:
+        segments = self._payload.deliver(self._serial, self._flows)
+        output = self._read_output()
+        spans = ((low, min(low + _PIECE, len(output))) for low in range(0, len(output), _PIECE))
+        return all(np.array_equal(output[low:high], read_joined(segments, low, high)) for low, high in spans)
+
+    def _read_output(self) -> Array:
+        """The output's bytes. Any NaN that stands where one should is made the expected one: payloads may change."""
+        output = self._memory.read(self._output_at, self.output_bytes)
+        if self._has_nans:
+            segments, real = self._payload.deliver(self._serial, self._flows), DTYPES[self.case.dtype].real.numpy
+            for low in range(0, len(output), _PIECE):
+                seen = output[low : low + _PIECE].view(real)
+                right = read_joined(segments, low, low + seen.nbytes).view(real)
+                with np.errstate(invalid="ignore"):
+                    np.copyto(seen, right, where=np.isnan(seen) & np.isnan(right))
+        return output
 
     def _input_is_kept(self) -> bool:
         if not self._keeps_input or self._source is None or self._input is None:

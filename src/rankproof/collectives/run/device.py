@@ -1,6 +1,7 @@
 """Chooses the memory that a back end's buffers lie in: numpy's on the host, or a tensor's on any torch device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,11 @@ class DeviceMemory:
         runs = [(at + done, origins, width) for done, origins, width in _runs(segment)]
         return self._tensors.holds_windows(segment.table, runs)
 
+    def holds_then(self, at: int, segment: Segment, following: Segment) -> bool:
+        if holds := self.holds(at, segment):
+            self.write(at, following)
+        return holds
+
     def paint(self, at: int, length: int, byte: int) -> None:
         self._tensors.paint(at, length, byte)
 
@@ -42,6 +48,9 @@ class DeviceMemory:
 
     def copy(self, source: View, target: View) -> None:
         self._tensors.copy(source, target)
+
+    def copier(self, source: int, target: int, length: int) -> Callable[[], object]:
+        return partial(self.arena[target : target + length].copy_, self.arena[source : source + length])
 
     def read(self, at: int, length: int) -> Array:
         return self._tensors.read(at, length)

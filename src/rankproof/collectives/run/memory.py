@@ -1,6 +1,7 @@
 """The arena that a rank's buffers lie in."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,12 +28,18 @@ class Memory(Protocol):
 
     def holds(self, at: int, segment: Segment) -> bool: ...
 
+    def holds_then(self, at: int, segment: Segment, following: Segment) -> bool:
+        """`holds`; and if it does, write `following` there, which is cut into the same windows."""
+
     def paint(self, at: int, length: int, byte: int) -> None: ...
 
     def is_painted(self, at: int, length: int, byte: int) -> bool: ...
 
     def copy(self, source: View, target: View) -> None:
         """Between two views of one shape, bit for bit."""
+
+    def copier(self, source: int, target: int, length: int) -> Callable[[], object]:
+        """A function that copies these bytes at the least cost, and never waits for a device."""
 
     def read(self, at: int, length: int) -> Array: ...
 
@@ -58,6 +65,9 @@ class HostMemory:
     def holds(self, at: int, segment: Segment) -> bool:
         return segment.is_at(self._bytes, at)
 
+    def holds_then(self, at: int, segment: Segment, following: Segment) -> bool:
+        return segment.is_at_then(self._bytes, at, following)
+
     def paint(self, at: int, length: int, byte: int) -> None:
         if length <= _STRIPE:
             self._bytes[at : at + length] = memoryview(_stripe(byte))[:length]  # Half the cost of a numpy call.
@@ -73,6 +83,9 @@ class HostMemory:
     def copy(self, source: View, target: View) -> None:
         raw = f"V{source.dtype.size}" if source.dtype.size > 8 else f"u{source.dtype.size}"
         target.numpy().view(raw)[...] = source.numpy().view(raw)
+
+    def copier(self, source: int, target: int, length: int) -> Callable[[], object]:
+        return partial(self._bytes.__setitem__, slice(target, target + length), self._bytes[source : source + length])
 
     def read(self, at: int, length: int) -> Array:
         return self.arena[at : at + length]

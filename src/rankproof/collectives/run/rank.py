@@ -10,14 +10,16 @@ from rankproof.backends.protocol import Backend, Capabilities, LibraryError, lib
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.evidence import BatchResult, Explanation, Failure, Halt, Observation, Trial
 from rankproof.collectives.payload.messages import Payload
+from rankproof.collectives.plan.skew import LONGEST_DELAY
 from rankproof.collectives.run.buffers import CallBuffers
 from rankproof.collectives.run.device import open_memory
+from rankproof.collectives.run.pace import bind_paced
 from rankproof.collectives.run.runner import HaltError, OutOfStepError
 from rankproof.comm.exchange import Exchange
 from rankproof.errors import first_line
 from rankproof.jobs.heartbeat import Heartbeat, Phase
 from rankproof.model.cases import Case
-from rankproof.model.meaning import buffer_counts
+from rankproof.model.meaning import round_bytes
 from rankproof.model.sweep import Library
 from rankproof.units import MIB, members, name_ranks
 
@@ -38,7 +40,8 @@ class _CallError(Exception):
 
     def __init__(self, error: Exception, serial: int) -> None:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        super().__init__(f"{type(error).__name__}: {' '.join(lines[:2])}"[:300])
+        where = "".join(f" ({note})" for note in getattr(error, "__notes__", ())[-1:])
+        super().__init__(f"{type(error).__name__}: {' '.join(lines[:2])}"[:300] + where[:300])
         self.error, self.serial = error, serial
 
 
@@ -59,6 +62,9 @@ class Monitor:
     def interrupted(self) -> bool:
         """Whether the sweep should stop after this batch."""
         return False
+
+    def cannot_run(self, reason: str) -> None:
+        """This rank has a usage error, and the others may be stuck where they cannot hear of it."""
 
     def keep_pending(self, failures: list[Failure]) -> None:
         """Hold the failures that the ranks have not merged yet, so that a hang or a crash cannot lose them."""
@@ -92,7 +98,7 @@ class RankRunner:
                 self._run_trial(trial, step, index, mine)
             except _CallError as raised:
                 if self._is_refusal(trial, raised):
-                    mine.refusals[index] = first_line(raised.error)[:120]
+                    mine.refusals[index] = first_line(raised.error)[:120] or type(raised.error).__name__
                     self._recover_from_refusal(trial.case, step, mine.refusals[index])
                 else:
                     self._note_error(trial, index, raised, mine)
@@ -116,9 +122,9 @@ class RankRunner:
         self._connected = {route for route in self._connected if route.group is None}
 
     def _allowance(self, case: Case) -> float:
-        """Seconds beyond the timeout for one call. A new size may bring another algorithm, which must connect."""
-        moved = max(buffer_counts(case, case.group_size(self._backend.size))) * case.itemsize * case.depth
-        return moved / _SLOWEST_BYTES_A_SECOND + self._slowest_connect
+        """Seconds beyond the timeout for one round. A new size may bring another algorithm, which must connect."""
+        delays = case.depth * LONGEST_DELAY if case.is_skewed else 0
+        return round_bytes(case, self._backend.size) / _SLOWEST_BYTES_A_SECOND + delays + self._slowest_connect
 
     def _run_trial(self, trial: Trial, step: int, index: int, mine: BatchResult) -> None:
         backend, case, mark = self._backend, trial.case, self._heartbeat.mark
@@ -132,11 +138,15 @@ class RankRunner:
         place = case.place_of(backend.rank)
         if place is None:
             return
-        connects = backend.connects_lazily and _route_of(case) not in self._connected
+        routes = {_route_of(case), _route_of(case.swapped())} if backend.connects_lazily else set()
+        connects = not routes <= self._connected
         phase = Phase.CONNECTING if connects else Phase.CALLING
-        call_buffers = self._lay_out(Payload(case, trial.seed, backend.size), place)
+        call_buffers = self._lay_out(trial, place)
         self._diagnoser.remember(trial)
-        binding = backend.bind([buffers.open() for buffers in call_buffers])
+        if case.pace == "steady":
+            binding = backend.bind([buffers.open() for buffers in call_buffers])
+        else:
+            binding = bind_paced(backend, trial, place, call_buffers)
         call = self._call(binding.__enter__, case, serial, step, phase)
         calling, working = Phase.CALLING, Phase.WORKING  # Looking an enum's member up is slow beside a small call.
         for number in range(trial.calls):
@@ -151,18 +161,18 @@ class RankRunner:
                 except Exception as error:
                     self._raise_for(error, case, serial)
             mark(step + number, working)
-            if wrong := [buffers for buffers in call_buffers if not buffers.is_right()]:
+            is_last = number == trial.calls - 1
+            if wrong := [buffers for buffers in call_buffers if not buffers.is_right(is_last=is_last)]:
                 self._note_wrong(trial, index, serial, wrong, mine)
             serial += len(call_buffers)
         # Not released after an error: freeing a request that is still active may block.
         last = step + trial.calls - 1
         self._call(lambda: binding.__exit__(None, None, None), case, serial - len(call_buffers), last, Phase.WORKING)
-        mine.checked += call_buffers[0].output_bytes * len(call_buffers) * trial.calls
+        mine.checked += sum(buffers.output_bytes for buffers in call_buffers) * trial.calls
         if case.count:
             self._accepted.add(_kind_of(case))
             # An empty call returns before the library connects anything.
-            if connects:
-                self._connected.add(_route_of(case))
+            self._connected |= routes
 
     def _make_room_for(self, group: tuple[int, ...], step: int) -> None:
         """Free the subgroups if one more would put a rank in too many. Every rank sees every group, so all agree."""
@@ -195,38 +205,44 @@ class RankRunner:
             raise OutOfStepError(f"the back end's own code raised {LibraryError(cause)}") from error
         raise cause or error from None
 
-    def _lay_out(self, payload: Payload, place: int) -> list[CallBuffers]:
-        call_buffers: list[CallBuffers] = []
-        in_place = self._backend.works_in_place(payload.case)
-        for _ in range(payload.case.depth):
-            call_buffers.append(
-                CallBuffers(
-                    self._memory, call_buffers[-1].stop if call_buffers else 0, payload, place, in_place=in_place
-                )
+    def _lay_out(self, trial: Trial, place: int) -> list[CallBuffers]:
+        """The buffers of each call of a round."""
+        backend, start, call_buffers = self._backend, 0, []
+        payloads: dict[Case, Payload] = {}
+        for case in map(trial.case.call_at, range(trial.serial, trial.serial + trial.case.depth)):
+            if case not in payloads:
+                payloads[case] = Payload(case, trial.seed, backend.size)
+            in_place, keeps_input = backend.works_in_place(case), backend.keeps_input(case)
+            buffers = CallBuffers(
+                self._memory, start, payloads[case], place, in_place=in_place, keeps_input=keeps_input
             )
-        self._memory.reserve(call_buffers[-1].stop)
+            call_buffers.append(buffers)
+            start = buffers.stop
+        self._memory.reserve(start)
         return call_buffers
 
     def _note_wrong(self, trial: Trial, index: int, serial: int, wrong: list[CallBuffers], mine: BatchResult) -> None:
-        before = mine.failures.get(index)
-        failure = before or self._failure(trial, serial)
-        observations = failure.observations
-        if self._diagnoser.wants(trial, len(observations)):
-            observations += (self._diagnoser.diagnose(wrong[0].wrong_call()),)
-        mine.failures[index] = replace(failure, wrong_calls=failure.wrong_calls + 1, observations=observations)
-        if (
-            trial.explain is None
-            and len(observations) > len(failure.observations)
-            and len(mine.failures) <= _MOST_PENDING
-        ):
-            self._monitor.keep_pending(list(mine.failures.values()))
+        """Record a round's wrong calls, each under its own case."""
+        for case in dict.fromkeys(buffers.case for buffers in wrong):
+            failures = mine.failures if case == trial.case else mine.partner_failures
+            struck, own = [buffers for buffers in wrong if buffers.case == case], replace(trial, case=case)
+            failure = failures.get(index) or self._failure(own, serial)
+            failure = replace(failure, wrong_calls=failure.wrong_calls + 1, struck=failure.struck + len(struck))
+            failures[index] = failure
+            if self._diagnoser.wants(own, len(failure.observations)):
+                observation = self._diagnoser.diagnose(struck[0].wrong_call())
+                failures[index] = replace(failure, observations=(*failure.observations, observation))
+                pending = [*mine.failures.values(), *mine.partner_failures.values()]
+                if trial.explain is None and len(pending) <= _MOST_PENDING:
+                    self._monitor.keep_pending(pending)
         for buffers in wrong:
             buffers.paint_canaries()
 
     def _is_refusal(self, trial: Trial, raised: _CallError) -> bool:
         # A call that the library has made before, at another size, is not one that it lacks.
         case = trial.case
-        fresh = raised.serial == trial.serial and (not case.count or _kind_of(case) not in self._accepted)
+        is_new = not case.count or not {_kind_of(case), _kind_of(case.swapped())} <= self._accepted
+        fresh = raised.serial == trial.serial and (is_new or self._backend.refuses_sizes)
         return fresh and self._backend.is_refusal(case, raised.error)
 
     def _note_error(self, trial: Trial, index: int, raised: _CallError, mine: BatchResult) -> None:

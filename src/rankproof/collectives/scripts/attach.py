@@ -6,7 +6,7 @@ from dataclasses import replace
 from rankproof.backends.catalog import traits_of
 from rankproof.backends.dialect import Dialect
 from rankproof.collectives.scripts.data import inputs_behind
-from rankproof.collectives.scripts.program import write_script
+from rankproof.collectives.scripts.program import can_be_written, write_script
 from rankproof.collectives.tokens import decode
 from rankproof.model.sweep import Library, SweepFinding, SweepReport
 from rankproof.version import __version__
@@ -25,6 +25,8 @@ def _script(finding: SweepFinding, library: Library, dialect: Dialect) -> str | 
         return None
     replay = decode(finding.replay)
     last = replay.trials[-1]
+    if replay.calls or not all(can_be_written(trial.case, dialect) for trial in replay.trials):
+        return None
     paragraphs = (
         f"{finding.title}, with {library.name} {library.version}",
         f"{finding.kind}: {finding.summary}",

@@ -14,6 +14,9 @@ _VALUES = {
     "full": "values that span the type's whole range",
     "subnormal": "subnormal values",
     "infinite": "infinite values",
+    "special": "special bit patterns",
+    "runs": "long runs of one value",
+    "zeros": "nothing but zeros",
 }
 
 

@@ -17,17 +17,22 @@ from rankproof.collectives.diagnose.causes import (
     Shape,
     confine,
     merge_if_known,
+    needs_own_code,
     resettle,
+    show_in,
     varied_axes,
 )
 from rankproof.collectives.evidence import Failure, Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
+from rankproof.collectives.plan.hazards import BURST_BYTES
 from rankproof.collectives.plan.switches import switches
 from rankproof.collectives.probe import Probe, Prober
 from rankproof.collectives.shrink.axes import Condition, simplify
+from rankproof.collectives.shrink.pace import compare_paces, likeliest, plainer_paces
 from rankproof.collectives.shrink.sizes import Pattern, find_end, find_pattern, find_smallest
-from rankproof.model.cases import DTYPES, OPS, ROOTED_OPS, Case
+from rankproof.model.cases import DTYPES, OPS, PATTERN_VALUES, ROOTED_OPS, Case
+from rankproof.model.meaning import round_bytes
 from rankproof.model.sweep import Particulars
 from rankproof.units import KIB, exact_size, name_ranks, plural
 
@@ -39,7 +44,9 @@ _MOST_SHARERS = 4
 _MOST_ROOTS = 8
 # A probe makes this many times the calls that one fault needs, so that it misses one about once in 3,000.
 _SURE = 8
-_CALLS_PER_PROBE = 3
+_CALLS_PER_PROBE, _FEWEST_TO_BE_SURE = 3, 8
+# Where chance has a part, a boundary must hold for this many times the calls of a probe.
+_CALLS_TO_CONFIRM = 16
 # A rate is measured until this many calls were wrong, starting with a few and ending at the most.
 _WRONG_CALLS_FOR_RATE, _FIRST_CALLS_FOR_RATE, _MOST_CALLS_FOR_RATE = 8, 12, 50_000
 # Above this rate, data that fails every time is no surprise.
@@ -71,7 +78,7 @@ def shrink_causes(prober: Prober, options: Options, ledger: Ledger, causes: list
         with suppress(_OutOfTimeError):
             shrinker.run()
         cause.shape = shrinker.shape()
-        if shrinker.conditions:
+        if shrinker.conditions and needs_own_code(cause.example.failure.case):
             confine(causes, cause, shrinker.meets_conditions)
         else:
             merge_if_known(causes, cause)
@@ -97,6 +104,7 @@ class _Shrinker:
         return case.op == self._case.op and all(condition.holds(case) for condition in self.conditions)
 
     def run(self) -> None:
+        self._find_pace()
         if not self._measure_rate():
             return
         if self._cause.support < ENOUGH_SUPPORT:
@@ -105,7 +113,8 @@ class _Shrinker:
             self._find_conditions()
         if self._case.count:
             self._find_sizes()
-        self._find_dtypes()
+        if self._case.pace == "steady":  # A race is lost more often in some dtypes, which says nothing of its cause.
+            self._find_dtypes()
         self._find_roots()
 
     def _run(self, trials: list[Trial]) -> list[Probe]:
@@ -130,6 +139,30 @@ class _Shrinker:
         tried = self._fails(replace(self._case, count=count) for count in counts)
         return {case.count: failed for case, failed in tried.items()}
 
+    def _find_pace(self) -> None:
+        """Unless the steady example always fails, find the pace that shows the fault, and take its case instead."""
+        cause, prober = self._cause, self._prober
+        if cause.kind == "error" or (paced := likeliest(cause.failures)) is None:
+            return
+        if self._case.pace == "steady":
+            again = self._try([self._case], _FEWEST_TO_BE_SURE).get(self._case)
+            if again and again.wrong_calls == _FEWEST_TO_BE_SURE:
+                return
+        cases = list(filter(prober.can_run, plainer_paces(paced.case)))
+
+        def can_go_on(calls: int) -> bool:
+            return all(prober.affordable_calls(case, 0.4 / len(cases)) * case.depth >= calls for case in cases)
+
+        found = compare_paces(cases, lambda case, rounds: self._try([case], rounds, explain=True).get(case), can_go_on)
+        if found is None or (found.best is found.steady and self._case.pace == "steady"):
+            return
+        if found.best is not found.steady:
+            self._lines.append(found.line())
+            self._facts |= found.facts()
+        assert found.best.failure is not None
+        self._case = found.best.case
+        show_in(cause, found.best.failure)
+
     def _measure_rate(self) -> bool:
         """Measure how often the example fails. True if that is often enough to shrink it in the time left."""
         case, prober = self._case, self._prober
@@ -147,10 +180,13 @@ class _Shrinker:
         if wrong == calls:
             return True
         self._calls = ceil(_SURE * calls / max(wrong, 1))
-        rate = f"wrong in {wrong:,} of {calls:,} further calls of this case"
-        if wrong > _NEARLY_ALWAYS * calls:
+        rate = f"wrong in {wrong:,} of {calls:,} further {'bursts' if case.is_burst else 'calls'} of this case"
+        if case.pace != "steady" and wrong:
+            if "pace" not in self._facts:
+                self._lines.append(rate)
+        elif wrong > _NEARLY_ALWAYS * calls:
             self._lines.append(rate)
-        elif self._follows_the_data():
+        elif case.pace == "steady" and self._follows_the_data():
             self._lines.append(f"depends on the values: the same data fails every time, and fresh data was {rate}")
         elif wrong:
             odds = f", about 1 in {calls / wrong:,.0f}" if calls >= 2 * wrong else ""
@@ -203,6 +239,9 @@ class _Shrinker:
         pattern = find_pattern(self._fails_at, start, width, alike) if width >= _NARROWEST_WINDOW else Pattern()
         anchor = case.count if case.count % pattern.modulus in pattern.remainders else start
         smallest = min(case.count, find_smallest(self._fails_at, anchor, pattern))
+        if smallest > pattern.modulus and not self._is_surely_right(smallest - pattern.modulus):
+            self._lines.append(f"seen from {smallest * item} bytes, and more rarely below")
+            return
         self._facts["smallest_failing_bytes"] = smallest * item
         if smallest > pattern.modulus:
             self._facts["right_up_to_bytes"] = (smallest - 1) * item
@@ -214,13 +253,27 @@ class _Shrinker:
             self._lines.append(words)
             self._facts |= {"modulus": pattern.modulus, "remainders": sorted(pattern.remainders)}
         near = (smallest + steps * pattern.modulus for steps in (0, 1, 3, 15))
-        self._show([count for count in near if count < case.count])
+        if not self._is_chancy:
+            self._show([count for count in near if count < case.count])
         most = max(self._ledger.ops[case.op].sizes, default=0) // item
-        if (last := find_end(self._fails_at, max([anchor, *alike]), most, pattern)) is not None:
+        while case.is_burst and round_bytes(replace(case, count=most), self._ranks) > BURST_BYTES and most:
+            most //= 2
+        last = find_end(self._fails_at, max([anchor, *alike]), most, pattern)
+        if last is not None and self._is_surely_right(last + pattern.modulus):
             self._facts["largest_failing_bytes"] = last * item
             self._lines.append(
                 f"right again above {last * item} bytes{self._name_switch(last, last + pattern.modulus)}"
             )
+
+    @property
+    def _is_chancy(self) -> bool:
+        """Whether the fault needs a race to be lost or a rare value to be drawn, which is likelier at some sizes."""
+        return self._case.pace != "steady" or self._case.values in PATTERN_VALUES
+
+    def _is_surely_right(self, count: int) -> bool:
+        """Whether a count just outside the failing ones is right, and was not only lucky or refused."""
+        case = replace(self._case, count=count)
+        return not self._is_chancy or self._try([case], _CALLS_TO_CONFIRM * self._calls).get(case, True) is None
 
     def _name_switch(self, low: int, high: int) -> str:
         """Words for a size switch between these counts: the library's own, or else another's as a hint."""

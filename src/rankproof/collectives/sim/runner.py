@@ -152,7 +152,7 @@ class SimRunner:
         ranks = cohort.ranks if alike else spans_of(trial.case.world_rank(rank.place) for rank in wrong)
         observations = (self._diagnoser.diagnose(wrong[0].buffers.wrong_call()),) if diagnose else ()
         failures = self._results.setdefault(cohort.ranks, BatchResult(1 << 62)).failures
-        seen = Failure(trial.case, trial.seed, serial, trial.calls, 1, ranks, observations)
+        seen = Failure(trial.case, trial.seed, serial, trial.calls, 1, ranks, observations, struck=1)
         failures[index] = failures[index].then(replace(seen, calls=0)) if index in failures else seen
         for rank in wrong:
             rank.buffers.paint_canaries()

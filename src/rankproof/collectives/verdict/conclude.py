@@ -6,11 +6,13 @@ from dataclasses import replace
 from rankproof.collectives.diagnose.causes import find_causes
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
+from rankproof.collectives.plan.hazards import BURST_BYTES
 from rankproof.collectives.scripts.attach import attach_scripts
 from rankproof.collectives.verdict.coverage import count_cases, coverage_grid, coverage_table
 from rankproof.collectives.verdict.findings import SweepContext, describe_cause, describe_halts
 from rankproof.collectives.verdict.known import mark_known
-from rankproof.model.cases import DTYPES
+from rankproof.model.cases import DTYPES, PACES, Case
+from rankproof.model.meaning import round_bytes
 from rankproof.model.report import Counts, Finding, Verdict
 from rankproof.model.sweep import SweepReport
 from rankproof.units import members, plural, rough_size
@@ -67,12 +69,14 @@ def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | N
         profile=options.profile,
         seed=options.seed,
         simulated=options.simulated,
+        functions={call.op: call.target for call in options.calls},
         only_rank=only_rank,
         never_joined=tuple(rank for halt in undecided for rank in members(halt.missing)),
         libraries=libraries,
         roster={fact: values for fact, values in facts.items() if not fact.startswith("plan:--")},
         skipped=skipped,
         calls=ledger.calls,
+        calls_by_pace=dict(ledger.calls_by_pace),
         bytes_checked=ledger.checked,
         seconds=round(ledger.seconds, 3),
         links=tuple(ledger.links),
@@ -99,7 +103,7 @@ def summarize(report: SweepReport, trouble: str | None = None, complete: bool = 
     if counts.passed:
         return f"no byte was checked, since every call was empty: give --sizes above 0; {cases}"
     if counts.unsupported:
-        return "nothing was checked: the back end lacks every case"
+        return f"nothing was checked: the {'function' if report.functions else 'back end'} lacks every case"
     return "nothing was checked: no case fits the options"
 
 
@@ -107,6 +111,17 @@ def _warnings(ledger: Ledger) -> Iterator[Finding]:
     if roster := ledger.roster:
         for fact in roster.differing("software:") + roster.differing("variable:"):
             yield Finding(kind="disagreement", title="the ranks are set up differently", summary=roster.describe(fact))
+
+
+def _paces_left_out(ledger: Ledger, options: Options) -> Iterator[str]:
+    run = {name for pace in ledger.calls_by_pace for name in PACES[pace]}
+    if missing := [name for name in options.chosen_paces if name not in run]:
+        yield f"no call was made at the {' or '.join(missing)} pace, so faults that need it could not show"
+    if options.paces is None and "burst" in options.chosen_paces and options.sizes is not None:
+        ranks = ledger.roster.size if ledger.roster else 2
+        bursts = (Case(op, "uint8", max(options.sizes), pace="burst") for op in ledger.ops)
+        if any(round_bytes(burst, ranks) > BURST_BYTES for burst in bursts):
+            yield f"bursts of more than {rough_size(BURST_BYTES)} were left out, to save memory: --pace burst runs them"
 
 
 def _notes(ledger: Ledger, options: Options, skipped: int, failed: bool) -> Iterator[str]:
@@ -119,6 +134,8 @@ def _notes(ledger: Ledger, options: Options, skipped: int, failed: bool) -> Iter
     for size in options.sizes or ():
         if left_out := [name for name in options.dtypes or DTYPES if size % DTYPES[name].size]:
             yield f"{size} B is no whole number of {', '.join(left_out)}, which did not run at that size"
+    if ledger.complete and ledger.calls and not options.replay:
+        yield from _paces_left_out(ledger, options)
     if skipped:
         yield f"{plural(skipped, 'planned case')} did not run"
     for (values, reduction), failure in ledger.open_results.items():

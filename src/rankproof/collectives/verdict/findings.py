@@ -9,15 +9,17 @@ from rankproof.collectives.evidence import Halt, Observation, Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.tokens import Replay, encode
+from rankproof.collectives.verdict.advice import usual_cause, usual_cause_of_halt
 from rankproof.collectives.verdict.pictures import draw_pictures
 from rankproof.model.cases import DTYPES, OPS, ROOTED_OPS, Case
 from rankproof.model.sweep import SweepFinding, SweepKind
 from rankproof.units import KIB, MIB, exact_size, format_spans, members, name_ranks, plural
 
-_MOST_REPLAYED_CALLS, _MOST_REPLAYED_BYTES = 50_000, 4096 * MIB
+_MOST_REPLAYED_CALLS, _MOST_SKEWED_CALLS, _MOST_REPLAYED_BYTES = 50_000, 800, 4096 * MIB
 # Enough calls for a fault that depends on the one before to show again.
 _SPARE_CALLS = 16
 _ITEMS_SHOWN = 4
+_VALUES = {"runs": "long runs", "zeros": "all zeros"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,11 @@ def name_case(case: Case) -> str:
         if axis == "group":
             forms.append(f"group {list(value)}")
         else:
-            forms.append(words if value is True else f"{value} {words}")
+            forms.append(words if value is True else _VALUES.get(value, f"{value} {words}"))
+    if case.partner:
+        forms.append(f"in bursts with {case.partner.op} x {case.partner.count}")
+    elif case.pace != "steady":
+        forms.append(f"{case.pace} pace")
     return f"{op}  {case.dtype} x {case.count} ({exact_size(case.size)})" + "".join(f", {form}" for form in forms)
 
 
@@ -62,6 +68,7 @@ def describe_cause(cause: Cause, context: SweepContext) -> SweepFinding:
             *more,
             *_evidence(observation),
             *(cause.shape.lines if cause.shape else ()),
+            *usual_cause(cause),
             *(cause.blame.lines if cause.blame else ()),
             _extent(cause, ops, dtypes, context),
         ),
@@ -124,14 +131,18 @@ def _describe_halt(group: list[Halt], context: SweepContext) -> SweepFinding:
         dtypes=(case.dtype,),
     )
     return finding.with_details(
-        f"in call {number} of this case, after {plural(halt.serial, 'call')} in all",
+        f"in {'burst' if case.is_burst else 'call'} {number} of this case, after {plural(halt.serial, 'call')} in all",
+        *usual_cause_of_halt(case),
         *(f"also in {name_case(other.trial.case)}" for other in group[1:_ITEMS_SHOWN] if other.trial),
     )
 
 
 def _replayable_calls(trial: Trial) -> int:
     """Limit a trial's calls to as many as a replay can make in a few seconds."""
-    return min(trial.calls, _MOST_REPLAYED_CALLS, max(_SPARE_CALLS, _MOST_REPLAYED_BYTES // max(trial.case.size, KIB)))
+    case = trial.case
+    size = max(case.size, case.swapped().size, KIB)
+    calls = min(_MOST_SKEWED_CALLS if case.is_skewed else _MOST_REPLAYED_CALLS, _MOST_REPLAYED_BYTES // size)
+    return min(trial.calls, max(_SPARE_CALLS, calls // (case.depth if case.is_burst else 1)))
 
 
 def _token(trials: tuple[Trial, ...], context: SweepContext) -> str:
@@ -140,6 +151,7 @@ def _token(trials: tuple[Trial, ...], context: SweepContext) -> str:
     options = context.options
     settings = dict(options.forced) | {f"fault{number or ''}": fault for number, fault in enumerate(options.faults)}
     settings |= {"device": options.device} if options.device else {}
+    settings |= {call.op: call.target for call in options.calls}
     return encode(Replay(options.backend, context.ranks, (*before, last), settings))
 
 

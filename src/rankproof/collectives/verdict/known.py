@@ -64,7 +64,7 @@ def known_bugs() -> tuple[KnownBug, ...]:
 
 def mark_known(report: SweepReport, options: Options, otherwise: Verdict, ledger: Ledger | None = None) -> SweepReport:
     """Say which findings match a known bug. `otherwise` is the verdict if `--allow-known` excuses them all."""
-    if not report.findings or not report.libraries or report.simulated:
+    if not report.findings or not report.libraries or report.simulated or options.calls:
         return report
     bugs = [
         (bug, library)

@@ -1,11 +1,8 @@
 """Calls the user's function once, and reduces what came of it to plain values that can cross between processes."""
 
-import importlib
 import inspect
-import os
 import pickle
 import re
-import traceback
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from decimal import Decimal
@@ -15,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from rankproof.contracts.calling.arrays import ArrayArgs, ArrayLibrary, library_of
 from rankproof.contracts.contract import Args
 from rankproof.errors import InternalError, RankproofError
+from rankproof.usercode import describe, locate
 
 IMPORT_SECONDS = 120
 """How long a module may take to load. A call that is importing something gets as long again."""
@@ -24,7 +22,6 @@ _DEEPEST = 8
 _LONGEST_TEXT = 300
 _HUGE = 10**1000
 """Python refuses to print integers not far above this."""
-_MACHINERY = (os.path.dirname(__file__), os.path.dirname(importlib.__file__), "<frozen")
 _EXHAUSTED = object()
 _T = TypeVar("_T")
 
@@ -144,27 +141,6 @@ def _wrong_signature(function: Callable[..., Any], args: Args) -> str:
 
 def _as_plain(value: Any) -> Any:
     return _plain(value, iter(range(_MOST_ITEMS)), _DEEPEST)
-
-
-def describe(error: BaseException) -> str:
-    """An exception's type and the first line of its message."""
-    line = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0]
-    return line.strip().partition("\n")[0][:_LONGEST_TEXT]
-
-
-def locate(error: BaseException) -> tuple[str, ...]:
-    """The line that raised, in the current folder's code if any of that was running."""
-    if isinstance(error, SyntaxError) and error.filename:
-        return (f"at {_shorten(error.filename)}:{error.lineno}",)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_MACHINERY)]
-    own = [
-        frame for frame in frames if _shorten(frame.filename) != frame.filename and "-packages" not in frame.filename
-    ]
-    return tuple(f"at {_shorten(frame.filename)}:{frame.lineno}: {frame.line}" for frame in (own or frames)[-1:])
-
-
-def _shorten(path: str) -> str:
-    return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def _plain(value: Any, allowance: Iterator[int], depth: int) -> Any:

@@ -1,0 +1,147 @@
+"""The cases that look for faults of value, timing and history, which a steady ladder of plain data never provokes.
+
+All but the first few counts are powers of two, since hand-written kernels often take nothing else.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+
+from rankproof.backends.protocol import Capabilities
+from rankproof.collectives.evidence import Trial
+from rankproof.collectives.options import Options
+from rankproof.collectives.plan.profiles import (
+    SECOND_DTYPES,
+    Series,
+    all_series,
+    in_offered_form,
+    is_narrow,
+    largest_size,
+    roots_of,
+    why_unsupported,
+)
+from rankproof.collectives.plan.skew import skew_cycle
+from rankproof.model.cases import DTYPES, PACES, Case, Partner
+from rankproof.model.meaning import round_bytes
+from rankproof.units import KIB, MIB
+
+BURST_BYTES = 64 * MIB
+"""The most that the larger buffers of a burst's calls take together, unless the user asks for that size and pace."""
+
+_BURST_SIZES = (16, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB)
+_MIXED_SIZES = (16, KIB, 16 * KIB, 128 * KIB, MIB, 8 * MIB)
+_SKEWED_SIZES = (256, 256 * KIB)
+_PATTERN_SIZES = (16, 140, 4 * KIB, 32 * KIB + 16, 256 * KIB, MIB + 16, 8 * MIB)
+# What `quick` takes of each ladder, and `standard` for the further dtypes: one size each side of any eager limit.
+_SAMPLE_SIZES = (KIB, 128 * KIB)
+# The dtypes that hand-written kernels are for.
+_KERNEL_DTYPES = ("int32", "float32", "bfloat16", "float16")
+# A window shows a small part of its table, so a small case needs more calls to meet every pattern in it.
+_PATTERN_CALLS, _PATTERN_BYTES = 8, 512 * KIB
+# A narrow race may strike one call in thousands. A user's own function gets about this much work for each burst case.
+_MOST_OWN_ROUNDS, _OWN_BYTES = 64, 64 * MIB
+
+
+def hazard_trials(options: Options, capabilities: Capabilities) -> list[Trial]:
+    """The values first, and the mixed bursts last, so that a hang is met in the case that says most about it."""
+    planner = _Planner(options, capabilities)
+    named = options.reductions is not None
+    series = [series for series in all_series(options) if series.leads or named]
+    series = [one for one in series if not why_unsupported(planner.case(one, 16), capabilities)]
+    full = planner.in_full(series)
+    sampled = [one for one in series if one in full or options.profile != "quick" or one.dtype in SECOND_DTYPES]
+    cases = [case for one in sampled for case in planner.patterns(one, in_full=one in full)]
+    paced = [one for one in sampled if one in full or one.dtype in SECOND_DTYPES or planner.is_narrow]
+    cases += [case for one in paced for case in planner.paces(one, in_full=one in full)]
+    cases += planner.mixed(full)
+    return [Trial(case, planner.rounds(case)) for case in dict.fromkeys(cases) if planner.wants(case)]
+
+
+class _Planner:
+    def __init__(self, options: Options, capabilities: Capabilities) -> None:
+        self._options, self._capabilities, self._ranks = options, capabilities, capabilities.size
+        self._is_quick = options.profile == "quick"
+        self.is_narrow = is_narrow(options) or bool(options.calls)
+
+    def in_full(self, series: list[Series]) -> list[Series]:
+        """The series that get whole ladders: each op's first; and for a user's function, any that it may be for."""
+        firsts = {one.op: one for one in reversed(series)}.values()
+        kernels = _KERNEL_DTYPES if self._options.calls else ()
+        return [one for one in series if one in firsts or (one.dtype in kernels and one.leads)]
+
+    def case(self, series: Series, size: int, turn: int = 0) -> Case:
+        """A plain case. The root goes round with `turn`."""
+        roots = roots_of(series, self._capabilities)
+        count = size // DTYPES[series.dtype].size
+        case = Case(series.op, series.dtype, count, series.reduce, roots[turn % len(roots)])
+        return in_offered_form(case, self._capabilities)
+
+    def patterns(self, series: Series, *, in_full: bool) -> Iterator[Case]:
+        sizes = self._sizes(series, _PATTERN_SIZES, in_full=in_full or self.is_narrow)
+        wanted = ["special", "runs"] if series.dtype != "bool" else ["runs"]
+        if in_full or self.is_narrow:
+            wanted.append("zeros")
+        # A GPU may flush subnormals in a sum by design, as its atomic adds do. Only `deep` holds that against it.
+        if series.reduce == "sum" and not self._options.traits.is_on_gpu(self._options.device):
+            wanted.append("subnormal")
+        possible = DTYPES[series.dtype].value_sets(series.reduce)
+        for values in (values for values in wanted if values in possible):
+            for turn, size in enumerate(sizes):
+                yield replace(self.case(series, size, turn), values=values)
+
+    def paces(self, series: Series, *, in_full: bool) -> Iterator[Case]:
+        bursts, skewed = (self._sizes(series, sizes, in_full=in_full) for sizes in (_BURST_SIZES, _SKEWED_SIZES))
+        ladders = {"burst": bursts, "burst-overwrite": bursts}
+        if in_full:
+            ladders |= {"skewed": skewed[-1:] if self._is_quick else skewed}
+        elif self._options.paces == ("skewed",) or self._options.dtypes:
+            ladders |= {"skewed": skewed[-1:]}
+        if in_full and not self._is_quick:
+            ladders |= {"burst-skewed": skewed}
+        for number, (pace, sizes) in enumerate(ladders.items()):
+            for turn, size in enumerate(sizes, number):
+                yield replace(self.case(series, size, turn), pace=pace)
+
+    def mixed(self, series: list[Series]) -> Iterator[Case]:
+        """Bursts of each two sizes of one op, and of each two ops with each as the larger."""
+        for one in series:
+            for small, large in combinations(self._sizes(one, _MIXED_SIZES, in_full=True), 2):
+                yield self._mix(one, small, one, large)
+        pairs = [pair for pair in combinations(series, 2) if pair[0].dtype == pair[1].dtype]
+        if self._is_quick:
+            pairs = [pair for pair in pairs if series.index(pair[1]) == series.index(pair[0]) + 1]
+        for first, second in pairs:
+            for one, other in ((first, second), (second, first)):
+                mine, theirs = (self._sizes(each, _SAMPLE_SIZES, in_full=False) for each in (one, other))
+                if mine and theirs:
+                    yield self._mix(one, mine[0], other, theirs[-1])
+
+    def _mix(self, series: Series, size: int, other: Series, other_size: int) -> Case:
+        partner = Partner(other.op, other_size // DTYPES[other.dtype].size, other.reduce)
+        return replace(self.case(series, size), pace="burst", partner=partner)
+
+    def _sizes(self, series: Series, ladder: tuple[int, ...], *, in_full: bool) -> list[int]:
+        """The user's sizes; or those of a ladder, cut down to the largest that is allowed."""
+        item, options = DTYPES[series.dtype].size, self._options
+        if options.sizes is not None:
+            return [size for size in options.sizes if size and size % item == 0]
+        most = largest_size(options, series.op, self._ranks)
+        sizes = ladder if in_full and not self._is_quick else _SAMPLE_SIZES
+        return sorted({min(size, most) // item * item for size in sizes} - {0})
+
+    def wants(self, case: Case) -> bool:
+        options = self._options
+        if not set(PACES[case.pace]) <= set(options.chosen_paces):
+            return False
+        was_asked_for = options.sizes is not None and options.paces is not None
+        return not case.is_burst or was_asked_for or round_bytes(case, self._ranks) <= BURST_BYTES
+
+    def rounds(self, case: Case) -> int:
+        options = self._options
+        if case.pace == "steady":
+            return 2 if case.values == "zeros" else max(2, min(_PATTERN_CALLS, _PATTERN_BYTES // case.size))
+        calls = max(options.repeat or 1, skew_cycle(self._ranks) if case.is_skewed else 1)
+        rounds = -(-calls // case.depth)
+        if options.calls and options.repeat is None and not case.is_skewed:
+            return max(rounds, min(_MOST_OWN_ROUNDS, _OWN_BYTES // round_bytes(case, self._ranks)))
+        return rounds
