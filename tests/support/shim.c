@@ -67,17 +67,18 @@ static int follows_at_once(Call *c) {
 
 /* Faults of value, as a transport has that reserves a word, flushes or quiets floats, or skips runs of zeros. */
 static void spoil_values(Call *c, char *out, long n) {
-    uint32_t word;
-    for (long at = 0; at + 4 <= n; at += 4) {
+    static const char zeros[4096];
+    int flag = is("flag"), flush = is("flush"), quiet = is("quiet"), nan_to_zero = is("nan-to-zero");
+    uint32_t word, reserved = number("PLANT_WORD", 0x80000000);
+    for (long at = 0; flag + flush + quiet + nan_to_zero && at + 4 <= n; at += 4) {
         memcpy(&word, out + at, 4);
-        if (is("flag") && word == (uint32_t)number("PLANT_WORD", 0x80000000)) word = 0;
-        if (is("flush") && !(word & 0x7F800000)) word &= 0x80000000;
-        if (is("quiet") && (word & 0x7FFFFFFF) > 0x7F800000) word |= 0x00400000;
-        if (is("nan-to-zero") && (word & 0x7FFFFFFF) > 0x7F800000) word = 0;
+        if (flag && word == reserved) word = 0;
+        if (flush && !(word & 0x7F800000)) word &= 0x80000000;
+        if (quiet && (word & 0x7FFFFFFF) > 0x7F800000) word |= 0x00400000;
+        if (nan_to_zero && (word & 0x7FFFFFFF) > 0x7F800000) word = 0;
         memcpy(out + at, &word, 4);
     }
-    static const char zeros[4096];
-    for (long at = 0; is("sparse") && at + 4096 <= n; at += 4096)
+    for (long at = 0, sparse = is("sparse"); sparse && at + 4096 <= n; at += 4096)
         if (!memcmp(out + at, zeros, 4096)) memcpy(out + at, c->old + at, 4096);
 }
 

@@ -1,5 +1,7 @@
 """What every real rank does, whoever launched it."""
 
+from dataclasses import replace
+
 from rankproof.backends.protocol import Backend
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.ledger import Ledger
@@ -60,6 +62,8 @@ def participate(
         ledger.add_halt(halt)
         return
     if functions:
+        if options.reductions is None and not any("reduce" in function.keywords for function in functions.values()):
+            options = replace(options, reductions=("sum",))  # Thousands of others would be counted as unsupported.
         backend = UserBackend(backend, options, functions)
     runner = RankRunner(backend, exchange, monitor, Diagnoser(backend.size, options.explain_time))
     try:

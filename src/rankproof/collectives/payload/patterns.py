@@ -60,12 +60,13 @@ def pattern(seed: int, dtype: str, values: str, length: int) -> Pattern:
 
 
 def summable(values: Array, kind: DType) -> Array:
-    """The values with subnormal floats made -0, since hardware may flush them in a sum."""
+    """The values without subnormals, which hardware may flush in a sum, or signalling NaNs, at which numpy warns."""
     if kind.is_integer:
         return values
     parts = values.view(kind.real.numpy).copy()
     with np.errstate(invalid="ignore"):
         parts[(abs(parts) < kind.real.limits.smallest_normal) & (parts != 0)] = -0.0
+        parts[np.isnan(parts)] += 0
     return parts.view(values.dtype)
 
 

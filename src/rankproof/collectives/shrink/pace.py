@@ -33,13 +33,19 @@ class PaceRate:
 
 @dataclass(frozen=True)
 class PaceFinding:
-    """The simplest pace that shows the fault about as often as any does, and how the steady one fared."""
+    """The simplest pace that shows the fault about as often as any does, with the steady one and the worst of the others."""
 
     best: PaceRate
     steady: PaceRate
+    paced: PaceRate
 
     def line(self) -> str:
         best, steady = self.best, self.steady
+        if best is steady:
+            return (
+                f"shows at the steady pace too: wrong in {steady.wrong:,} of {plural(steady.calls, 'steady call')}, and "
+                f"in {self.paced.wrong:,} of {self.paced.calls:,} with --pace {','.join(PACES[self.paced.case.pace])}"
+            )
         verb = "shows most" if steady.wrong else "shows only"
         return (
             f"{verb} with --pace {','.join(PACES[best.case.pace])}, {_describe(best.case)}: wrong in {best.wrong:,} of "
@@ -59,16 +65,17 @@ def likeliest(failures: list[Failure]) -> Failure | None:
     return min(frequent, key=lambda failure: (failure.case.count <= 16, simplicity(failure.case)), default=None)
 
 
-def plainer_paces(case: Case) -> list[Case]:
-    """The case at the steady pace, at each pace that its own is made of, and at its own."""
-    plainer = [replace(case, pace=pace, partner=None) for pace in ("steady", *PACES[case.pace])]
-    return sorted({*plainer, case}, key=pace_order)
+def paces_to_compare(case: Case, failures: list[Failure]) -> list[Case]:
+    """The case at the steady pace, and at each that has failed or is part of one that has."""
+    failed = {failure.case.pace for failure in failures}
+    paces = failed.union(["steady"], *(PACES[pace] for pace in failed))
+    return sorted({case, *(replace(case, pace=pace, partner=None) for pace in paces)}, key=pace_order)
 
 
 def compare_paces(cases: list[Case], attempt: Attempt, can_go_on: Callable[[int], bool]) -> PaceFinding | None:
     """Give each case as many calls, twice as many each turn, until one has failed often enough to tell.
 
-    The first case is the steady one. None means that none failed again.
+    The first case is the steady one. None means that too few failed again.
     """
     rates, calls = [PaceRate(case) for case in cases], _FIRST_CALLS
     while True:
@@ -80,9 +87,11 @@ def compare_paces(cases: list[Case], attempt: Attempt, can_go_on: Callable[[int]
         calls *= 2
         if max(rate.wrong for rate in rates) >= _ENOUGH_WRONG or calls > _MOST_CALLS or not can_go_on(calls):
             break
-    if not (highest := max(rate.rate for rate in rates)):
+    if max(rate.wrong for rate in rates) < _ENOUGH_WRONG // 2:
         return None
-    return PaceFinding(next(rate for rate in rates if rate.rate > highest * _FAR_FEWER), rates[0])
+    highest = max(rate.rate for rate in rates)
+    best = next(rate for rate in rates if rate.rate > highest * _FAR_FEWER)
+    return PaceFinding(best, rates[0], max(rates[1:], key=lambda rate: rate.rate))
 
 
 def _share_struck(failure: Failure) -> float:

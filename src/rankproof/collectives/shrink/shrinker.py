@@ -29,7 +29,7 @@ from rankproof.collectives.plan.hazards import BURST_BYTES
 from rankproof.collectives.plan.switches import switches
 from rankproof.collectives.probe import Probe, Prober
 from rankproof.collectives.shrink.axes import Condition, simplify
-from rankproof.collectives.shrink.pace import compare_paces, likeliest, plainer_paces
+from rankproof.collectives.shrink.pace import compare_paces, likeliest, paces_to_compare
 from rankproof.collectives.shrink.sizes import Pattern, find_end, find_pattern, find_smallest
 from rankproof.model.cases import DTYPES, OPS, PATTERN_VALUES, ROOTED_OPS, Case
 from rankproof.model.meaning import round_bytes
@@ -148,20 +148,24 @@ class _Shrinker:
             again = self._try([self._case], _FEWEST_TO_BE_SURE).get(self._case)
             if again and again.wrong_calls == _FEWEST_TO_BE_SURE:
                 return
-        cases = list(filter(prober.can_run, plainer_paces(paced.case)))
+        cases = list(filter(prober.can_run, paces_to_compare(paced.case, cause.failures)))
+
+        if len(cases) < 2:
+            return
 
         def can_go_on(calls: int) -> bool:
             return all(prober.affordable_calls(case, 0.4 / len(cases)) * case.depth >= calls for case in cases)
 
         found = compare_paces(cases, lambda case, rounds: self._try([case], rounds, explain=True).get(case), can_go_on)
-        if found is None or (found.best is found.steady and self._case.pace == "steady"):
+        if found is None:
             return
-        if found.best is not found.steady:
+        # A fault that strikes at random is as frequent at any pace, and that is not worth a line.
+        if found.best is not found.steady or cause.kind == "overtaken":
             self._lines.append(found.line())
             self._facts |= found.facts()
-        assert found.best.failure is not None
-        self._case = found.best.case
-        show_in(cause, found.best.failure)
+        if found.best.failure and (found.best is not found.steady or self._case.pace != "steady"):
+            self._case = found.best.case
+            show_in(cause, found.best.failure)
 
     def _measure_rate(self) -> bool:
         """Measure how often the example fails. True if that is often enough to shrink it in the time left."""

@@ -30,7 +30,7 @@ def usual_cause(cause: Cause) -> Iterator[str]:
         hint = _FLAG if explanation.signature.startswith("0x") else _THROUGH_FLOATS
     elif cause.kind == "overtaken" and not case.overwrites_input:
         hint = _EXIT_BARRIER
-    elif case.pace != "steady":
+    elif case.pace != "steady" and "pace" in facts:
         hint = _MIXED if case.partner else _BY_PACE[case.pace]
     elif case.values in ("runs", "zeros") and "axes" in facts:
         hint = _RUNS
