@@ -8,7 +8,7 @@ from typing import Any
 from rankproof.backends.catalog import CATALOG, choose_backend, traits_of
 from rankproof.backends.traits import Traits
 from rankproof.collectives.evidence import Trial
-from rankproof.collectives.user.naming import SPELLING, UserCall
+from rankproof.collectives.user_call import SPELLING, UserCall
 from rankproof.errors import UsageError, choose
 from rankproof.jobs.heartbeat import Timeouts
 from rankproof.model.cases import DTYPES, OPS, REDUCTIONS

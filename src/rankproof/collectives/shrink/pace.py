@@ -33,7 +33,7 @@ class PaceRate:
 
 @dataclass(frozen=True)
 class PaceFinding:
-    """The simplest pace that shows the fault about as often as any does, with the steady one and the worst of the others."""
+    """The simplest pace that shows the fault about as often as any, the steady pace, and the worst of the others."""
 
     best: PaceRate
     steady: PaceRate
@@ -43,12 +43,12 @@ class PaceFinding:
         best, steady = self.best, self.steady
         if best is steady:
             return (
-                f"shows at the steady pace too: wrong in {steady.wrong:,} of {plural(steady.calls, 'steady call')}, and "
-                f"in {self.paced.wrong:,} of {self.paced.calls:,} with --pace {','.join(PACES[self.paced.case.pace])}"
+                f"shows at the steady pace too: wrong in {steady.wrong:,} of {plural(steady.calls, 'steady call')}, "
+                f"and in {self.paced.wrong:,} of {self.paced.calls:,} with {_flag(self.paced.case)}"
             )
         verb = "shows most" if steady.wrong else "shows only"
         return (
-            f"{verb} with --pace {','.join(PACES[best.case.pace])}, {_describe(best.case)}: wrong in {best.wrong:,} of "
+            f"{verb} with {_flag(best.case)}, {_describe(best.case)}: wrong in {best.wrong:,} of "
             f"{plural(best.calls, 'such call')}, and in {f'{steady.wrong:,}' if steady.wrong else 'none'} of "
             f"{steady.calls:,} steady ones"
         )
@@ -96,6 +96,10 @@ def compare_paces(cases: list[Case], attempt: Attempt, can_go_on: Callable[[int]
 
 def _share_struck(failure: Failure) -> float:
     return failure.struck / (failure.calls * failure.case.depth)
+
+
+def _flag(case: Case) -> str:
+    return f"--pace {','.join(PACES[case.pace])}"
 
 
 def _describe(case: Case) -> str:

@@ -149,7 +149,6 @@ class _Shrinker:
             if again and again.wrong_calls == _FEWEST_TO_BE_SURE:
                 return
         cases = list(filter(prober.can_run, paces_to_compare(paced.case, cause.failures)))
-
         if len(cases) < 2:
             return
 

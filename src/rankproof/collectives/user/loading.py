@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from rankproof.collectives.user.naming import UserCall
+from rankproof.collectives.user_call import UserCall
 from rankproof.errors import UsageError
 from rankproof.model.cases import REDUCING_OPS, ROOTED_OPS
 from rankproof.usercode import find_function
