@@ -10,7 +10,7 @@ from rankproof.version import __version__
 if TYPE_CHECKING:
     from rankproof.aggregate import assemble_shards, reduce_slots, replica_mean
     from rankproof.checkpoints.api import audit
-    from rankproof.collectives.api import sweep
+    from rankproof.collectives.api import assert_collective, sweep
     from rankproof.collectives.preflight import PreflightError, preflight
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "assemble_shards",
+    "assert_collective",
     "audit",
     "preflight",
     "reduce_slots",
@@ -33,6 +34,7 @@ __all__ = [
 _HOMES = {
     "PreflightError": "rankproof.collectives.preflight",
     "assemble_shards": "rankproof.aggregate",
+    "assert_collective": "rankproof.collectives.api",
     "audit": "rankproof.checkpoints.api",
     "preflight": "rankproof.collectives.preflight",
     "reduce_slots": "rankproof.aggregate",

@@ -16,6 +16,7 @@ def on_nccl(**settings):
 
     gpus=8                  on each host, unless CUDA_VISIBLE_DEVICES names them
     uuids=True              whether torch gives a GPU's UUID, as it does from 2.5
+    free_bytes=2**30        of each GPU's memory
     version=(2, 27, 5)      NCCL's
     connect_seconds=0.05    how long the first call of an op takes on a communicator
     most_communicators=8    on each rank, at one time

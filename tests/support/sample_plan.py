@@ -8,9 +8,11 @@ import sys
 
 import msgspec
 
+from rankproof.backends.catalog import CATALOG
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.profiles import why_unsupported
+from rankproof.collectives.scripts.program import can_be_written
 from rankproof.collectives.verdict.known import known_bugs
 
 
@@ -47,6 +49,7 @@ def main(name, ranks, how_many):
         case
         for case in (trial.case for trial in plan)
         if not (why_unsupported(case, backend) or case.values in ("nan", "overflow"))
+        and can_be_written(case, CATALOG[name].dialect)
         and not any(bug.strikes(case) for bug in bugs)
     ]
     print(msgspec.json.encode([library, random.Random(0).sample(cases, int(how_many))]).decode())

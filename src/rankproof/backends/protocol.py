@@ -14,6 +14,8 @@ import numpy as np
 
 from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import RankproofError, first_line
+from rankproof.jobs.launchers import local_size
+from rankproof.jobs.memory import available_memory
 from rankproof.model.cases import DENSE_LAYOUTS, DTYPES, FLAT_LAYOUTS, PIECED_OPS, ROOTED_OPS, Array, Case, DType
 from rankproof.model.sweep import Library
 
@@ -214,6 +216,10 @@ class Backend(Capabilities):
             target[:] = result.reshape(-1)
 
         return receive
+
+    def free_memory(self) -> int:
+        """This rank's share of the free memory in which its buffers lie."""
+        return available_memory() // (local_size() or self.size)
 
     def wait_for_device(self) -> None:
         """Return when all that has been queued on the device is done."""

@@ -1,9 +1,10 @@
 """`rankproof.sweep`: checks the options, and runs the ranks in the way that this process was started."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from numbers import Integral
 from os import PathLike
+from typing import Any
 
 from rankproof.backends.catalog import backend_under, local_backend
 from rankproof.collectives import options as checks
@@ -21,8 +22,10 @@ from rankproof.jobs.launchers import Launcher, find_launcher, job_to_join
 from rankproof.jobs.memory import available_memory
 from rankproof.jobs.signals import catch_interrupts
 from rankproof.jobs.supervisor import MAX_LOCAL_RANKS
+from rankproof.model.report import finding_lines
 from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
+from rankproof.text import printable
 from rankproof.typechecks import as_flag, as_path, as_progress
 from rankproof.units import parse_duration, parse_size, plural
 
@@ -88,6 +91,15 @@ def sweep(
     )
     run = _plan if as_flag(dry_run, "dry_run") else execute
     return run(checks.check_together(options), as_progress(progress))
+
+
+def assert_collective(op: str, function: Callable[..., Any] | str, **options: Any) -> None:
+    """`sweep(call={op: function}, **options)` for a test. Anything but a pass raises AssertionError, with why."""
+    __tracebackhide__ = True
+    report = sweep(call={op: function}, **options)
+    if report.verdict != "pass":
+        lines = [line for finding in report.findings for line in (printable(finding.title), *finding_lines(finding))]
+        raise AssertionError("\n  ".join((printable(report.summary), *(lines or map(printable, report.notes)))))
 
 
 def replay(

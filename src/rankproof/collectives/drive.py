@@ -8,6 +8,7 @@ from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.payload.mixing import mix
 from rankproof.collectives.plan.choice import plan_sweep
+from rankproof.collectives.plan.footprint import must_skip
 from rankproof.collectives.plan.halted import likely_to_halt
 from rankproof.collectives.probe import BATCH_SECONDS, CALL_COST, Prober
 from rankproof.model.cases import Case
@@ -72,14 +73,19 @@ def drive(prober: Prober, options: Options, ledger: Ledger) -> None:
 
 
 def _runnable_chunks(prober: Prober, options: Options, ledger: Ledger) -> list[_Chunk]:
-    """The plan without its unsupported cases, which the first launch counts."""
+    """The plan without the cases that are unsupported, which the first launch counts, or too large."""
     plan = plan_sweep(options, prober.runner.capabilities)
+    if not ledger.planned and ledger.roster:
+        ledger.memory = ledger.roster.memory
     chunks: list[_Chunk] = []
     for trial in plan:
-        if (reason := prober.why_unsupported(trial.case)) is None:
+        if reason := prober.why_unsupported(trial.case):
+            if not ledger.planned:
+                ledger.add_unsupported(trial.case, reason)
+        elif must_skip(trial.case, prober.ranks, options, ledger.memory):
+            ledger.too_large.add(trial.case)
+        else:
             chunks.extend(_split(trial, prober.cost(trial.case)))
-        elif not ledger.planned:
-            ledger.add_unsupported(trial.case, reason)
     ledger.planned = len(plan)
     return chunks
 

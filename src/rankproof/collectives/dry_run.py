@@ -12,6 +12,7 @@ from rankproof.collectives.evidence import Trial
 from rankproof.collectives.options import Options, check_number
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.footprint import BESIDES_BUFFERS, buffer_memory
+from rankproof.collectives.plan.huge import is_huge
 from rankproof.collectives.plan.profiles import why_unsupported
 from rankproof.collectives.sim.catalog import read_fault
 from rankproof.collectives.sim.cluster import build_cluster
@@ -19,7 +20,7 @@ from rankproof.collectives.sim.defaults import fit_plan
 from rankproof.collectives.sim.settings import MAX_RANKS
 from rankproof.collectives.user.capabilities import UserCapabilities
 from rankproof.collectives.user.loading import keywords_of
-from rankproof.model.cases import DTYPES, OPS, REDUCTIONS
+from rankproof.model.cases import DTYPES, OPS, REDUCTIONS, Case
 from rankproof.model.meaning import delivered_count
 from rankproof.model.report import Counts, Table
 from rankproof.model.sweep import LeftOut, Planned, PlanReport
@@ -47,7 +48,8 @@ def plan_only(options: Options) -> PlanReport:
                 reasons[reason] += 1
     plan, left_out = _rows(trials, ranks), tuple(LeftOut(*item) for item in reasons.most_common())
     moved, calls = sum(row.bytes for row in plan), sum(row.calls for row in plan)
-    buffers = max((buffer_memory(trial.case, ranks, options) for trial in trials), default=0)
+    huge = {trial.case for trial in trials if is_huge(trial.case, options, ranks)}
+    buffers = max((buffer_memory(trial.case, ranks, options) for trial in trials if trial.case not in huge), default=0)
     backend = ",".join(own.backend for own, _ in sweeps)
     return PlanReport(
         verdict="inconclusive",
@@ -58,7 +60,7 @@ def plan_only(options: Options) -> PlanReport:
         ),
         counts=Counts(unsupported=reasons.total()),
         tables=tuple(_tables(plan, left_out)),
-        notes=tuple(_notes(options, ranks)),
+        notes=tuple(_notes(options, ranks, huge)),
         backend=backend,
         ranks=ranks,
         profile=options.profile,
@@ -137,13 +139,16 @@ def _besides_buffers(options: Options) -> int:
     return _BESIDES_ON_A_GPU if _is_on_gpu(options) else BESIDES_BUFFERS
 
 
-def _notes(options: Options, ranks: int) -> Iterator[str]:
+def _notes(options: Options, ranks: int, huge: set[Case]) -> Iterator[str]:
     if ranks == 1:
         yield "one rank exchanges nothing, so there is nothing to plan: give at least 2 (-n 2)"
     if not options.simulated:
         more = rough_size(_besides_buffers(options)) + (" of its GPU's memory" if _is_on_gpu(options) else "")
         yield f"besides its buffers and what the library takes, a rank needs about {more}"
         yield "this is the plan for a current release of the library; an older one may lack more"
+    if huge:
+        most = rough_size(max(buffer_memory(case, ranks, options) for case in huge))
+        yield f"{plural(len(huge), 'case')} past 2 GiB take up to {most} per rank, and run only if twice that is free"
     if options.calls:
         yield "no function was imported: this is the plan for one that takes every reduction, root and size"
     if options.duration:

@@ -40,6 +40,10 @@ class Ledger:
     roster: Roster | None = None
     planned: int = 0
     """Cases in the plan, those that the back end lacks included."""
+    memory: int = 0
+    """Each rank's free bytes at the first launch, by which every later launch must plan too."""
+    too_large: set[Case] = field(default_factory=set)
+    """The planned cases that do not fit in that."""
     position: int = 0
     """Trials that are behind us; a soak runs on past the end of the plan."""
     fraction: float = 0.0

@@ -30,6 +30,8 @@ class Roster:
     size: int
     libraries: tuple[Library, ...]
     facts: dict[str, dict[str, Spans]]
+    memory: int = 0
+    """The fewest bytes that any rank has free for its buffers."""
 
     def merge(self, other: "Roster") -> "Roster":
         facts = {name: dict(values) for name, values in self.facts.items()}
@@ -37,7 +39,7 @@ class Roster:
             known = facts.setdefault(name, {})
             for value, ranks in values.items():
                 known[value] = merge_spans(known.get(value, ()) + ranks)
-        return Roster(self.size, self.libraries, facts)
+        return Roster(self.size, self.libraries, facts, min(self.memory, other.memory))
 
     def holders(self, fact: str) -> dict[str, tuple[int, ...]]:
         """The ranks of each value, the commonest first. Ranks without the fact hold "unset"."""
@@ -93,7 +95,9 @@ def introduce(backend: Backend, options: Options, usage_error: str | None) -> Ro
         if _STEERING.fullmatch(name) and not _PRIVATE.search(name):
             facts[f"variable:{name}"] = _LOGIN.sub("//", value)[:200].encode(errors="replace").decode()
     ranks = spans_of([backend.rank])
-    return Roster(backend.size, backend.libraries, {name: {value: ranks} for name, value in facts.items()})
+    held = {name: {value: ranks} for name, value in facts.items()}
+    # Only `deep` sizes its plan by the memory.
+    return Roster(backend.size, backend.libraries, held, backend.free_memory() if options.profile == "deep" else 0)
 
 
 def find_disagreement(roster: Roster) -> Halt | None:

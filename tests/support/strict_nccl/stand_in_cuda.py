@@ -68,12 +68,15 @@ def install():
         return _placed(move(tensor, "cpu", *args[1:], **keywords).clone(), gpu)
 
     torch.Tensor.to = move_anywhere
+    new_zeros = torch.Tensor.new_zeros
+    torch.Tensor.new_zeros = lambda tensor, size: _placed(new_zeros(tensor, size), gpu_of(tensor))
     for name in ("empty", "zeros", "ones", "tensor"):
         setattr(torch, name, _factory(getattr(torch, name)))
     cuda = torch.cuda
     cuda.is_available, cuda.device_count = lambda: True, _device_count
     cuda.set_device, cuda.current_device = _set_device, lambda: _current
     cuda.get_device_properties, cuda.synchronize = _properties, lambda device=None: None
+    cuda.mem_get_info = lambda device=None: (SETTINGS.get("free_bytes", 1 << 30),) * 2
     cuda.nccl.version = lambda: tuple(SETTINGS.get("version", (2, 27, 5)))
     torch._C._get_accelerator = torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")
     torch.accelerator.device_count = _device_count

@@ -16,9 +16,9 @@ It has no streams: every call has finished when it returns. `support.nccl.on_ncc
 
 import os
 import socket
-import sys
 import time
 from contextlib import contextmanager
+from traceback import walk_stack
 from types import SimpleNamespace
 
 import numpy as np
@@ -215,7 +215,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
 
     def _communicator(self, tensor, peer=None):
         gpu = gpu_of(tensor)
-        if gpu is None and not _is_functional():
+        if gpu is None and not _makes_own_buffers():
             raise RuntimeError("No backend type associated with device type cpu")
         gpu = torch.cuda.current_device() if gpu is None else gpu
         if self.bound_device_id is not None and self.bound_device_id.index != gpu:
@@ -275,7 +275,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         return self.allgather([list(target.view(self.size(), source.numel()))], [source])
 
     def all_gather_single_coalesced(self, targets, sources, options=None):
-        return self.all_gather_single(targets[0], sources[0])
+        return [self.all_gather_single(*pair) for pair in zip(targets, sources, strict=True)][-1]
 
     def reduce_scatter(self, outputs, inputs, options):
         target, sources, op = outputs[0], inputs[0], options.reduceOp.op
@@ -294,7 +294,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         return _finished([target])
 
     def reduce_scatter_single_coalesced(self, targets, sources, options):
-        return self.reduce_scatter_single(targets[0], sources[0], options)
+        return [self.reduce_scatter_single(*pair, options) for pair in zip(targets, sources, strict=True)][-1]
 
     def gather(self, outputs, inputs, options):
         communicator = self._communicator(inputs[0])
@@ -360,12 +360,14 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         return [_finished([])]
 
 
-def _is_functional():
-    """A functional collective makes its own buffers in C++, where no GPU is written on them."""
-    frame = sys._getframe()
-    while frame is not None and "_functional_collectives" not in frame.f_code.co_filename:
-        frame = frame.f_back
-    return frame is not None
+def _makes_own_buffers():
+    """A functional or an object collective makes its own buffers, and no GPU is written on them."""
+    codes = (frame.f_code for frame, _ in walk_stack(None))
+    return any(
+        "_functional_collectives" in code.co_filename
+        or (code.co_filename == c10d.__file__ and "object" in code.co_name)
+        for code in codes
+    )
 
 
 def install():

@@ -25,8 +25,6 @@ class JaxCapabilities:
             return f"no {case.reduce}"
         if case.dtype == "bool" and case.reduce == "sum":
             return "a sum of bool is an integer"
-        if case.dtype.startswith("float8"):
-            return "XLA may widen float8 to move it"
         if case.values == "subnormal":
             return "XLA flushes subnormals to zero, as JAX documents"
         if case.input_layout not in ("contiguous", "transposed", "3d"):

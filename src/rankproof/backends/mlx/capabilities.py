@@ -1,7 +1,7 @@
 """Which calls mlx.distributed can make over each transport. Imports no MLX, so that a plan needs none."""
 
 from rankproof.backends.protocol import why_malformed
-from rankproof.model.cases import DTYPES, Case
+from rankproof.model.cases import Case
 
 ALL_REDUCE = {"sum": "all_sum", "max": "all_max", "min": "all_min"}
 
@@ -44,6 +44,4 @@ class MlxCapabilities:
             return "no uneven pieces"
         if case.in_place and (case.op != "all_reduce" or case.api != "plain"):
             return "only all_reduce reuses a donated input"
-        if case.api == "jvp" and (DTYPES[case.dtype].family != "float" or case.reduce not in (None, "sum")):
-            return "only sums and gathers of floats pass their tangents on"
         return why_malformed(case, self, has_output=False)

@@ -38,7 +38,7 @@ from rankproof.backends.torch.store import StoreMailbox, meet, open_store
 from rankproof.backends.traits import JOB_FOLDER
 from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import UsageError
-from rankproof.jobs.launchers import find_launcher
+from rankproof.jobs.launchers import find_launcher, local_size
 from rankproof.model.cases import Array, Case
 from rankproof.model.sweep import Library
 
@@ -101,6 +101,13 @@ class TorchBackend(TorchCapabilities, Backend):
     def bind_steps(self, request: Request) -> AbstractContextManager[Steps]:
         starts = [prepare_call(request, self._group_of(request.case))]
         return nullcontext(Steps(partial(self._make_calls, starts, request.case.mode)))
+
+    def free_memory(self) -> int:
+        if not self._on_gpu:
+            return super().free_memory()
+        free: int = torch.cuda.mem_get_info(self.device)[0]
+        # Ranks of gloo may share a GPU, and it takes the data through the host.
+        return free if self._name == "nccl" else min(free // (local_size() or self.size), super().free_memory())
 
     def wait_for_device(self) -> None:
         if self._on_gpu:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
 from math import prod
@@ -13,14 +12,19 @@ import torch.distributed as dist
 
 from rankproof.backends.protocol import Request, View, check_result, in_library, sends_first
 from rankproof.backends.torch.capabilities import REDUCTIONS
+from rankproof.backends.torch.wrapped import (
+    Delivery,
+    prepare_managed,
+    prepare_objects,
+    prepare_sparse,
+    reduce_arguments,
+    single_call,
+)
 from rankproof.model.cases import Case
 from rankproof.model.meaning import neighbours
 
 Start = Callable[[], Any]
 """Makes a call, with every argument ready, and returns what is left to wait for: None, a handle, or a list of them."""
-
-# The single-tensor calls, by their names before torch 2.13.
-_FORMERLY = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
 
 
 @cache
@@ -41,7 +45,7 @@ def make_calls(starts: Sequence[Start], mode: str) -> None:
     for pending in reversed(started):
         works = pending if isinstance(pending, list) else [] if pending is None else [pending]
         for work in works * (2 if mode == "waited-twice" else 1):
-            if isinstance(work, _Returned):
+            if isinstance(work, Delivery):
                 work.deliver()
             else:
                 with in_library:
@@ -56,17 +60,22 @@ def prepare_call(request: Request, group: Any) -> Start:
         return _prepare_send_recv(case, source, target, group)
     if case.api == "functional":
         functional = _prepare_functional(request, source, target, group or dist.group.WORLD)
-        return lambda: _Returned(functional(), target)
+        return lambda: Delivery(partial(_deliver, functional(), target))
+    if case.api in ("manager", "mixed-manager"):
+        return prepare_managed(case, source, target, group)
+    if case.api == "sparse":
+        return prepare_sparse(case, source, group)
+    if case.api == "object":
+        return prepare_objects(case, source, target, group)
     keywords: dict[str, Any] = {} if group is None else {"group": group}
     keywords |= {} if case.mode == "blocking" else {"async_op": True}
-    reduction = [getattr(dist.ReduceOp, REDUCTIONS[case.reduce])] if case.reduce else []
+    reduction = reduce_arguments(case.reduce)
     if case.api == "coalesced":
         warnings.filterwarnings("ignore", ".*all_reduce_coalesced", FutureWarning)
         return partial(dist.all_reduce_coalesced, list(source.tensor_split(2)), *reduction, **keywords)
     if case.api == "single":
-        call = getattr(dist, f"{case.op}_single", None) or getattr(dist, _FORMERLY[case.op])
         splits = [list(request.receive_counts), list(request.send_counts)] if case.uneven else []
-        return partial(call, target, source, *reduction, *splits, **keywords)
+        return partial(single_call(case.op), target, source, *reduction, *splits, **keywords)
     sources, targets = _pieces(source, request.send_counts), _pieces(target, request.receive_counts)
     root = case.world_rank(case.root)
     arguments = {
@@ -110,19 +119,13 @@ def sends_before_receiving(case: Case, place: int, size: int) -> bool:
     return sends_first(place, neighbours(case, place, size)[0])
 
 
-@dataclass(frozen=True)
-class _Returned:
-    """The result of a functional collective, which allocates its own output."""
-
-    result: Any
-    target: Any
-
-    def deliver(self) -> None:
-        with in_library:
-            result = self.result.wait() if hasattr(self.result, "wait") else self.result
-        if self.target is not None:
-            check_result("torch", result.numel(), self.target.numel(), result.dtype, self.target.dtype)
-            self.target.copy_(result.reshape(self.target.shape))
+def _deliver(pending: Any, target: Any) -> None:
+    """Copy the result of a functional collective, which allocates its own output."""
+    with in_library:
+        result = pending.wait() if hasattr(pending, "wait") else pending
+    if target is not None:
+        check_result("torch", result.numel(), target.numel(), result.dtype, target.dtype)
+        target.copy_(result.reshape(target.shape))
 
 
 def _prepare_functional(request: Request, source: Any, target: Any, group: Any) -> Callable[[], Any]:

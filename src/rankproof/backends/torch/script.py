@@ -3,6 +3,7 @@
 from math import prod
 
 from rankproof.backends.dialect import CallLines, Dialect, ScriptJob, carrier, neighbours, start_each, views
+from rankproof.backends.torch.capabilities import REDUCTIONS, first_in_manager
 from rankproof.model.cases import ROOTED_OPS, Case
 from rankproof.model.layout import place
 
@@ -69,10 +70,10 @@ def _collective(case: Case, shares: bool) -> list[str]:
     xs, ys = "list(x.tensor_split(SIZE))", "list(y.tensor_split(SIZE))"
     if case.uneven:
         xs, ys = "list(x.split(COUNTS[rank]))", "list(y.split([each[rank] for each in COUNTS]))"
-    function = f"dist.{case.op}"
+    function, is_managed = f"dist.{case.op}", case.api in ("manager", "mixed-manager")
     if case.api == "coalesced":
         function, arguments = "dist.all_reduce_coalesced", "list(x.tensor_split(2))"
-    elif case.api == "single":
+    elif case.api == "single" or (is_managed and case.op != "all_reduce"):
         function, arguments = (
             f"{function}_single",
             "y, x, [each[rank] for each in COUNTS], COUNTS[rank]" if case.uneven else "y, x",
@@ -91,9 +92,23 @@ def _collective(case: Case, shares: bool) -> list[str]:
     if case.op in ROOTED_OPS:
         arguments += f", {case.world_rank(case.root)}"
     arguments += f", dist.ReduceOp.{_reduction(case).upper()}" if case.reduce else ""
+    if is_managed:
+        return [*lines, *_managed(case, function, arguments)]
     if case.mode == "blocking":
         return [*lines, f"{function}({arguments}, group=group)"]
     return [*lines, f"pending = {function}({arguments}, group=group, async_op=True)"]
+
+
+def _managed(case: Case, function: str, arguments: str) -> list[str]:
+    piece, whole = "x.new_zeros(1)", "x.new_zeros(SIZE)"
+    first = {"all_reduce": piece, "all_gather": f"{whole}, {piece}", "reduce_scatter": f"{piece}, {whole}"}[case.op]
+    if case.reduce:
+        first += f", dist.ReduceOp.{REDUCTIONS[first_in_manager(case)]}"
+    return [
+        f"with dist._coalescing_manager(group, async_ops={case.mode != 'blocking'}) as pending:",
+        f"    {function}({first}, group=group)",
+        f"    {function}({arguments}, group=group)",
+    ]
 
 
 def _functional(case: Case) -> list[str]:
@@ -132,4 +147,4 @@ def _reduction(case: Case) -> str:
     return "product" if case.reduce == "prod" else case.reduce or ""
 
 
-DIALECT = Dialect(_opening, _call, "dist.barrier()\ndist.destroy_process_group()\n")
+DIALECT = Dialect(_opening, _call, "dist.barrier()\ndist.destroy_process_group()\n", lacks=("sparse", "object"))

@@ -8,6 +8,7 @@ from rankproof.collectives.options import Options
 from rankproof.collectives.plan.algorithms import reached_by
 from rankproof.collectives.plan.deep import deep_trials
 from rankproof.collectives.plan.hazards import hazard_trials
+from rankproof.collectives.plan.huge import huge_trials
 from rankproof.collectives.plan.profiles import plain_trials
 
 
@@ -22,7 +23,8 @@ def plan_sweep(options: Options, capabilities: Capabilities) -> list[Trial]:
         trial for trial in hazard_trials(options, capabilities) if trial.case not in planned and reaches(trial.case)
     ]
     if options.duration is None:
-        return steady + hazards
+        # The huge cases come last, since a rank may not survive them.
+        return steady + hazards + list(huge_trials(options, capabilities) if is_deep and steady else ())
     # A soak may end before the plan does, and must have met every pace and kind of value by then.
     kinds: dict[object, list[Trial]] = {None: steady}
     for trial in hazards:

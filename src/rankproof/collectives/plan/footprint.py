@@ -1,6 +1,7 @@
 """How much memory a plan takes, so that one which would not fit is refused before anything starts."""
 
 from rankproof.collectives.options import Options
+from rankproof.collectives.plan.huge import is_huge
 from rankproof.collectives.plan.profiles import largest_size
 from rankproof.errors import UsageError
 from rankproof.model.cases import OPS, Case
@@ -10,6 +11,8 @@ from rankproof.units import MIB, plural, rough_size
 BESIDES_BUFFERS = 150 * MIB
 # deep has several calls in flight, or strides its buffers.
 _DEEP_COPIES = 4
+# A huge case leaves this share of the free memory to the library's scratch space, a diagnosis and other programs.
+_LEFT_FREE = 1 / 2
 
 
 def buffer_memory(case: Case, ranks: int, options: Options) -> int:
@@ -17,11 +20,20 @@ def buffer_memory(case: Case, ranks: int, options: Options) -> int:
     copies = options.traits.buffer_copies
     calls = {case, case.swapped()}
     elements = sum(sum(buffer_counts(call, case.group_size(ranks))) for call in calls)
+    if case.op == "broadcast" and case.partner is None:
+        elements //= 2  # A rank has the input or the output.
     if case.overwrites_input:
         elements += buffer_counts(case, case.group_size(ranks))[0]
     if case.is_burst:
         return copies * elements * case.itemsize * case.depth // len(calls)
-    return copies * elements * case.itemsize * (_DEEP_COPIES if options.profile == "deep" else 1)
+    if options.profile == "deep" and not is_huge(case, options, ranks):
+        copies *= _DEEP_COPIES
+    return copies * elements * case.itemsize
+
+
+def must_skip(case: Case, ranks: int, options: Options, memory: int) -> bool:
+    """Whether this is a huge case that ranks with `memory` free bytes each cannot afford."""
+    return is_huge(case, options, ranks) and buffer_memory(case, ranks, options) > memory * (1 - _LEFT_FREE)
 
 
 def check_fits(options: Options, ranks: int, local_ranks: int, available: int) -> None:

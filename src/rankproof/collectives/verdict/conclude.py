@@ -136,8 +136,13 @@ def _notes(ledger: Ledger, options: Options, skipped: int, failed: bool) -> Iter
             yield f"{size} B is no whole number of {', '.join(left_out)}, which did not run at that size"
     if ledger.complete and ledger.calls and not options.replay:
         yield from _paces_left_out(ledger, options)
-    if skipped:
-        yield f"{plural(skipped, 'planned case')} did not run"
+    if too_large := len(ledger.too_large):
+        yield (
+            f"{plural(too_large, 'case')} past 2 GiB did not run: such a case may take half of the "
+            f"{rough_size(ledger.memory)} that a rank has free"
+        )
+    if skipped > too_large:
+        yield f"{plural(skipped - too_large, 'planned case')} did not run"
     for (values, reduction), failure in ledger.open_results.items():
         seen = failure.observations[0].examples[0]
         yield (
