@@ -9,6 +9,7 @@ import torch
 SETTINGS = json.loads(os.environ.get("STRICT_NCCL", "{}"))
 _GPUS = SETTINGS.get("gpus", 8)
 _current = 0
+synchronisations = 0
 
 
 def gpu_of(tensor):
@@ -58,6 +59,11 @@ def _factory(make):
     return make_anywhere
 
 
+def _synchronize(device=None):
+    global synchronisations
+    synchronisations += 1
+
+
 def install():
     move = torch.Tensor.to
 
@@ -75,7 +81,7 @@ def install():
     cuda = torch.cuda
     cuda.is_available, cuda.device_count = lambda: True, _device_count
     cuda.set_device, cuda.current_device = _set_device, lambda: _current
-    cuda.get_device_properties, cuda.synchronize = _properties, lambda device=None: None
+    cuda.get_device_properties, cuda.synchronize = _properties, _synchronize
     cuda.mem_get_info = lambda device=None: (SETTINGS.get("free_bytes", 1 << 30),) * 2
     cuda.nccl.version = lambda: tuple(SETTINGS.get("version", (2, 27, 5)))
     torch._C._get_accelerator = torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")

@@ -1,0 +1,102 @@
+"""Functions for --call, right and wrong, over MPI."""
+
+import sys
+import threading
+
+import numpy as np
+from mpi4py import MPI
+
+WORLD = MPI.COMM_WORLD
+_OPS = {"sum": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}
+
+
+def all_reduce(x, reduce):
+    if reduce not in _OPS:
+        raise NotImplementedError(f"no {reduce}")
+    WORLD.Allreduce(MPI.IN_PLACE, x, _OPS[reduce])
+    return x
+
+
+def all_gather(x):
+    WORLD.Allgather(x, out := np.empty((WORLD.size, x.size), x.dtype))
+    return out
+
+
+def reduce_scatter(x):
+    return all_reduce(x, "sum").reshape(WORLD.size, -1)[WORLD.rank]
+
+
+def broadcast(x, root):
+    WORLD.Bcast(x, root)
+    return x
+
+
+def reduce(x, root):
+    total = all_reduce(x, "sum")
+    return total if WORLD.rank == root else None
+
+
+def gather(x, root):
+    return all_gather(x)
+
+
+def scatter(x, root):
+    return broadcast(x, root).reshape(WORLD.size, -1)[WORLD.rank]
+
+
+def all_to_all(x):
+    WORLD.Alltoall(x, out := np.empty_like(x))
+    return out
+
+
+def send_recv(x, root):
+    WORLD.Sendrecv_replace(x, (WORLD.rank + root + 1) % WORLD.size, source=(WORLD.rank - root - 1) % WORLD.size)
+    return x
+
+
+def plain_sum(x):
+    return all_reduce(x, "sum")
+
+
+def drops_an_odd_tail(x):
+    all_reduce(x[: x.size // 2 * 2], "sum")
+    return x
+
+
+def too_short(x):
+    return plain_sum(x)[1:]
+
+
+def widened(x):
+    return plain_sum(x).astype(np.float64)
+
+
+def returns_nothing(x):
+    plain_sum(x)
+
+
+def raises(x):
+    return {}["workspace"]
+
+
+def exits(x):
+    sys.exit(0)
+
+
+def declines(x):
+    raise NotImplementedError("not today")
+
+
+def hangs(x):
+    threading.Event().wait()
+
+
+def needs_a_group(x, group):
+    return x
+
+
+async def is_a_coroutine(x):
+    return x
+
+
+NOT_A_FUNCTION = 3
