@@ -23,7 +23,9 @@ class Everything:
 
 
 def plan(ranks=2, **options):
-    return plan_sweep(Options(**options), Everything(ranks))
+    """The steady ladder of plain values. `tests/races` has the rest of the plan."""
+    trials = plan_sweep(Options(**options, paces=("steady",)), Everything(ranks))
+    return [trial for trial in trials if trial.case.values == "whole"]
 
 
 def sizes_of(trials, op, dtype):

@@ -1,11 +1,14 @@
+import hashlib
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rankproof.collectives.evidence import Trial
+from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.tokens import Replay, decode, encode
 from rankproof.errors import UsageError
-from rankproof.model.cases import LAYOUTS, Case
+from rankproof.model.cases import LAYOUTS, PACES, PATTERN_VALUES, Case, Partner
 
 SAMPLE = Replay(
     "mpi",
@@ -28,11 +31,34 @@ CASES = st.builds(
     output_layout=st.sampled_from(LAYOUTS),
     api=st.sampled_from(["plain", "a-later-api"]),
     uneven=st.booleans(),
+    values=st.sampled_from(["whole", *PATTERN_VALUES]),
+    pace=st.sampled_from(list(PACES)),
 )
 
 
 def test_a_stored_version_1_token_still_opens_whole():
     assert decode(STORED_V1) == SAMPLE
+
+
+def test_a_token_of_the_first_release_sends_the_bytes_that_it_sent_then():
+    trials = decode(
+        "rp1-sqaahf4xaicsqciszuqacimwaicsucquzyaacelrs4baklalcxgqclbbtmbaklqqcng4aabsgiwzqaqfgagrqcjcakmaebjsbqpdfqabtm"
+        "baknajcyuccabsgixibrm3ejgq"
+    ).trials
+    sent = hashlib.sha256()
+    for trial in trials:
+        for serial in range(trial.serial, trial.serial + trial.calls):
+            for rank in range(3):
+                sent.update(Payload(trial.case, trial.seed, 3).input(serial, rank).read().tobytes())
+    assert {trial.case.pace for trial in trials} == {"steady"}
+    assert sent.hexdigest() == "d3843e9a6c8fd295cd4858eb1f322c590b22aa42c9bad3ebe81ed0c8d6f5998c"
+
+
+def test_a_token_holds_a_mixed_burst_and_a_users_function():
+    case = Case("all_reduce", "int32", 4, "sum", pace="burst", partner=Partner("all_gather", 4096))
+    replay = Replay("mpi", 2, (Trial(case, 3, 0, 16),), {"all_reduce": "kernels:fused", "device": "cpu"})
+    assert decode(encode(replay)) == replay
+    assert (replay.calls, replay.library_settings) == ({"all_reduce": "kernels:fused"}, {"device": "cpu"})
 
 
 @given(CASES, st.integers(1, 10**6), st.integers(0, 2**64 - 1))
