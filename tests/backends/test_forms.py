@@ -57,7 +57,8 @@ def test_jax_joins_a_job_that_another_launcher_started():
     flags = ("--backend", "jax", "--profile", "quick", "--dtypes", "int64", "--reduce", "sum", "--sizes", "0,24")
     env = LOOPBACK | {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free_ports(1)[0]}"}
     result = rankproof("sweep", *flags, launcher=(BIN / "mpiexec.gforker", "-n", 2), env=env)
-    assert (result.status, result.report["counts"]["passed"]) == (0, 8), result
+    assert (result.status, result.report["ranks"], len(result.report["grid"])) == (0, 2, 9), result
+    assert sum(bool(cell["passed"]) for cell in result.report["grid"]) == 5
 
 
 @pytest.mark.slow

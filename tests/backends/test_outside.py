@@ -11,8 +11,9 @@ SWEEP = ("sweep", "--backend", "Toy", "--dtypes", "int32", "--sizes", "400,8000"
 
 def test_it_is_planned_and_passes():
     plan, result = rankproof(*SWEEP, "--dry-run", env=TOY).report, rankproof(*SWEEP, "-n", 3, env=TOY)
-    assert [(row["op"], row["cases"]) for row in plan["plan"]] == [("all_gather", 2)]
-    assert (result.status, result.report["backend"], result.report["counts"]["passed"]) == (0, "toy", 2), result
+    (row,) = plan["plan"]
+    assert (result.status, result.report["backend"], row["op"]) == (0, "toy", "all_gather"), result
+    assert result.report["counts"]["passed"] == row["cases"] and len(result.report["calls_by_pace"]) == 5
 
 
 def test_its_bug_is_explained_shrunk_and_replayed():

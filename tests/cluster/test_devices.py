@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rankproof import UsageError
 from rankproof.backends.protocol import View
 from rankproof.backends.torch import device as torch_device
-from rankproof.backends.torch.calls import _tensor
+from rankproof.backends.torch.calls import as_tensor
 from rankproof.backends.torch.device import choose_device
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.payload.stream import Segment
@@ -149,5 +149,5 @@ def test_a_group_for_another_kind_of_device_is_refused(monkeypatch):
 def test_a_host_buffer_is_not_copied_to_the_programs_default_device():
     arena = np.zeros(8, np.uint8)
     with torch.device("meta"):
-        _tensor(View(arena, 0, DTYPES["uint8"], (8,), (1,))).fill_(7)
+        as_tensor(View(arena, 0, DTYPES["uint8"], (8,), (1,))).fill_(7)
     assert arena.tolist() == [7] * 8

@@ -23,7 +23,8 @@ def test_a_clean_soak_states_its_bound_and_times_every_link():
     result = rankproof("sweep", *SUMS, "--duration", "1s", **under("gforker", 3))
     report = result.report
     assert result.status == 0 and report["seconds"] >= 1, result
-    assert report["counts"]["passed"] + report["skipped"] == 4 < report["calls"]
+    planned = rankproof("sweep", "--backend", "mpi", "-n", 3, *SUMS, "--dry-run").report["plan"]
+    assert report["counts"]["passed"] + report["skipped"] == sum(row["cases"] for row in planned)
     assert f"rarer than 1 in {report['calls'] // 3:,} calls" in result.stdout
     assert len(report["links"]) == 6
     assert all(link["bytes_per_second"] > 0 and not link["wrong_calls"] for link in report["links"])

@@ -11,7 +11,7 @@ from rankproof.collectives.plan.algorithms import check_forced, list_algorithms
 from rankproof.collectives.tokens import Replay, encode
 from rankproof.model.cases import Case
 
-SMALL = ("sweep", "--backend", "mpi", "--dtypes", "int32", "--sizes", 140)
+SMALL = ("sweep", "--backend", "mpi", "--dtypes", "int32", "--sizes", 140, "--pace", "steady")
 GATHER = "MPIR_CVAR_GATHER_INTRA_ALGORITHM"
 
 
@@ -21,7 +21,7 @@ def algorithms(result):
 
 def test_each_of_mpichs_algorithms_gets_a_launch_and_a_fault_in_all_is_told_once():
     result = rankproof(*SMALL, "--ops", "gather", "--algorithms", "all", env=plant("bit"))
-    assert algorithms(result)["gather binomial"] == [f"{GATHER}=binomial", "0", "2"], result
+    assert algorithms(result)["gather binomial"] == [f"{GATHER}=binomial", "0", "5"], result
     assert (result.status, len(result.findings)) == (1, 1), result
     assert "also under 2 forced algorithms" in result.stdout
     assert "--profile deep makes such calls" in result.stdout
@@ -62,7 +62,7 @@ def test_algorithms_that_cannot_be_forced_are_bad_usage(flags, launcher, reason)
 
 
 def test_after_a_crash_the_remaining_cases_run():
-    flags = ("--profile", "deep", "--ops", "all_reduce,reduce", "--reduce", "bxor")
+    flags = ("--profile", "deep", "--ops", "all_reduce,reduce", "--reduce", "bxor", "--pace", "steady,burst")
     result = rankproof(*SMALL, *flags, env=plant("crash", op="all_reduce", rank=1))
     assert [finding["kind"] for finding in result.findings] == ["crash"], result
     (reduce,) = (cell for cell in result.report["grid"] if cell["op"] == "reduce")

@@ -14,14 +14,27 @@ def known(result):
     return {(finding["known"] or "new").rpartition("/")[2]: finding for finding in result.findings}
 
 
-def test_it_finds_gloos_bugs_with_columns_and_with_steps(tmp_path):
+def test_it_finds_gloos_bugs_with_columns_with_steps_and_in_a_manager(tmp_path):
     flags = ("--ops", "all_reduce,scatter", "--dtypes", "int32", "--reduce", "sum", "--sizes", 140)
     result = rankproof(*DEEP, "--backend", "gloo", *flags)
-    assert (result.status, known(result).keys()) == (1, {"192920", "24836"}), result
+    assert (result.status, known(result).keys()) == (1, {"192920", "24836", "torch-manager-reduction"}), result
     script = known(result)["192920"]["script"]
     assert "rankproof" not in "".join(line for line in script.splitlines() if not line.startswith("#"))
     ran = run_script(script, tmp_path)
     assert ran.returncode == 1 and "buffer cells" in ran.stdout, ran
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("bug", "flags"),
+    [
+        ("gloo-all-to-all-views", ("--ops", "all_to_all", "--dtypes", "int32")),
+        ("gloo-complex-product", ("--ops", "reduce_scatter", "--dtypes", "complex64", "--reduce", "prod")),
+    ],
+)
+def test_it_finds_the_calls_that_gloo_should_refuse_and_gets_wrong(bug, flags, tmp_path):
+    finding = known(rankproof(*DEEP, "--backend", "gloo", "--sizes", 280, *flags))[bug]
+    assert run_script(finding["script"], tmp_path).returncode == 1
 
 
 def test_it_finds_jaxs_float16_sum_and_the_script_carries_the_rare_values(tmp_path):

@@ -65,20 +65,10 @@ def test_every_op_dtype_and_reduction_passes_and_nccls_version_is_recorded():
 
 
 def test_six_ranks_average_exactly_and_send_to_every_peer_on_three_communicators():
-    flags = (
-        "-n",
-        6,
-        "--ops",
-        "all_reduce,send_recv",
-        "--dtypes",
-        "float32,bfloat16",
-        "--reduce",
-        "avg",
-        "--sizes",
-        4096,
-    )
-    result = rankproof(*NCCL, *flags, env=on_nccl(most_communicators=3))
-    assert (result.status, result.report["counts"]["passed"]) == (0, 2 * (1 + 5)), result
+    flags = ("--ops", "all_reduce,send_recv", "--dtypes", "float32,bfloat16", "--reduce", "avg", "--sizes", 4096)
+    result = rankproof(*NCCL, "-n", 6, "--pace", "steady", *flags, env=on_nccl(most_communicators=3))
+    # For each dtype: an average, five distances, and three kinds of special values.
+    assert (result.status, result.report["counts"]["passed"]) == (0, 2 * (1 + 5 + 3)), result
 
 
 def test_deep_passes_in_every_form_with_the_types_that_torch_treats_apart():

@@ -76,7 +76,7 @@ def test_only_the_ring_is_taken_to_carry_uneven_pieces():
 def test_a_first_call_may_outlast_the_timeout_even_after_an_empty_one():
     flags = ("--ops", "all_reduce,all_gather", "--dtypes", "int32", "--reduce", "sum", "--sizes", "0,4", "--timeout", 1)
     result = rankproof(*NCCL, *flags, env=on_nccl(connect_seconds=2.5))
-    assert (result.status, result.report["counts"]["passed"]) == (0, 4), result
+    assert (result.status, result.report["skipped"], result.report["counts"]["unsupported"]) == (0, 0, 0), result
 
 
 def test_a_first_call_that_never_ends_is_said_to_be_connecting():
@@ -102,6 +102,9 @@ class SlowToConnect(TorchCapabilities):
     def __init__(self):
         super().__init__("nccl", 2, on_gpu=False)
         self._connected = set()
+
+    def keeps_input(self, case):
+        return True
 
     def enter_group(self, group):
         pass
@@ -178,7 +181,7 @@ def test_ll128_is_forced_only_on_request_and_nothing_that_needs_several_hosts_is
 
 
 def force_each_algorithm(**settings):
-    flags = ("--ops", "all_gather", "--dtypes", "int32", "--sizes", "0,140", "--algorithms", "all")
+    flags = ("--ops", "all_gather", "--dtypes", "int32", "--sizes", "0,140", "--pace", "steady", "--algorithms", "all")
     result = rankproof(*NCCL, *flags, env=on_nccl(**settings))
     assert result.status == 0, result
     return result, {row[0]: row[2] for row in result.report["tables"][-1]["rows"]}
@@ -186,8 +189,8 @@ def force_each_algorithm(**settings):
 
 def test_an_algorithm_under_which_only_empty_calls_passed_is_unavailable():
     result, passed = force_each_algorithm()
-    assert passed == {"the default choice": "2", "Ring Simple": "2", "Ring LL": "2", "NVLS Simple": "unavailable"}
-    assert result.report["counts"]["passed"] == 6
+    assert passed == {"the default choice": "5", "Ring Simple": "5", "Ring LL": "5", "NVLS Simple": "unavailable"}
+    assert result.report["counts"]["passed"] == 15
     assert "without a word" not in result.stdout
 
 

@@ -87,7 +87,8 @@ def test_a_rare_fault_gets_calls_enough_to_strike():
     spec = "bit-flip:rank=2,bit=5,above=32KiB,op=all_reduce,every=200"
     report = rankproof.sweep(backend="sim", fault=spec, explain_time=0.01)
     assert [finding.ranks for finding in report.findings] == [(2,)]
-    assert any("--repeat 1200" in note for note in report.notes)
+    # Six strikes take 1,200 calls, which the plain case shares with three of special values.
+    assert any("--repeat 300" in note for note in report.notes)
 
 
 def test_a_fault_that_the_cases_never_reach_is_said_to_have_changed_nothing():

@@ -35,7 +35,7 @@ def check_owned_up(result):
         ("mlx-ring", "backends.mlx.backend:_from_mlx", [0], "ValueError"),
         ("mlx-ring", "backends.mlx.backend:_view_of", [0, 1], "TypeError"),
         ("mlx-ring", "backends.mlx.backend:_view_of", [1], "RecursionError"),
-        ("gloo", "backends.torch.calls:_tensor", [1], "RuntimeError"),
+        ("gloo", "backends.torch.calls:as_tensor", [1], "RuntimeError"),
     ],
 )
 def test_a_bug_on_a_rank_that_we_launched_is_not_blamed_on_the_library(backend, where, ranks, error):

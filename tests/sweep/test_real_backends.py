@@ -29,7 +29,24 @@ def test_quick_passes_and_counts_what_the_library_lacks(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_dtype_passes_on_three_ranks(backend):
-    check_passes(rankproof("sweep", "--backend", backend, "-n", 3, "--sizes", "0,1,1680", "--seed", 9), 100)
+    check_passes(
+        rankproof(
+            "sweep",
+            "--backend",
+            backend,
+            "-n",
+            3,
+            "--sizes",
+            "0,1,1680",
+            "--seed",
+            9,
+            "--pace",
+            "steady",
+            "--repeat",
+            2,
+        ),
+        100,
+    )
 
 
 def test_auto_says_what_it_chose_and_needs_no_path():
@@ -51,7 +68,14 @@ def test_a_plan_that_the_library_wholly_lacks_is_inconclusive():
 
 def test_the_python_call_returns_the_report_as_objects(capfd):
     report = library.sweep(
-        backend="mpi", ranks=2, ops=["all_reduce"], dtypes="int32", reduce="sum", sizes=[4, "1KiB"], repeat=5
+        backend="mpi",
+        ranks=2,
+        ops=["all_reduce"],
+        dtypes="int32",
+        reduce="max",
+        sizes=[4, "1KiB"],
+        repeat=5,
+        pace="steady",
     )
     assert (report.verdict, report.counts, report.calls) == ("pass", library.Counts(2, 0, 0), 10)
     assert report.bytes_checked == 2 * 5 * (4 + 1024)

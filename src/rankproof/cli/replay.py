@@ -14,6 +14,7 @@ from rankproof.cli.sweep import (
     StartTimeoutOption,
     TimeoutOption,
     open_output,
+    protect_functions,
 )
 
 
@@ -32,14 +33,13 @@ def replay(
     json: JsonOption = None,
 ) -> None:
     """Repeat a finding's calls: exit 1 while the fault is there, and 0 once it is gone."""
-    from rankproof.collectives.tokens import decode
-
-    recorded = [f"{op}={target}" for op, target in decode(token).calls.items()]
-    output = open_output("replay", json, scripts, [*recorded, *(call or ())])
+    output = open_output("replay", json, scripts)
+    protect_functions(output, call or ())
 
     def work() -> int:
-        from rankproof.collectives import api
+        from rankproof.collectives import api, tokens
 
+        protect_functions(output, (f"{op}={target}" for op, target in tokens.decode(token).calls.items()))
         report = api.replay(
             token,
             backend=backend,

@@ -39,13 +39,16 @@ ScriptsOption = Annotated[
 ]
 
 
-def open_output(command: str, json: str | None, scripts: Path | None, calls: Iterable[str]) -> Output:
+def open_output(command: str, json: str | None, scripts: Path | None) -> Output:
     """Open the output of a sweep or a replay. In a launcher's job, only rank 0 writes."""
     launcher = find_launcher()
-    output = Output(command, json=json, scripts=scripts, writes=launcher is None or launcher.rank == 0)
+    return Output(command, json=json, scripts=scripts, writes=launcher is None or launcher.rank == 0)
+
+
+def protect_functions(output: Output, calls: Iterable[str]) -> None:
+    """Refuse an output that would overwrite the module of one of these values of --call."""
     for call in calls:
         output.protect(files_of_function(call.partition("=")[2]), "the function's module")
-    return output
 
 
 def sweep(
@@ -84,7 +87,8 @@ def sweep(
 
         print(list_faults())
         return
-    output = open_output("sweep", json, scripts, call or ())
+    output = open_output("sweep", json, scripts)
+    protect_functions(output, call or ())
     if hostfile is not None:
         output.protect([hostfile], "the host file")
 

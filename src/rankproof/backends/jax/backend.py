@@ -67,11 +67,11 @@ class JaxBackend(JaxCapabilities, Backend):
         with jax.enable_x64(True):
             yield Steps(calls.make, calls.load, calls.store)
 
-    def _prepare(self, requests: Sequence[Request]) -> "_Calls":
+    def _prepare(self, requests: Sequence[Request]) -> "_CompiledCalls":
         case = requests[0].case
         devices = tuple(self._devices[rank] for rank in case.group or range(self.size))
         form = replace(case, count=0, values="whole", pace="steady", partner=None)
-        return _Calls(requests, self._devices[self.rank], *_program(form, devices))
+        return _CompiledCalls(requests, self._devices[self.rank], *_program(form, devices))
 
     def to_array(self, view: View) -> Any:
         if jax.dtypes.canonicalize_dtype(view.dtype.numpy) != view.dtype.numpy:
@@ -98,7 +98,7 @@ class JaxBackend(JaxCapabilities, Backend):
             jax.distributed.shutdown()
 
 
-class _Calls:
+class _CompiledCalls:
     """The calls of some requests. JAX only queues a program, so `make` returns before they are done."""
 
     def __init__(self, requests: Sequence[Request], device: Any, program: Any, sharding: Any) -> None:

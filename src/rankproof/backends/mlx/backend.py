@@ -60,7 +60,7 @@ class MlxBackend(MlxCapabilities, Backend):
 
     @contextmanager
     def bind(self, requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
-        calls = _Calls(requests, self._collective(requests[0].case), self._producer)
+        calls = _LazyCalls(requests, self._collective(requests[0].case), self._producer)
 
         def call() -> None:
             calls.load()
@@ -71,7 +71,7 @@ class MlxBackend(MlxCapabilities, Backend):
 
     @contextmanager
     def bind_steps(self, request: Request) -> Iterator[Steps]:
-        calls = _Calls([request], self._collective(request.case), self._producer)
+        calls = _LazyCalls([request], self._collective(request.case), self._producer)
         yield Steps(calls.make, calls.load, calls.store)
 
     def to_array(self, view: View) -> Any:
@@ -117,7 +117,7 @@ class MlxBackend(MlxCapabilities, Backend):
             self._hub.close()
 
 
-class _Calls:
+class _LazyCalls:
     """The calls of some requests. Each step runs on the CPU's stream, as the transports do; Metal has no float64."""
 
     def __init__(self, requests: Sequence[Request], collective: Callable[[Any], Any], producer: Any) -> None:

@@ -96,7 +96,9 @@ def burst_hypotheses(context: DiagnosisContext, start: int) -> Iterator[Hypothes
 def loose_burst_hypothesis(context: DiagnosisContext) -> Hypothesis | None:
     """That the only damage is a few bits close together. It describes more than it predicts, so it comes last."""
     diff = context.diff
-    if 8 * (diff.last - diff.first) > _LONGEST_LOOSE_BURST + 8 or diff.length < _ROOMY * (diff.last - diff.first):
+    damaged = diff.last - diff.first
+    # Whatever happens to a single byte would fit.
+    if not 1 < damaged <= _LONGEST_LOOSE_BURST // 8 + 1 or diff.length < _ROOMY * damaged:
         return None
     flips: Array = diff.observed[diff.first : diff.last] ^ diff.expected(diff.first, diff.last)
     flipped = np.flatnonzero(np.unpackbits(flips, bitorder="little"))

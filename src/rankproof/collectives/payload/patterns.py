@@ -21,7 +21,7 @@ _U = np.uint64
 
 
 @dataclass(frozen=True)
-class Pattern:
+class Overlay:
     """Elements to lay over a table of ordinary values."""
 
     values: Array
@@ -44,7 +44,7 @@ def notable_words(width: int) -> list[int]:
 
 
 @lru_cache(maxsize=4)
-def pattern(seed: int, dtype: str, values: str, length: int) -> Pattern:
+def pattern(seed: int, dtype: str, values: str, length: int) -> Overlay:
     """The pattern for a table of `length` bytes, a multiple of 16. `values` is one of `PATTERN_VALUES`."""
     kind, key = DTYPES[dtype], mix(seed, zlib.crc32(f"{dtype} {values}".encode()))
     if values == "special":
@@ -56,7 +56,7 @@ def pattern(seed: int, dtype: str, values: str, length: int) -> Pattern:
         data, is_set, run = np.zeros(length, np.uint8), np.ones(length, bool), np.zeros(length, int)
     if kind.family == "bool":
         data &= 1
-    return Pattern(data.view(kind.numpy), is_set[:: kind.size], run[:: kind.size])
+    return Overlay(data.view(kind.numpy), is_set[:: kind.size], run[:: kind.size])
 
 
 def summable(values: Array, kind: DType) -> Array:

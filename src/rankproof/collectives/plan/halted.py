@@ -22,7 +22,7 @@ def likely_to_halt(halted: Collection[Case]) -> Callable[[Case], bool]:
         traits = _traits(case)
         return case in halted or any(pattern <= traits and case.size >= least for pattern, least in patterns)
 
-    return is_likely if halted else lambda case: False
+    return lambda case: bool(halted) and (is_likely(case) or is_likely(case.swapped()))
 
 
 def _patterns(halted: Collection[Case]) -> Iterator[tuple[Traits, int]]:

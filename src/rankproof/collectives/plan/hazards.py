@@ -6,6 +6,7 @@ All but the first few counts are powers of two, since hand-written kernels often
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
+from math import log
 
 from rankproof.backends.protocol import Capabilities
 from rankproof.collectives.evidence import Trial
@@ -51,7 +52,9 @@ def hazard_trials(options: Options, capabilities: Capabilities) -> list[Trial]:
     full = planner.in_full(series)
     sampled = [one for one in series if one in full or options.profile != "quick" or one.dtype in SECOND_DTYPES]
     cases = [case for one in sampled for case in planner.patterns(one, in_full=one in full)]
-    paced = [one for one in sampled if one in full or one.dtype in SECOND_DTYPES or planner.is_narrow]
+    # A race seldom cares for the dtype, and a burst takes many calls.
+    others = [] if options.profile == "quick" else sampled
+    paced = full + [one for one in others if one not in full and (one.dtype in SECOND_DTYPES or planner.is_narrow)]
     cases += [case for one in paced for case in planner.paces(one, in_full=one in full)]
     cases += planner.mixed(full)
     return [Trial(case, planner.rounds(case)) for case in dict.fromkeys(cases) if planner.wants(case)]
@@ -61,7 +64,7 @@ class _Planner:
     def __init__(self, options: Options, capabilities: Capabilities) -> None:
         self._options, self._capabilities, self._ranks = options, capabilities, capabilities.size
         self._is_quick = options.profile == "quick"
-        self.is_narrow = is_narrow(options) or bool(options.calls)
+        self.is_narrow = not self._is_quick and (is_narrow(options) or bool(options.calls))
 
     def in_full(self, series: list[Series]) -> list[Series]:
         """The series that get whole ladders: each op's first; and for a user's function, any that it may be for."""
@@ -121,13 +124,16 @@ class _Planner:
         return replace(self.case(series, size), pace="burst", partner=partner)
 
     def _sizes(self, series: Series, ladder: tuple[int, ...], *, in_full: bool) -> list[int]:
-        """The user's sizes; or those of a ladder, cut down to the largest that is allowed."""
+        """A ladder's sizes, cut down to the largest that is allowed; or the user's, of which `quick` takes two."""
         item, options = DTYPES[series.dtype].size, self._options
-        if options.sizes is not None:
-            return [size for size in options.sizes if size and size % item == 0]
-        most = largest_size(options, series.op, self._ranks)
-        sizes = ladder if in_full and not self._is_quick else _SAMPLE_SIZES
-        return sorted({min(size, most) // item * item for size in sizes} - {0})
+        if options.sizes is None:
+            most = largest_size(options, series.op, self._ranks)
+            sizes = ladder if in_full and not self._is_quick else _SAMPLE_SIZES
+            return sorted({min(size, most) // item * item for size in sizes} - {0})
+        named = sorted(size for size in options.sizes if size and size % item == 0)
+        if not (named and self._is_quick):
+            return named
+        return sorted({min(named, key=lambda size: abs(log(size / sample))) for sample in _SAMPLE_SIZES})
 
     def wants(self, case: Case) -> bool:
         options = self._options
@@ -139,7 +145,8 @@ class _Planner:
     def rounds(self, case: Case) -> int:
         options = self._options
         if case.pace == "steady":
-            return 2 if case.values == "zeros" else max(2, min(_PATTERN_CALLS, _PATTERN_BYTES // case.size))
+            most = 2 if self._is_quick or case.values == "zeros" else _PATTERN_CALLS
+            return options.repeat or max(2, min(most, _PATTERN_BYTES // case.size))
         calls = max(options.repeat or 1, skew_cycle(self._ranks) if case.is_skewed else 1)
         rounds = -(-calls // case.depth)
         if options.calls and options.repeat is None and not case.is_skewed:
