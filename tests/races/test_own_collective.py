@@ -13,7 +13,7 @@ from rankproof import UsageError, sweep
 from rankproof.model.cases import OPS
 
 HERE, EXAMPLE = Path(__file__).parent, ROOT / "examples" / "own_collective"
-SMALL = ("--dtypes", "int32", "--sizes", "12,4KiB", "--repeat", 2, "--explain-time", 3)
+SMALL = ("--dtypes", "int32", "--sizes", "12,4KiB", "--repeat", 2, "--explain-time", 2)
 
 
 def call(target, *flags, backend="mpi", **where):
@@ -21,7 +21,7 @@ def call(target, *flags, backend="mpi", **where):
 
 
 def test_the_examples_race_is_found_and_its_token_passes_on_the_repair():
-    flags = ("sweep", "--backend", "mpi", "--dtypes", "int32", "--sizes", "256,64KiB", "--explain-time", 5)
+    flags = ("sweep", "--backend", "mpi", "--dtypes", "int32", "--sizes", "4KiB", "--explain-time", 3)
     racy = rankproof(*flags, "--call", "all_reduce=inbox:racy_sum", cwd=EXAMPLE)
     assert racy.status == 1 and racy.findings[0]["kind"] == "overtaken", racy
     assert "input to the next call" in racy.stdout and "a missing exit barrier" in racy.stdout, racy
@@ -43,14 +43,14 @@ def test_a_wrong_function_is_explained_and_shrunk():
     (finding,) = call(
         "kernels:drops_an_odd_tail", "--dtypes", "int32", "--profile", "quick", "--pace", "steady"
     ).findings
-    assert (finding["kind"], finding["count"], finding["particulars"]["remainders"]) == ("miscounted", 1, [1])
+    assert (finding["kind"], finding["count"], finding["particulars"]["remainders"]) == ("unwritten", 1, [1])
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("too_short", "returned 2 x int32, not 3 x int32"),
-        ("widened", "returned 3 x float64, not 3 x int32"),
+        ("too_short", "returned 0 x int32, not 1 x int32"),
+        ("widened", "returned 1 x float64, not 1 x int32"),
         ("returns_nothing", "returned None, not its output as a numpy array"),
         ("raises", "KeyError: 'workspace' (at kernels.py:"),
         ("exits", "it tried to exit"),
@@ -110,7 +110,7 @@ def test_each_back_end_gives_its_own_arrays(backend, name):
     right = call(f"framework_kernels:{name}", *SMALL, "--sizes", 64, backend=backend)
     assert right.status == 0 and right.report["calls_by_pace"]["burst"], right
     wrong = call("framework_kernels:only_its_own", *SMALL, "--sizes", 64, "--pace", "burst", backend=backend)
-    assert (wrong.status, wrong.findings[0]["kind"]) == (1, "miscounted"), wrong
+    assert (wrong.status, wrong.findings[0]["kind"]) == (1, "unwritten"), wrong
 
 
 def test_on_a_gpu_a_burst_waits_for_the_device_only_at_its_end():

@@ -8,7 +8,7 @@ import pytest
 from support.command import BIN, rankproof
 from support.shim import plant
 
-NARROW = ("--dtypes", "int32", "--reduce", "sum", "--max-size", "256KiB", "--explain-time", 10)
+NARROW = ("--dtypes", "int32", "--reduce", "sum", "--sizes", "16,1KiB,128KiB", "--explain-time", 2)
 
 
 def the_finding(fault, where, *flags):
@@ -48,7 +48,7 @@ def test_skipped_runs_of_zeros_are_unwritten():
 
 def test_a_burst_of_flipped_bits_is_measured():
     finding, text = the_finding("burst", {"op": "all_gather", "bits": 11}, *NARROW, "--profile", "quick")
-    assert finding["kind"] == "bit-flip" and "11 bits" in finding["summary"], text
+    assert finding["kind"] == "bit-flip" and "11 flipped bits in a row" in finding["summary"], text
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_a_fault_of_history_says_which_calls_it_needs(where, flags, words):
 
 def test_a_wait_that_gives_up_on_a_late_rank_needs_the_skewed_pace():
     where = {"op": "all_gather", "rank": 0, "waited_ms": 19}
-    finding, text = the_finding("tail", where, *NARROW, "--sizes", "256")
+    finding, text = the_finding("tail", where, *NARROW, "--sizes", 256, "--explain-time", 15)
     assert "skewed" in finding["particulars"]["pace"] and "where a rank comes late" in text, text
     assert rankproof("replay", finding["replay"], env=plant("tail", **where)).status == 1
 

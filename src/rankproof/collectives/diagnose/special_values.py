@@ -12,7 +12,7 @@ from rankproof.collectives.payload.patterns import FLOAT_FORMATS, notable_words
 from rankproof.model.cases import Array
 from rankproof.model.sweep import Particulars
 
-# In bits: naming a rule at all, and another width than the element's.
+# In bits: naming a rule at all, and another width than the likeliest.
 _RULE_COST, _OTHER_WIDTH_COST = 4, 1
 
 
@@ -31,6 +31,7 @@ def value_hypotheses(context: DiagnosisContext, start: int) -> Iterator[Hypothes
     diff, item = context.diff, context.dtype.real.size
     if context.case.values == "whole":
         return  # These hold no such values but by chance.
+    likeliest_width = item if item > 1 else 4  # A transport seldom looks at single bytes.
     for width in dict.fromkeys((item, 4, 8, 2)):
         low = start - start % width
         if low + width > diff.length:
@@ -41,7 +42,7 @@ def value_hypotheses(context: DiagnosisContext, start: int) -> Iterator[Hypothes
         for rule in (*_one_word(int(right[0]), int(seen[0]), width), *_float_rules(context, int(seen[0]), width)):
             if rule.apply(right)[0] == seen[0]:
                 particulars: Particulars = {"values": rule.signature, "word_bytes": width}
-                cost = _RULE_COST + rule.cost + (0 if width == item else _OTHER_WIDTH_COST)
+                cost = _RULE_COST + rule.cost + (0 if width == likeliest_width else _OTHER_WIDTH_COST)
                 predict = _predictor(context, rule, width)
                 yield Hypothesis(
                     "value-changed", predict, rule.words, cost, signature=rule.signature, particulars=particulars

@@ -121,6 +121,7 @@ class CallBuffers:
                 self._target = Buffer("output", memory, start, case, case.output_layout, self._received, around_output)
         # What an in-place reduce leaves in a non-root's buffer is unspecified.
         self._keeps_input = keeps_input and not self._shared and not (in_place and case.op == "reduce")
+        self._may_be_in_place = self._shared or not keeps_input
         self._buffers = list(dict.fromkeys(buffer for buffer in (self._source, self._target) if buffer is not None))
         self.stop = self._buffers[-1].stop
         self.output_bytes = self._received * case.itemsize
@@ -231,7 +232,7 @@ class CallBuffers:
             output=self._read_output() if target and not self._output_is_right() else None,
             input=memory.read(source.packed_at, source.length) if source and not self._input_is_kept() else None,
             strays=tuple(stray for buffer in self._buffers for stray in buffer.strays()),
-            in_place=self._shared,
+            in_place=self._may_be_in_place,
         )
 
     @property

@@ -152,10 +152,10 @@ class _Shrinker:
         if len(cases) < 2:
             return
 
-        def can_go_on(calls: int) -> bool:
-            return all(prober.affordable_calls(case, 0.4 / len(cases)) * case.depth >= calls for case in cases)
+        def can_afford(some: list[Case], calls: int) -> bool:
+            return all(prober.affordable_calls(case, 0.5 / len(some)) * case.depth >= calls for case in some)
 
-        found = compare_paces(cases, lambda case, rounds: self._try([case], rounds, explain=True).get(case), can_go_on)
+        found = compare_paces(cases, lambda case, rounds: self._try([case], rounds, explain=True).get(case), can_afford)
         if found is None:
             return
         # A fault that strikes at random is as frequent at any pace, and that is not worth a line.
