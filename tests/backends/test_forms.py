@@ -57,8 +57,9 @@ def test_jax_joins_a_job_that_another_launcher_started():
     flags = ("--backend", "jax", "--profile", "quick", "--dtypes", "int64", "--reduce", "sum", "--sizes", "0,24")
     env = LOOPBACK | {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free_ports(1)[0]}"}
     result = rankproof("sweep", *flags, launcher=(BIN / "mpiexec.gforker", "-n", 2), env=env)
-    assert (result.status, result.report["ranks"], len(result.report["grid"])) == (0, 2, 9), result
-    assert sum(bool(cell["passed"]) for cell in result.report["grid"]) == 5
+    assert (result.status, result.report["ranks"]) == (0, 2), result
+    ran = {cell["op"] for cell in result.report["grid"] if cell["passed"]}
+    assert ran == {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"}
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def test_a_fill_is_a_few_kernels_whatever_its_size():
 
 
 def test_gloo_on_tensors_finds_a_planted_bit_and_passes_the_rest():
-    flags = ("--sizes", "140,65540", "--dtypes", "int32,bfloat16", "--explain-time", 2)
+    flags = ("--sizes", "140,65540", "--dtypes", "int32,bfloat16", "--profile", "quick", "--explain-time", 2)
     result = rankproof("sweep", "--backend", "gloo", "--device", "cpu", *flags, env=sabotage([1], "flip", call=1))
     assert [(each["kind"], each["ranks"]) for each in result.findings] == [("bit-flip", [1])], result
     assert result.report["counts"]["failed"] == 1 and result.report["counts"]["passed"] > 50

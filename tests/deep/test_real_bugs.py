@@ -6,7 +6,7 @@ import pytest
 from support.command import rankproof
 from support.scripts import open_mpi, run_script
 
-DEEP = ("sweep", "--profile", "deep", "--explain-time", 5)
+DEEP = ("sweep", "--profile", "deep", "--pace", "steady", "--explain-time", 5)
 SATURATION = (*DEEP, "--backend", "mpi", "--ops", "all_reduce", "--dtypes", "uint8", "--reduce", "sum", "--sizes", 35)
 
 
@@ -37,6 +37,7 @@ def test_it_finds_the_calls_that_gloo_should_refuse_and_gets_wrong(bug, flags, t
     assert run_script(finding["script"], tmp_path).returncode == 1
 
 
+@pytest.mark.slow
 def test_it_finds_jaxs_float16_sum_and_the_script_carries_the_rare_values(tmp_path):
     flags = ("--ops", "all_reduce", "--dtypes", "float16", "--reduce", "sum", "--sizes", "256KiB")
     result = rankproof(*DEEP, "--backend", "jax", *flags)

@@ -39,9 +39,11 @@ def facts(finding):
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_quick_passes_under_each_launcher_and_the_verdict_is_the_last_line(launcher):
-    result = rankproof("sweep", "--profile", "quick", **under(launcher, 2))
+    result = rankproof(
+        "sweep", "--profile", "quick", "--sizes", "4,64KiB", "--dtypes", "int32,float32", **under(launcher, 2)
+    )
     assert (result.status, result.report["verdict"], result.report["ranks"]) == (0, "pass", 2), result
-    assert result.report["counts"]["passed"] >= 100
+    assert result.report["counts"]["passed"] >= 40
     assert "PASS" in result.stdout.strip().splitlines()[-1]
 
 

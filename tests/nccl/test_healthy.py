@@ -57,8 +57,8 @@ def check_passes(*flags, timeout=300):
 
 
 def test_every_op_dtype_and_reduction_passes_and_nccls_version_is_recorded():
-    report = check_passes("-n", 3, "--profile", "quick", "--sizes", "0,560")
-    planned = rankproof(*NCCL, "-n", 3, "--profile", "quick", "--sizes", "0,560", "--dry-run").report
+    flags = ("-n", 3, "--profile", "quick", "--sizes", "0,560", "--pace", "steady", "--repeat", 1)
+    report, planned = check_passes(*flags), rankproof(*NCCL, *flags, "--dry-run").report
     assert report["counts"]["passed"] == sum(row["cases"] for row in planned["plan"]) > 300
     assert report["roster"]["software:NCCL"] == {"2.27.5": [[0, 3]]}
     assert list(report["roster"]["device"]) == ["cuda:0", "cuda:1", "cuda:2"]
@@ -73,7 +73,7 @@ def test_six_ranks_average_exactly_and_send_to_every_peer_on_three_communicators
 
 def test_deep_passes_in_every_form_with_the_types_that_torch_treats_apart():
     flags = ("-n", 2, "--profile", "deep", "--dtypes", "complex64,int16", "--reduce", "sum,bor", "--sizes", 280)
-    assert check_passes(*flags, "--repeat", 1)["counts"]["passed"] > 500
+    assert check_passes(*flags, "--repeat", 1, "--pace", "steady")["counts"]["passed"] > 500
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ for way in sys.argv[1:]:
     name = None if way == "unnamed" else "nccl"
     dist.init_process_group(name, f"{os.environ['STORE']}-{way}", rank=rank, world_size=size, **keywords)
     try:
-        report = rankproof.preflight(timeout=1, start_timeout=100)
+        report = rankproof.preflight()
         gathered = open_gatherer(dist.group.WORLD).all_gather(np.array([rank], np.uint8))
         print(way, report.verdict, report.backend, len(report.roster["device"]), gathered.tolist() == [*range(size)])
     except rankproof.UsageError as error:
@@ -28,7 +28,7 @@ for way in sys.argv[1:]:
 """
 
 
-@pytest.mark.parametrize("ranks", [3, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (2, 6))])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (3, 6))])
 def test_it_checks_nccl_on_the_programs_gpu_or_says_to_choose_one(ranks):
     for printed in run_program(PROGRAM, ranks, "named", "unnamed", "bound", "forgotten"):
         *passes, refusal = printed.splitlines()

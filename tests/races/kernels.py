@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import numpy as np
 from mpi4py import MPI
@@ -100,3 +101,8 @@ async def is_a_coroutine(x):
 
 
 NOT_A_FUNCTION = 3
+
+
+def slow(x):
+    time.sleep(0.2)
+    return all_reduce(x, "sum")

@@ -149,3 +149,8 @@ def test_one_line_checks_a_function_in_a_users_pytest(tmp_path):
     (tmp_path / "test_mine.py").write_text(USERS_TEST)
     ran = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert "1 failed, 1 passed" in ran.stdout and "miscounted" in ran.stdout and "rankproof replay" in ran.stdout, ran
+
+
+def test_a_burst_may_outlast_the_timeout_of_one_call():
+    flags = ("--dtypes", "int32", "--sizes", 4, "--pace", "burst", "--repeat", 1, "--timeout", 2)
+    assert call("kernels:slow", *flags).status == 0

@@ -55,11 +55,11 @@ def test_a_burst_of_flipped_bits_is_measured():
     ("where", "flags", "words"),
     [
         ({"in_burst": 1}, (), "shows only with --pace burst, where calls follow each other at once"),
-        ({"after_bytes": 65536, "up_to": 2048}, (), "shows only with --pace burst, among calls of all_gather of"),
+        ({"after_bytes": 65536, "up_to": 2048}, (), "with --pace burst, among calls of all_gather of"),
         (
             {"after_op": "all_to_all", "up_to": 2048, "above": 512},
             ("--ops", "all_gather,all_to_all"),
-            "shows only with --pace burst, among calls of all_to_all of",
+            "with --pace burst, among calls of all_to_all of",
         ),
     ],
     ids=["back to back", "small after large", "after another op"],

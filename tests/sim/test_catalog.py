@@ -91,6 +91,7 @@ def test_a_fault_that_ends_an_mpi_job_is_named_and_replayed(name):
 
 def test_the_wrapper_alone_leaves_mpi_healthy():
     flags = ["--backend", "mpi", "-n", RANKS, "--sizes", "4100", "--dtypes", "float32", "--reduce", "sum,avg"]
+    flags += ["--pace", "steady"]
     result = command("sweep", *flags, env=planted.beneath_mpi("stale:above=1MiB"))
     assert result.status == 0, result
     assert result.report["counts"]["unsupported"] == 0

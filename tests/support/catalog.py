@@ -24,6 +24,7 @@ def narrow_plan(name):
         "reduce": settings.reduce or ["sum"],
         "sizes": [1028, size] if fault.remembers else [size],
         "repeat": 3 if settings.rate == 1 else round(4 / settings.rate),
+        "pace": "steady",
         "explain_time": 0.15,
     }
 

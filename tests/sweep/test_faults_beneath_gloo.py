@@ -26,6 +26,7 @@ def test_two_faults_in_one_run_are_two_findings(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WRAPPER)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     flags = ["--backend", "gloo", "--profile", "quick", "--max-size", "16KiB", "--dtypes", "int32,float32"]
+    flags += ["--ops", "all_reduce,all_gather,broadcast"]
     result = rankproof("sweep", *flags, env={"PYTHONPATH": path})
     found = {(each["op"], each["kind"], each["count"], tuple(each["ranks"])) for each in result.findings}
     assert found == {("all_reduce", "unwritten", 1025, (0, 1)), ("all_gather", "misplaced", 1, (1,))}, result

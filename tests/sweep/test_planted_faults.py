@@ -9,6 +9,7 @@ from support.shim import plant
 from rankproof.backends.mpi.shared_memory import mapped_segments
 
 SMALL = ["--profile", "quick", "--max-size", "64KiB"]
+STEADY = ("--pace", "steady")
 
 
 def sweep(fault, where, *flags, ranks=3):
@@ -50,8 +51,9 @@ def the_finding(result):
         ("error", {"op": "all_gather", "above": 1000}, "error", [0, 1, 2], {"smallest_failing_bytes": 1004}),
     ],
 )
-def test_each_fault_is_one_finding_of_its_own_kind(fault, where, kind, ranks, particulars):
-    finding = the_finding(sweep(fault, where, *SMALL, "--dtypes", "int32,float32", "--reduce", "sum,max"))
+@pytest.mark.parametrize("pace", [STEADY, pytest.param((), marks=pytest.mark.slow)], ids=["steady", "every pace"])
+def test_each_fault_is_one_finding_of_its_own_kind(fault, where, kind, ranks, particulars, pace):
+    finding = the_finding(sweep(fault, where, *SMALL, "--dtypes", "int32,float32", "--reduce", "sum,max", *pace))
     assert (finding["kind"], finding["op"], finding["ranks"]) == (kind, where["op"], ranks)
     assert particulars.items() <= finding["particulars"].items()
 
@@ -76,7 +78,7 @@ def test_one_fault_beneath_every_op_and_dtype_is_one_finding():
 
 def test_a_rare_fault_is_given_its_rate_and_its_token_makes_enough_calls():
     where = {"op": "all_reduce", "rank": 1, "every": 300, "bit": 9}
-    flags = ["--sizes", "256", "--dtypes", "int32", "--reduce", "sum", "--repeat", 400]
+    flags = ["--sizes", "256", "--dtypes", "int32", "--reduce", "sum", "--repeat", 400, *STEADY]
     result = sweep("bit", where, *flags, ranks=2)
     finding = the_finding(result)
     assert 200 <= finding["particulars"]["calls"] / finding["particulars"]["wrong_calls"] <= 400

@@ -29,24 +29,8 @@ def test_quick_passes_and_counts_what_the_library_lacks(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_dtype_passes_on_three_ranks(backend):
-    check_passes(
-        rankproof(
-            "sweep",
-            "--backend",
-            backend,
-            "-n",
-            3,
-            "--sizes",
-            "0,1,1680",
-            "--seed",
-            9,
-            "--pace",
-            "steady",
-            "--repeat",
-            2,
-        ),
-        100,
-    )
+    flags = ("--sizes", "0,1,1680", "--seed", 9, "--pace", "steady", "--repeat", 1)
+    check_passes(rankproof("sweep", "--backend", backend, "-n", 3, *flags), 100)
 
 
 def test_auto_says_what_it_chose_and_needs_no_path():

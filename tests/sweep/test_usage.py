@@ -36,9 +36,8 @@ def test_a_bad_argument_is_named_with_the_valid_choices(arguments, message):
 
 def test_names_may_be_spelled_in_any_case_and_by_their_usual_short_forms():
     report = sweep(backend="SIM", ops=" AllReduce, all-gather", dtypes="BF16,fp32", reduce="SUM", sizes="1kib")
-    assert {(cell.op, cell.dtype) for cell in report.grid if cell.passed} == {
-        (op, dtype) for op in ("all_reduce", "all_gather") for dtype in ("bfloat16", "float32")
-    }
+    plain = sweep(backend="sim", ops="all_reduce,all_gather", dtypes="bfloat16,float32", reduce="sum", sizes=1024)
+    assert report.grid == plain.grid and report.counts.passed >= 4
 
 
 def test_with_no_back_end_it_says_what_to_install(monkeypatch):

@@ -10,7 +10,7 @@ from rankproof.collectives.payload.mixing import mix
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.footprint import must_skip
 from rankproof.collectives.plan.halted import likely_to_halt
-from rankproof.collectives.probe import BATCH_SECONDS, CALL_COST, Prober
+from rankproof.collectives.probe import BATCH_SECONDS, CALL_COST, Prober, round_cost
 from rankproof.model.cases import Case
 from rankproof.units import MIB
 
@@ -19,6 +19,8 @@ _LONGEST_TRIAL = 256 * MIB
 # Enough for each part of a split trial to expose buffers that are used in turn.
 _FEWEST_CALLS = 4
 _FIRST_BATCH = 16 * CALL_COST
+# Waits are priced as on a fast library, so that a batch of them is never much too long.
+_FAST_BYTES_PER_SECOND = 1 << 30
 # A soak takes new tables this often, so that it does not only reshuffle one set of values.
 _RESEED_SECONDS = 20
 
@@ -85,7 +87,7 @@ def _runnable_chunks(prober: Prober, options: Options, ledger: Ledger) -> list[_
         elif must_skip(trial.case, prober.ranks, options, ledger.memory):
             ledger.too_large.add(trial.case)
         else:
-            chunks.extend(_split(trial, prober.cost(trial.case)))
+            chunks.extend(_split(trial, round_cost(trial.case, prober.ranks, _FAST_BYTES_PER_SECOND)))
     ledger.planned = len(plan)
     return chunks
 

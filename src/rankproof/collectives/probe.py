@@ -24,8 +24,12 @@ CALL_COST = 64 * KIB
 _EXCHANGE_SECONDS = 0.005
 # The speed that is assumed at first, and how many seconds of measurement that assumption is worth.
 _ASSUMED_BYTES_PER_SECOND, _ASSUMED_SECONDS = 100 * MIB, 0.1
-# The wait for a late rank, as the bytes that a fast library moves meanwhile.
-_DELAY_COST = int(MEAN_DELAY * 1024 * MIB)
+
+
+def round_cost(case: Case, ranks: int, bytes_per_second: float) -> int:
+    """The work of one of a trial's rounds, in bytes. A wait counts as the bytes that could move meanwhile."""
+    waiting = int(MEAN_DELAY * bytes_per_second) if case.is_skewed else 0
+    return round_bytes(case, ranks) + (CALL_COST + waiting) * case.depth
 
 
 @dataclass(frozen=True)
@@ -65,9 +69,8 @@ class Prober:
         """The cases that the library supports, each in the form that it offers."""
         return list(filter(self.can_run, (in_offered_form(case, self.runner.capabilities) for case in cases)))
 
-    def cost(self, case: Case) -> int:
-        """The work of one of a trial's rounds, in bytes."""
-        return round_bytes(case, self.ranks) + (CALL_COST + (_DELAY_COST if case.is_skewed else 0)) * case.depth
+    def _cost(self, case: Case) -> int:
+        return round_cost(case, self.ranks, self._bytes_per_second)
 
     @property
     def has_time(self) -> bool:
@@ -75,7 +78,7 @@ class Prober:
 
     def affordable_calls(self, case: Case, share: float) -> int:
         """How many calls of this case would take that share of the time left."""
-        return int(share * self._bytes_left / self.cost(case))
+        return int(share * self._bytes_left / self._cost(case))
 
     def can_afford(self, trials: Iterable[Trial]) -> bool:
         return not self.interrupted and self._cost_of(trials) <= self._bytes_left
@@ -127,8 +130,12 @@ class Prober:
         return result
 
     def _cost_of(self, trials: Iterable[Trial]) -> int:
-        return sum(self.cost(trial.case) * trial.calls for trial in trials)
+        return sum(self._cost(trial.case) * trial.calls for trial in trials)
 
     @property
     def _bytes_left(self) -> float:
-        return self.seconds_left * self._bytes_probed / self._seconds_probed
+        return self.seconds_left * self._bytes_per_second
+
+    @property
+    def _bytes_per_second(self) -> float:
+        return self._bytes_probed / self._seconds_probed

@@ -1,9 +1,10 @@
 """Where a rank is, in a block of memory that a watchdog thread or a supervisor reads, and how long it may stay."""
 
 import struct
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from mmap import mmap
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -15,11 +16,11 @@ from rankproof.units import KIB
 Task = TypeVar("Task")
 
 _BYTES = 64 * KIB
-# The beat; the task's first step, allowance and length; the error's length and step.
+# The step and phase; the task's first step, allowance and length; the error's length and step.
 _HEADER = struct.Struct("=qqdiiq")
 _TASK_FIELDS, _TASK_FIELDS_AT = struct.Struct("=qdii"), 8
 _ERROR_FIELDS, _ERROR_FIELDS_AT = struct.Struct("=iq"), 28
-_ERROR_AT, _TASK_AT = _HEADER.size, 2 * KIB
+_TICK_AT, _ERROR_AT, _TASK_AT = _HEADER.size, _HEADER.size + 1, 2 * KIB
 _PHASE_BITS = 3
 
 OWN_WORK_SECONDS = 60.0
@@ -90,6 +91,10 @@ class Heartbeat(Generic[Task]):
     def mark(self, step: int, phase: Phase) -> None:
         self._words[0] = step << _PHASE_BITS | phase
 
+    def ticker(self, number: int) -> Callable[[], None]:
+        """A function that shows progress within a step, in one store. `number` is from 0 to 255."""
+        return partial(self._memory.__setitem__, _TICK_AT, number)
+
     def mark_error(self, message: str) -> None:
         encoded = message.encode(errors="replace")[: _TASK_AT - _ERROR_AT]
         self._memory[_ERROR_AT : _ERROR_AT + len(encoded)] = encoded
@@ -98,15 +103,15 @@ class Heartbeat(Generic[Task]):
     @property
     def beat(self) -> int:
         """A number that changes whenever the rank moves on."""
-        return self._words[0]
+        return self._words[0] << 8 | self._memory[_TICK_AT]
 
     @property
     def step(self) -> int:
-        return self.beat >> _PHASE_BITS
+        return self._words[0] >> _PHASE_BITS
 
     @property
     def phase(self) -> Phase:
-        return Phase(self.beat % (1 << _PHASE_BITS))
+        return Phase(self._words[0] % (1 << _PHASE_BITS))
 
     def read(self) -> RankState[Task]:
         beat, first_step, allowance, task_length, error_length, error_step = _HEADER.unpack_from(self._memory)

@@ -115,7 +115,9 @@ class _Planner:
             pairs = [pair for pair in pairs if series.index(pair[1]) == series.index(pair[0]) + 1]
         for first, second in pairs:
             for one, other in ((first, second), (second, first)):
-                mine, theirs = (self._sizes(each, _SAMPLE_SIZES, in_full=False) for each in (one, other))
+                mine, theirs = (
+                    _nearest_samples(self._sizes(each, _SAMPLE_SIZES, in_full=False)) for each in (one, other)
+                )
                 if mine and theirs:
                     yield self._mix(one, mine[0], other, theirs[-1])
 
@@ -131,9 +133,7 @@ class _Planner:
             sizes = ladder if in_full and not self._is_quick else _SAMPLE_SIZES
             return sorted({min(size, most) // item * item for size in sizes} - {0})
         named = sorted(size for size in options.sizes if size and size % item == 0)
-        if not (named and self._is_quick):
-            return named
-        return sorted({min(named, key=lambda size: abs(log(size / sample))) for sample in _SAMPLE_SIZES})
+        return _nearest_samples(named) if self._is_quick else named
 
     def wants(self, case: Case) -> bool:
         options = self._options
@@ -152,3 +152,9 @@ class _Planner:
         if options.calls and options.repeat is None and not case.is_skewed:
             return max(rounds, min(_MOST_OWN_ROUNDS, _OWN_BYTES // round_bytes(case, self._ranks)))
         return rounds
+
+
+def _nearest_samples(sizes: list[int]) -> list[int]:
+    if not sizes:
+        return []
+    return sorted({min(sizes, key=lambda size: abs(log(size / sample))) for sample in _SAMPLE_SIZES})

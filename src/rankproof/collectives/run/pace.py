@@ -9,6 +9,7 @@ from rankproof.backends.protocol import Backend, LibraryError, library_exception
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.plan.skew import lateness
 from rankproof.collectives.run.buffers import CallBuffers
+from rankproof.jobs.heartbeat import Heartbeat
 
 Step = Callable[[], object]
 
@@ -18,7 +19,7 @@ _SHORTEST_SLEEP = 200e-6
 
 @contextmanager
 def bind_paced(
-    backend: Backend, trial: Trial, place: int, round_buffers: Sequence[CallBuffers]
+    backend: Backend, trial: Trial, place: int, round_buffers: Sequence[CallBuffers], heartbeat: Heartbeat[Trial]
 ) -> Iterator[Callable[[], None]]:
     """As `Backend.bind`: a function that makes the trial's next round. It waits for the device once, at the end."""
     case = trial.case
@@ -27,15 +28,16 @@ def bind_paced(
         calls: list[Step] = []
         after: list[Step] = []
         serials, group_size = count(trial.serial), case.group_size(backend.size)
-        for buffers in round_buffers:
+        for number, buffers in enumerate(round_buffers):
             steps = bindings.enter_context(backend.bind_steps(buffers.open()))
             on_return, at_the_end = buffers.overwriting()
             before.append(steps.load)
             if case.is_skewed:
                 calls.append(lambda: _wait(lateness(trial.seed, next(serials), place, group_size)))
-            calls += [steps.call, *on_return]
+            # The tick gives each call of a burst the whole timeout.
+            calls += [steps.call, *on_return, heartbeat.ticker(number)]
             after += [steps.store, *at_the_end]
-        # One flat list, so that nothing but the loop stands between two calls.
+        # One flat list, so that next to nothing stands between two calls.
         every_step = [*before, *calls, *after, backend.wait_for_device]
 
         def make_round() -> None:

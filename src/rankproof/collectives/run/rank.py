@@ -146,7 +146,7 @@ class RankRunner:
         if case.pace == "steady":
             binding = backend.bind([buffers.open() for buffers in call_buffers])
         else:
-            binding = bind_paced(backend, trial, place, call_buffers)
+            binding = bind_paced(backend, trial, place, call_buffers, self._heartbeat)
         call = self._call(binding.__enter__, case, serial, step, phase)
         calling, working = Phase.CALLING, Phase.WORKING  # Looking an enum's member up is slow beside a small call.
         for number in range(trial.calls):

@@ -73,26 +73,26 @@ def paces_to_compare(case: Case, failures: list[Failure]) -> list[Case]:
 
 
 def compare_paces(
-    cases: list[Case], attempt: Attempt, can_afford: Callable[[list[Case], int], bool]
+    cases: list[Case], failed: Case, attempt: Attempt, can_afford: Callable[[list[Case], int], bool]
 ) -> PaceFinding | None:
     """Give each case as many calls, twice as many each turn, until one has failed often enough to tell.
 
-    The first case is the steady one. None means that too few failed again.
+    The first case is the steady one, and `failed` is from the sweep. None means that too few failed again.
     """
     rates, calls = [PaceRate(case) for case in cases], _FIRST_CALLS
     contenders = rates
-    while contenders:
+    while max(rate.wrong for rate in rates) < _ENOUGH_WRONG and calls <= _MOST_CALLS:
+        # Where time is short, it goes to the steady pace and the likeliest of the others.
+        choices = (contenders, [rates[0], max(rates[1:], key=lambda rate: (rate.rate, rate.case == failed))])
+        contenders = next((some for some in choices if can_afford([rate.case for rate in some], calls)), [])
+        if not contenders:
+            break
         for rate in contenders:
             rounds = -(-calls // rate.case.depth)
             rate.calls += rounds * rate.case.depth // (2 if rate.case.partner else 1)
             if failure := attempt(rate.case, rounds):
                 rate.wrong, rate.failure = rate.wrong + failure.struck, rate.failure or failure
         calls *= 2
-        if max(rate.wrong for rate in rates) >= _ENOUGH_WRONG or calls > _MOST_CALLS:
-            break
-        # Where time is short, it goes to the steady pace and the likeliest of the others.
-        choices = (contenders, [rates[0], max(rates[1:], key=lambda rate: rate.rate)])
-        contenders = next((some for some in choices if can_afford([rate.case for rate in some], calls)), [])
     if max(rate.wrong for rate in rates) < _ENOUGH_WRONG // 2:
         return None
     highest = max(rate.rate for rate in rates)

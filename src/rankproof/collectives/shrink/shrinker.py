@@ -153,9 +153,12 @@ class _Shrinker:
             return
 
         def can_afford(some: list[Case], calls: int) -> bool:
-            return all(prober.affordable_calls(case, 0.5 / len(some)) * case.depth >= calls for case in some)
+            return sum(calls / case.depth / max(1, prober.affordable_calls(case, 0.5)) for case in some) <= 1
 
-        found = compare_paces(cases, lambda case, rounds: self._try([case], rounds, explain=True).get(case), can_afford)
+        def attempt(case: Case, rounds: int) -> Failure | None:
+            return self._try([case], rounds, explain=True).get(case)
+
+        found = compare_paces(cases, paced.case, attempt, can_afford)
         if found is None:
             return
         # A fault that strikes at random is as frequent at any pace, and that is not worth a line.

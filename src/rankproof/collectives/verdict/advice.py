@@ -11,7 +11,7 @@ _EXIT_BARRIER = (
 _BY_PACE = {
     "burst": "a buffer or flag that one call is still using when the next begins, as without an exit barrier",
     "burst-overwrite": (
-        "the call returns while its input is still being read: it needs an exit barrier, or a copy of the input"
+        "a call that returns while its input is still being read: it needs an exit barrier, or a copy of the input"
     ),
     "skewed": "a missing entry barrier, or a wait that gives up and takes what is there",
     "burst-skewed": "a rank that runs one call ahead, with too few buffers to keep the calls apart",
