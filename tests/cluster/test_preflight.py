@@ -83,7 +83,7 @@ def test_an_mlx_program_keeps_its_group_and_random_state(this_rank):
     mx.random.seed(1)
     expected = mx.random.uniform().item()
     mx.random.seed(1)
-    check_twice(this_rank)
+    assert rankproof.preflight().verdict == "pass"
     assert mx.random.uniform().item() == expected
     assert mx.distributed.all_sum(mx.ones(1)).item() == 3
 

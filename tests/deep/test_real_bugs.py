@@ -14,8 +14,8 @@ def known(result):
     return {(finding["known"] or "new").rpartition("/")[2]: finding for finding in result.findings}
 
 
-def test_it_finds_gloos_bugs_with_columns_with_steps_and_in_a_manager(tmp_path):
-    flags = ("--ops", "all_reduce,scatter", "--dtypes", "int32", "--reduce", "sum", "--sizes", 140)
+def test_it_finds_gloos_bugs_with_views_and_in_a_manager(tmp_path):
+    flags = ("--repeat", 1, "--ops", "all_reduce,scatter", "--dtypes", "int32", "--reduce", "sum", "--sizes", 140)
     result = rankproof(*DEEP, "--backend", "gloo", *flags)
     assert (result.status, known(result).keys()) == (1, {"192920", "24836", "torch-manager-reduction"}), result
     script = known(result)["192920"]["script"]

@@ -21,7 +21,8 @@ FLAGS += ("--explain-time", 1)
 @pytest.mark.parametrize("fault", ["bit", "stale", "overrun", "hang", "crash"])
 def test_a_script_exits_with_1_while_the_fault_is_there_and_0_once_it_is_gone(fault, tmp_path):
     planted = plant(fault, rank=1)
-    finding = rankproof("sweep", *FLAGS, "--timeout", 3 if fault == "hang" else 30, env=planted).findings[0]
+    pace = () if fault == "bit" else ("--pace", "steady")
+    finding = rankproof("sweep", *FLAGS, *pace, "--timeout", 3 if fault == "hang" else 30, env=planted).findings[0]
     script = finding["script"]
     assert sum(bool(line) and not line.startswith("#") for line in script.splitlines()) < 80
     impatient = script.replace("TIMEOUT = 30", "TIMEOUT = 2")

@@ -69,6 +69,16 @@ def test_a_rank_whose_lifeline_closes_before_its_output_ends_after_its_last_line
         assert events_until(job, Ended) == [Printed(b"last"), Ended(0)]
 
 
+def test_a_launcher_that_lingers_is_ended_once_its_ranks_have_gone():
+    rank = PRELUDE + "line.send('hello'); line.receive(); print('last')"
+    argv = ("sh", "-c", '"$0" -c "$1"; sleep 1000', sys.executable, rank)
+    with Supervisor() as job:
+        job.start(Command(argv, os.environ | {"PMI_RANK": "0", "PMI_SIZE": "1"}, (0,), is_launcher=True, lingers=True))
+        events_until(job, Message)
+        job.send(0, "go")
+        assert Printed(b"last\n") in job.wind_down(60) and job.finished
+
+
 def test_a_long_message_to_a_stopped_rank_blocks_nothing_and_arrives_whole():
     with Supervisor() as job:
         job.start(program("line.send(len(line.receive()))"))

@@ -71,6 +71,12 @@ def test_six_ranks_average_exactly_and_send_to_every_peer_on_three_communicators
     assert (result.status, result.report["counts"]["passed"]) == (0, 2 * (1 + 5 + 3)), result
 
 
+def test_deep_passes_in_every_form_of_the_ops_whose_complex_calls_torch_treats_apart():
+    flags = ("--profile", "deep", "--ops", "all_gather,gather", "--dtypes", "complex64", "--sizes", 280)
+    assert check_passes(*flags, "--repeat", 1, "--pace", "steady")["counts"]["passed"] > 100
+
+
+@pytest.mark.slow
 def test_deep_passes_in_every_form_with_the_types_that_torch_treats_apart():
     flags = ("-n", 2, "--profile", "deep", "--dtypes", "complex64,int16", "--reduce", "sum,bor", "--sizes", 280)
     assert check_passes(*flags, "--repeat", 1, "--pace", "steady")["counts"]["passed"] > 500

@@ -89,7 +89,7 @@ def test_a_first_call_that_never_ends_is_said_to_be_connecting():
 
 def test_a_bad_rank_is_blamed_and_the_searchs_pairs_are_not_kept():
     settings = on_nccl(corrupts_rank=2, most_communicators=1 + 2)  # A rank is in three pairs.
-    result = rankproof(*NCCL, "-n", 4, *ONE_CASE, env=settings)
+    result = rankproof(*NCCL, "-n", 4, *ONE_CASE, "--explain-time", 10, env=settings)
     assert [(each["kind"], each["blame"]["ranks"]) for each in result.findings] == [("bit-flip", [2])], result
 
 

@@ -15,7 +15,18 @@ from rankproof.model.meaning import delivered_count, flows
 
 @pytest.mark.parametrize("backend", ["mpi", "gloo", "mlx-ring", "sim"])
 def test_the_plan_is_what_the_real_sweep_then_runs(backend):
-    flags = ("sweep", "--backend", backend, "-n", 2 if backend == "gloo" else 3, "--profile", "quick", "--sizes", "48")
+    flags = (
+        "sweep",
+        "--backend",
+        backend,
+        "-n",
+        3 if backend in ("mpi", "sim") else 2,
+        "--profile",
+        "quick",
+        "--sizes",
+        "48",
+    )
+    flags += ("--dtypes", "int32,bfloat16,int16,bool,complex64")
     planned, ran = rankproof(*flags, "--dry-run"), rankproof(*flags)
     assert (planned.status, ran.status) == (0, 0), (planned, ran)
     plan = planned.report["plan"]

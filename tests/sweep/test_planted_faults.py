@@ -60,7 +60,7 @@ def test_each_fault_is_one_finding_of_its_own_kind(fault, where, kind, ranks, pa
 
 def test_a_fault_just_past_a_switch_is_shrunk_to_it_and_replayed():
     where = {"op": "all_to_all", "rank": 1, "above": 32768}
-    result = sweep("tail", where, *SMALL, "--dtypes", "int32")
+    result = sweep("tail", where, *SMALL, "--dtypes", "int32", *STEADY)
     finding = the_finding(result)
     assert (finding["dtype"], finding["count"], finding["ranges"]) == ("int32", 8193, [[24578, 24579]])
     assert finding["examples"][0]["actual"] == str(0xA5A5A5A5 - 2**32)
@@ -71,7 +71,9 @@ def test_a_fault_just_past_a_switch_is_shrunk_to_it_and_replayed():
 
 
 def test_one_fault_beneath_every_op_and_dtype_is_one_finding():
-    finding = the_finding(sweep("bit", {"rank": 1}, "--profile", "quick", "--max-size", "1KiB", ranks=2))
+    finding = the_finding(
+        sweep("bit", {"rank": 1}, "--profile", "quick", "--max-size", "1KiB", "--explain-time", 5, ranks=2)
+    )
     assert (finding["kind"], finding["ranks"], len(finding["ops"])) == ("bit-flip", [1], 9)
     assert finding["cases"] > 500
 

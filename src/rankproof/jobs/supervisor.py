@@ -50,6 +50,8 @@ class Command:
     ranks: tuple[int, ...]
     """The ranks whose lifelines to expect."""
     is_launcher: bool = False
+    lingers: bool = False
+    """Whether it is a launcher that may stay on after its ranks have gone, with nothing left to do."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,17 @@ class Supervisor:
         self.clock.advance()
         events, self._events = self._events, []
         return events
+
+    def wind_down(self, seconds: float) -> list[Event]:
+        """Give the children so long to exit by themselves, and return what happens meanwhile."""
+        events, deadline = [], self.clock.now + seconds
+        while not self.finished and self.clock.now < deadline:
+            events += self.poll(TICK / 5)
+            for child, command in self._children.items():
+                if command.lingers and not any(process.is_running() for process in self._processes.values()):
+                    child.exit_status(TICK)  # It may have the ranks' last lines to pass on.
+                    child.kill()
+        return events + self.poll(0)
 
     def send(self, rank: int, message: object) -> None:
         """Send on a rank's lifeline. It never blocks: what a rank has not read yet, or cannot yet, goes in `poll`."""

@@ -27,8 +27,12 @@ class Mpiexec:
     vendor: str
 
     @property
+    def _is_gforker(self) -> bool:
+        return self.path.name == "mpiexec.gforker"
+
+    @property
     def exposure(self) -> str | None:
-        if self.path.name == "mpiexec.gforker":
+        if self._is_gforker:
             return None
         return f"{self.vendor}'s launcher listens on every network interface while the ranks run"
 
@@ -46,7 +50,9 @@ class Mpiexec:
             if ranks > _cores():
                 defaults["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # Spinning ranks that share a core starve each other.
         environ = {**defaults, **(more or {}), **inherited_variables()}
-        return Command((str(self.path), *flags, "-n", str(ranks), *argv), environ, tuple(range(ranks)), True)
+        line = (str(self.path), *flags, "-n", str(ranks), *argv)
+        # Unless gforker has reaped every rank when their output closes, it spins for up to 2 s (MPIE_WaitForProcesses).
+        return Command(line, environ, tuple(range(ranks)), is_launcher=True, lingers=self._is_gforker)
 
 
 @cache

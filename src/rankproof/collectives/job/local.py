@@ -77,9 +77,7 @@ class _LocalSweep:
             if not self._is_final:
                 halt = self._find_trouble() or self._find_death() or self._find_interrupt() or self._find_stall()
         if halt is None:
-            deadline = job.clock.now + _SECONDS_TO_EXIT
-            while not job.finished and job.clock.now < deadline:
-                self._take(job.poll(0.01))
+            self._take(job.wind_down(_SECONDS_TO_EXIT))
             return reporter.ledger
         job.stop()
         self._take([event for event in job.poll(0) if isinstance(event, Message)])
