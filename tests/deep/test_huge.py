@@ -5,6 +5,7 @@ from support.command import needs, rankproof
 from support.nccl import on_nccl
 from support.shim import plant
 
+from rankproof.backends.mlx.capabilities import MlxCapabilities
 from rankproof.backends.mpi.capabilities import MpiCapabilities
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.huge import huge_trials
@@ -44,3 +45,9 @@ def test_a_broadcast_that_loses_its_tail_past_2_gib_is_caught():
     result = rankproof(*BROADCAST, "--backend", "mpi", env=fault, timeout=1200)
     assert (result.status, result.findings[0]["kind"]) == (1, "unwritten"), result
     assert result.findings[0]["count"] > 2 * GIB
+
+
+@pytest.mark.parametrize("library", [MlxCapabilities("mlx-ring", 2), MpiCapabilities(2, is_mpi_4=False)])
+def test_a_library_that_counts_in_32_bits_gets_a_wider_dtype(library):
+    cases = [trial.case for trial in huge_trials(Options(profile="deep", ops=("all_reduce",)), library)]
+    assert [(case.size // (2 * GIB), case.itemsize) for case in cases] == [(1, 2), (2, 4)]

@@ -37,3 +37,15 @@ def counts_synchronisations(x):
     *earlier, waits = _waits_before_each_call
     assert not earlier or (waits > earlier[-1]) == (len(earlier) % 16 == 0), _waits_before_each_call
     return torch_sum(x)
+
+
+def fails_in_a_refusals_words(x):
+    if x.numel() > 16:
+        raise RuntimeError("CUDA error: operation not supported")
+    return torch_sum(x)
+
+
+def mlx_gather(x):
+    import mlx.core as mx
+
+    return mx.distributed.all_gather(x)

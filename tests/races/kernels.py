@@ -106,3 +106,29 @@ NOT_A_FUNCTION = 3
 def slow(x):
     time.sleep(0.2)
     return all_reduce(x, "sum")
+
+
+_queued, _sending = [], threading.Lock()
+
+
+def _send_queued(following=None):
+    """The input is read late only if a call on another buffer follows, as in a burst. That keeps the test steady."""
+    with _sending:
+        if _queued:
+            given, as_it_was = _queued.pop()
+            is_late = following is not None and not np.may_share_memory(given, following)
+            WORLD.Send(given if is_late else as_it_was, 1)
+
+
+def returns_while_it_is_still_sending(x):
+    """Rank 0 needs only its peer's input to finish, and sends its own afterwards."""
+    theirs = np.empty_like(x)
+    if WORLD.rank == 1:
+        WORLD.Send(x, 0)
+        WORLD.Recv(theirs, 0)
+    else:
+        _send_queued(x)
+        WORLD.Recv(theirs, 1)
+        _queued.append((x, x.copy()))
+        threading.Timer(0.002, _send_queued).start()
+    return x + theirs

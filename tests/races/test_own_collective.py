@@ -10,7 +10,10 @@ from support.launchers import under
 from support.nccl import on_nccl
 
 from rankproof import UsageError, sweep
-from rankproof.model.cases import OPS
+from rankproof.collectives.api import replay
+from rankproof.collectives.evidence import Trial
+from rankproof.collectives.tokens import Replay, encode
+from rankproof.model.cases import OPS, Case
 
 HERE, EXAMPLE = Path(__file__).parent, ROOT / "examples" / "own_collective"
 SMALL = ("--dtypes", "int32", "--sizes", "12,4KiB", "--repeat", 2, "--explain-time", 2)
@@ -148,9 +151,44 @@ def test_wrong():
 def test_one_line_checks_a_function_in_a_users_pytest(tmp_path):
     (tmp_path / "test_mine.py").write_text(USERS_TEST)
     ran = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True, timeout=200)
-    assert "1 failed, 1 passed" in ran.stdout and "miscounted" in ran.stdout and "rankproof replay" in ran.stdout, ran
+    assert (
+        "FAILED test_mine.py::test_wrong" in ran.stdout
+        and "1 failed, 1 passed" in ran.stdout
+        and "miscounted" in ran.stdout
+        and "rankproof replay" in ran.stdout
+    ), ran
 
 
 def test_a_burst_may_outlast_the_timeout_of_one_call():
     flags = ("--dtypes", "int32", "--sizes", 4, "--pace", "burst", "--repeat", 1, "--timeout", 2)
     assert call("kernels:slow", *flags).status == 0
+
+
+def test_only_not_implemented_error_declines_a_case():
+    result = call("framework_kernels:fails_in_a_refusals_words", *SMALL, "--pace", "steady", backend="gloo")
+    assert (result.status, result.findings[0]["kind"]) == (1, "error"), result
+
+
+def test_a_lazy_result_is_computed_on_the_ranks_that_ignore_it():
+    flags = ("--backend", "mlx-ring", "--call", "gather=framework_kernels:mlx_gather", *SMALL, "--timeout", 10)
+    assert rankproof("sweep", *flags, cwd=HERE).status == 0
+
+
+def test_a_call_that_returns_before_its_input_is_read_needs_the_input_overwritten():
+    flags = ("--dtypes", "int32", "--sizes", "1KiB", "--pace", "burst", "--repeat", 16, "--explain-time", 4)
+    result = call("kernels:returns_while_it_is_still_sending", *flags)
+    assert [finding["kind"] for finding in result.findings] == ["overtaken"], result
+    assert "burst-overwrite" in result.findings[0]["title"] and "still being read" in result.stdout, result
+
+
+def test_under_a_launcher_an_import_that_fails_on_one_rank_is_bad_usage(tmp_path):
+    module = "from mpi4py.MPI import COMM_WORLD as W\nif W.rank: import absent\nW.Barrier()\nf = abs\n"
+    (tmp_path / "uneven.py").write_text(module)
+    result = call(f"{tmp_path / 'uneven.py'}:f", *SMALL, **under("gforker", 2))
+    assert result.status == 2 and "on rank 1" in result.stderr and "No module named 'absent'" in result.stderr, result
+
+
+def test_a_replay_refuses_a_function_that_it_would_never_call():
+    token = encode(Replay("mpi", 2, (Trial(Case("all_gather", "int32", 4), 1),)))
+    with pytest.raises(UsageError, match="calls only all_gather"):
+        replay(token, call="all_reduce=kernels:all_reduce")

@@ -7,11 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankproof.backends.mpi.capabilities import MpiCapabilities
 from rankproof.backends.protocol import Capabilities
+from rankproof.collectives.evidence import Failure, Trial
+from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.collectives.plan.choice import plan_sweep
 from rankproof.collectives.plan.skew import DELAYS, lateness, skew_cycle
 from rankproof.model.cases import OPS, PACES, PATTERN_VALUES, Case, Partner
+from rankproof.model.meaning import round_bytes
 from rankproof.units import KIB, MIB
 
 
@@ -68,3 +72,26 @@ def test_each_rank_in_turn_is_late_by_microseconds_up_to_tens_of_milliseconds(se
     for own in zip(*waits, strict=True):
         late = sorted(filter(None, own))
         assert len(late) == len(DELAYS) - 1 and late[0] <= 10e-6 and 20e-3 <= late[-1] <= 40e-3
+
+
+def test_with_many_ranks_the_large_bursts_shrink_to_fit():
+    bursts = [trial.case for trial in plan_sweep(Options(profile="quick"), Everything(64)) if trial.case.is_burst]
+    assert max(round_bytes(case, 64) for case in bursts) <= 64 * MIB
+    assert max(case.size for case in bursts if case.op == "all_gather" and not case.partner) == 64 * KIB
+
+
+def test_where_the_library_lacks_the_sum_another_reduction_gets_the_paces():
+    plan = plan_sweep(Options(ops=("all_reduce",), dtypes=("bool",)), MpiCapabilities(2))
+    assert {trial.case.pace for trial in plan if trial.case.reduce == "land"} == set(PACES)
+
+
+def test_a_mixed_burst_whose_other_call_fails_later_in_a_soak_counts_once():
+    case, ledger = Case("all_gather", "int32", 4, pace="burst", partner=Partner("all_to_all", 4096)), Ledger()
+    ledger.add_run(Trial(case, 1), None, again=False)
+    ledger.add_run(Trial(case, 1), Failure(case.swapped(), 0, 16, 1, 1, ((0, 1),)), again=True)
+    ledger.add_run(Trial(case, 1), None, again=True)
+    assert [(ledger.tally(call).passed, ledger.tally(call).failed) for call in (case, case.swapped())] == [
+        (0, 0),
+        (0, 1),
+    ]
+    assert ledger.failures[case.swapped()].calls == 2

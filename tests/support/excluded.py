@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankproof.backends.catalog import open_backend, traits_of
-from rankproof.backends.protocol import why_malformed
+from rankproof.backends.protocol import library_exception, why_malformed
 from rankproof.collectives.options import Options
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.plan.axes import all_data, all_forms
@@ -40,6 +40,11 @@ def _unusual(plain, form):
     return sum(value != getattr(plain, name) for name, value in form.items() if name != "api")
 
 
+def has_dtype(backend, case, reason):
+    """Whether the case's dtype is no second reason to leave it out."""
+    return backend.why_unsupported(Case("all_gather", case.dtype, COUNT)) in (None, reason)
+
+
 def attempt(backend, case):
     memory = HostMemory()
     buffers = CallBuffers(
@@ -51,6 +56,8 @@ def attempt(backend, case):
             buffers.fill(0)
             call()
     except Exception as error:
+        if library_exception(error) is None:
+            raise
         return f"raised {error!r}"[:150]
     return "right" if buffers.is_right() else "wrong"
 
@@ -69,6 +76,9 @@ if __name__ == "__main__":
     name, folder, reasons = sys.argv[1:]
     backend = open_backend(name, 5)
     chosen = {reason: cases for reason, cases in excluded(backend).items() if re.fullmatch(reasons, reason)}
-    found = {reason: {name_case(case): attempt(backend, case) for case in chosen[reason]} for reason in chosen}
+    found = {
+        reason: {name_case(case): attempt(backend, case) for case in cases if has_dtype(backend, case, reason)}
+        for reason, cases in chosen.items()
+    }
     Path(folder, f"{backend.rank}.json").write_text(json.dumps(found))
     backend.close()

@@ -159,6 +159,8 @@ class Backend(Capabilities):
     """Whether the first call of an op on a group sets up connections, which may take minutes."""
     refuses_sizes = False
     """Whether it may decline a call at one size that it has made at another."""
+    has_immutable_arrays = False
+    """Whether a result stays as it is through later calls, so that a burst can leave copying it until the end."""
     abort_ends_all = False
     """Whether `abort` ends the other ranks too."""
 
@@ -203,8 +205,12 @@ class Backend(Capabilities):
         """A flat, dense view as the framework's own array, for a user's function. It shares the memory if it can."""
         return view.numpy()
 
+    def hold(self, result: Any) -> Any:
+        """An immutable result of a user's function, to be received later. A lazy framework must compute it now."""
+        return result
+
     def receiver(self, view: View) -> Callable[[Any], None]:
-        """A function that copies a user's result into the view, without waiting for a device.
+        """A function that copies a user's result into the view. Of a mutable array, without waiting for a device.
 
         It raises `LibraryError` for anything but the framework's own array, of the view's size and type.
         """

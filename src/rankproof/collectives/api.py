@@ -120,6 +120,9 @@ def replay(
     # What belongs to the finding's back end means nothing on another.
     settings = dict(recorded.library_settings) if name == recorded.backend else {}
     calls = {own.op: own for own in (*checks.check_calls(recorded.calls), *checks.check_calls(call))}
+    replayed = {case.op for trial in recorded.trials for case in (trial.case, trial.case.swapped())}
+    if unused := [own.op for own in checks.check_calls(call) if own.op not in replayed]:
+        raise UsageError(f"--call names {unused[0]}, but this token calls only {' and '.join(sorted(replayed))}")
     faults = [settings.pop(key) for key in sorted(settings) if key.startswith("fault")]
     recorded_device = settings.pop("device", None)
     launcher = None if name == "sim" else find_launcher()

@@ -86,7 +86,12 @@ class Ledger:
 
     def add_run(self, trial: Trial, failure: Failure | None, *, again: bool) -> None:
         """Count a trial that ran. `again` says that its case has been counted before."""
-        case = trial.case if failure is None else failure.case  # A mixed burst counts as the call that went wrong.
+        # A mixed burst counts as the kind of call that went wrong.
+        failed_as = next((case for case in (trial.case, trial.case.swapped()) if case in self.failures), None)
+        case = failure.case if failure else failed_as or trial.case
+        if again and failed_as is None and case != trial.case:
+            self.tally(trial.case).passed -= 1
+            self.tally(case).passed += 1
         tally, account = self.tally(case), self.ops[case.op]
         account.calls += trial.calls * case.depth
         self.calls_by_pace[case.pace] += trial.calls * case.depth
@@ -97,7 +102,7 @@ class Ledger:
         if not again and case not in self.failures:
             tally.passed += 1
         if failure is not None:
-            self.add_failure(failure, was_passed=True)
+            self.add_failure(failure, was_passed=not again or failed_as is None)
         elif again and case in self.failures:
             self.add_failure(Failure(case, trial.seed, trial.serial, trial.calls, 0, ()), was_passed=False)
 

@@ -106,6 +106,11 @@ def buffer_counts(case: Case, group_size: int) -> tuple[int, int]:
     )
 
 
+def exceeds_int32(case: Case, world: int) -> bool:
+    """Whether a buffer has more elements than a signed 32-bit number can count."""
+    return max(buffer_counts(case, case.group_size(world))) >= 1 << 31
+
+
 def round_bytes(case: Case, world: int) -> int:
     """The bytes in the larger buffer of each call of a round, added up."""
     calls = (case,) if case.partner is None else (case, case.swapped())

@@ -33,6 +33,8 @@ _AXIS = "ranks"
 
 
 class JaxBackend(JaxCapabilities, Backend):
+    has_immutable_arrays = True
+
     # XLA reports some failures of its transport as a ValueError.
     errors: tuple[type[Exception], ...] = (RuntimeError, OSError, ValueError)
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,8 @@ def _dtype(name: str) -> Any:
 
 
 class MlxBackend(MlxCapabilities, Backend):
+    has_immutable_arrays = True
+
     def __init__(self, name: str, group: Any, hub_address: Address | None = None) -> None:
         """MLX has no side channel, so ours listens at `hub_address`, which MLX used to start and has since let go."""
         super().__init__(name, group.size())
@@ -78,11 +81,16 @@ class MlxBackend(MlxCapabilities, Backend):
         with mx.stream(mx.cpu):
             return _produce(view, self._producer)
 
+    def hold(self, result: Any) -> Any:
+        if isinstance(result, mx.array):
+            with in_library:
+                mx.eval(result)
+            return copy(result)  # It shares the data. Assigning to an array gives only that Python object new data.
+        return result
+
     def receiver(self, view: View) -> Callable[[Any], None]:
         def receive(result: Any) -> None:
             check_array(result, mx.array, "MLX array")
-            with in_library:
-                mx.eval(result)
             with mx.stream(mx.cpu):
                 _from_mlx(result, view, "the function")
 

@@ -2,6 +2,7 @@
 
 from rankproof.backends.protocol import why_malformed
 from rankproof.model.cases import Case
+from rankproof.model.meaning import exceeds_int32
 
 ALL_REDUCE = {"sum": "all_sum", "max": "all_max", "min": "all_min"}
 
@@ -38,6 +39,8 @@ class MlxCapabilities:
         step = case.root + 1 if case.group is None else (case.group[1] - case.group[0]) % self.size
         if case.op == "send_recv" and self._name.endswith("ring") and step not in (1, self.size - 1):
             return "a ring reaches only its neighbours"
+        if exceeds_int32(case, self.size):
+            return "an axis has fewer than 2^31 elements"
         if case.overwrites_input:
             return "MLX's arrays cannot be overwritten"
         if case.uneven:

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from rankproof.backends.mpi.names import DATATYPES, RUN_LAYOUTS, type_name
 from rankproof.backends.protocol import why_malformed
 from rankproof.model.cases import Case
+from rankproof.model.meaning import exceeds_int32
 
 _APIS = {
     "all_reduce": ("c-type",),
@@ -42,6 +43,9 @@ class MpiCapabilities:
             return "only logical reductions of bool"
         if not self._is_mpi_4 and _needs_mpi_4(case):
             return "this form came with MPI 4"
+        # The v and w forms pass each piece's offset too.
+        if not self._is_mpi_4 and (exceeds_int32(case, self.size) if case.api in ("v", "w") else case.count >= 1 << 31):
+            return "counts past 2^31 came with MPI 4"
         return why_malformed(case, self, has_output=not case.in_place or case.op == "scatter") or _lacks_form(case)
 
 

@@ -24,6 +24,8 @@ class _Rule:
     words: str
     signature: str
     cost: float = 0
+    word: int | None = None
+    """The one value that it changes, if it is only one."""
 
 
 def value_hypotheses(context: DiagnosisContext, start: int) -> Iterator[Hypothesis]:
@@ -42,6 +44,8 @@ def value_hypotheses(context: DiagnosisContext, start: int) -> Iterator[Hypothes
         for rule in (*_one_word(int(right[0]), int(seen[0]), width), *_float_rules(context, int(seen[0]), width)):
             if rule.apply(right)[0] == seen[0]:
                 particulars: Particulars = {"values": rule.signature, "word_bytes": width}
+                if rule.word is not None:
+                    particulars["word"] = rule.word
                 cost = _RULE_COST + rule.cost + (0 if width == likeliest_width else _OTHER_WIDTH_COST)
                 predict = _predictor(context, rule, width)
                 yield Hypothesis(
@@ -56,7 +60,7 @@ def _one_word(right: int, seen: int, width: int) -> Iterator[_Rule]:
         words = f"only values that were {before} changed: they became {after}"
         # Stating the new value costs as much as it predicts once.
         cost = 0 if seen in notable_words(width) else 8 * width
-        yield _Rule(lambda data: np.where(data == right, data.dtype.type(seen), data), words, before, cost)
+        yield _Rule(lambda data: np.where(data == right, data.dtype.type(seen), data), words, before, cost, right)
 
 
 def _float_rules(context: DiagnosisContext, seen: int, width: int) -> Iterator[_Rule]:

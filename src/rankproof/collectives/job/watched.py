@@ -32,9 +32,13 @@ from rankproof.jobs.quirks import is_under_gforker, running_siblings
 from rankproof.jobs.signals import SECONDS_TO_STOP, interrupt_follows
 from rankproof.jobs.watchdog import Exit, RollCall
 from rankproof.jobs.watchdog_thread import WatchdogThread
+from rankproof.model.report import EXIT_USAGE
 from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
 from rankproof.units import members, name_ranks
+
+# After this long, the other ranks are taken to be stuck in their own import of a user's module, waiting for this one.
+_SECONDS_TO_SHARE_USAGE_ERROR = 5.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class RankStatus:
     halt: Halt | None
     """Why it has given up, if it has."""
     pending: list[Failure]
+    usage_error: str | None = None
 
 
 class WatchedRank(Monitor):
@@ -59,6 +64,7 @@ class WatchedRank(Monitor):
         self.signal_counts: list[Callable[[], int]] = []
         self._options, self._progress, self._rank = options, progress, rank
         self._halt: Halt | None = None
+        self._usage_error: str | None = None
         self._pending: list[Failure] = []
         self.thread = WatchdogThread(self, rank, size, self._report_bug, owns_process=owns_process)
 
@@ -96,6 +102,9 @@ class WatchedRank(Monitor):
     def interrupted(self) -> bool:
         return any(count() for count in self.signal_counts)
 
+    def cannot_run(self, reason: str) -> None:
+        self._usage_error = f"on rank {self._rank} ({host_name()}): {reason}"
+
     def keep_pending(self, failures: list[Failure]) -> None:
         self._pending = failures
 
@@ -105,10 +114,12 @@ class WatchedRank(Monitor):
         return self.heartbeat.beat
 
     def patience(self) -> float:
+        if self._usage_error:
+            return _SECONDS_TO_SHARE_USAGE_ERROR
         return 0.0 if self._halt else self.timeouts.patience([self.heartbeat.read()])
 
     def status(self) -> RankStatus:
-        return RankStatus(self.heartbeat.read(), self._halt, self._pending)
+        return RankStatus(self.heartbeat.read(), self._halt, self._pending, self._usage_error)
 
     def keep(self, roll_call: RollCall[RankStatus]) -> None:
         halt = INTERRUPTED
@@ -117,6 +128,9 @@ class WatchedRank(Monitor):
         self.reporter.keep(halt, _all_pending(roll_call))
 
     def judge(self, roll_call: RollCall[RankStatus]) -> Exit | None:
+        if reasons := [answer.status.usage_error for answer in roll_call.answers.values() if answer.status.usage_error]:
+            self._progress.say(f"rankproof: {reasons[0]}")
+            return Exit(EXIT_USAGE)
         if (halt := self._explain(roll_call)) is None:
             return None
         return Exit(self.reporter.report(halt, _all_pending(roll_call), alone=roll_call.alone), members(halt.missing))

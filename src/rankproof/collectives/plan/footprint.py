@@ -1,11 +1,14 @@
 """How much memory a plan takes, so that one which would not fit is refused before anything starts."""
 
+from dataclasses import replace
+
 from rankproof.collectives.options import Options
+from rankproof.collectives.plan.hazards import BURST_BYTES
 from rankproof.collectives.plan.huge import is_huge
 from rankproof.collectives.plan.profiles import largest_size
 from rankproof.errors import UsageError
 from rankproof.model.cases import OPS, Case
-from rankproof.model.meaning import buffer_counts
+from rankproof.model.meaning import buffer_counts, round_bytes
 from rankproof.units import MIB, plural, rough_size
 
 BESIDES_BUFFERS = 150 * MIB
@@ -38,9 +41,10 @@ def must_skip(case: Case, ranks: int, options: Options, memory: int) -> bool:
 
 def check_fits(options: Options, ranks: int, local_ranks: int, available: int) -> None:
     """Refuse a sweep whose `local_ranks` on this machine would need more than `available` bytes."""
-    # Bursts that the user has not asked for by size and pace are kept small by the plan.
     pace = "burst-overwrite" if options.sizes and "burst" in (options.paces or ()) else "steady"
     cases = [Case(op, "uint8", largest_size(options, op, ranks), pace=pace) for op in options.ops or OPS]
+    if "burst" in options.chosen_paces and pace == "steady":
+        cases += [_largest_planned_burst(case, ranks) for case in cases]
     case = max([trial.case for trial in options.replay] or cases, key=lambda case: buffer_memory(case, ranks, options))
     # A GPU says for itself when it is full.
     on_host = 0 if options.traits.is_on_gpu(None) else buffer_memory(case, ranks, options)
@@ -51,3 +55,11 @@ def check_fits(options: Options, ranks: int, local_ranks: int, available: int) -
             f"{plural(local_ranks, 'rank')} on this machine, which has {rough_size(available)} free: "
             "lower --sizes, --max-size or -n"
         )
+
+
+def _largest_planned_burst(steady: Case, ranks: int) -> Case:
+    """Bursts that the user has not asked for by size and pace are kept within `BURST_BYTES`."""
+    burst = replace(steady, pace="burst-overwrite")
+    while burst.count > 1 and round_bytes(burst, ranks) > BURST_BYTES:
+        burst = replace(burst, count=burst.count // 2)
+    return burst

@@ -3,9 +3,9 @@
 All but the first few counts are powers of two, since hand-written kernels often take nothing else.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, pairwise
 from math import log
 
 from rankproof.backends.protocol import Capabilities
@@ -46,18 +46,29 @@ _MOST_OWN_ROUNDS, _OWN_BYTES = 64, 64 * MIB
 def hazard_trials(options: Options, capabilities: Capabilities) -> list[Trial]:
     """The values first, and the mixed bursts last, so that a hang is met in the case that says most about it."""
     planner = _Planner(options, capabilities)
-    named = options.reductions is not None
-    series = [series for series in all_series(options) if series.leads or named]
-    series = [one for one in series if not why_unsupported(planner.case(one, 16), capabilities)]
-    full = planner.in_full(series)
-    sampled = [one for one in series if one in full or options.profile != "quick" or one.dtype in SECOND_DTYPES]
-    cases = [case for one in sampled for case in planner.patterns(one, in_full=one in full)]
-    # A race seldom cares for the dtype, and a burst takes many calls.
-    others = [] if options.profile == "quick" else sampled
-    paced = full + [one for one in others if one not in full and (one.dtype in SECOND_DTYPES or planner.is_narrow)]
-    cases += [case for one in paced for case in planner.paces(one, in_full=one in full)]
-    cases += planner.mixed(full)
-    return [Trial(case, planner.rounds(case)) for case in dict.fromkeys(cases) if planner.wants(case)]
+    supported = [
+        series for series in all_series(options) if not why_unsupported(planner.case(series, 16), capabilities)
+    ]
+    chosen = supported if options.reductions else _first_of_each(supported, lambda series: (series.op, series.dtype))
+    main = planner.main_series(chosen)
+    patterns: list[Case] = []
+    paces: list[Case] = []
+    for series in chosen:
+        is_main, is_common = series in main, series.dtype in SECOND_DTYPES
+        if is_main or is_common or options.profile != "quick":
+            patterns += planner.patterns(series, in_full=is_main)
+        # A race seldom cares for the dtype, and a burst takes many calls.
+        if is_main or planner.is_narrow or (is_common and options.profile != "quick"):
+            paces += planner.paces(series, in_full=is_main)
+    cases = dict.fromkeys(map(planner.fitted, (*patterns, *paces, *planner.mixed(main))))
+    return [Trial(case, planner.rounds(case)) for case in cases if planner.wants(case)]
+
+
+def _first_of_each(many: list[Series], key: Callable[[Series], object]) -> list[Series]:
+    firsts: dict[object, Series] = {}
+    for series in many:
+        firsts.setdefault(key(series), series)
+    return list(firsts.values())
 
 
 class _Planner:
@@ -66,11 +77,11 @@ class _Planner:
         self._is_quick = options.profile == "quick"
         self.is_narrow = not self._is_quick and (is_narrow(options) or bool(options.calls))
 
-    def in_full(self, series: list[Series]) -> list[Series]:
+    def main_series(self, chosen: list[Series]) -> list[Series]:
         """The series that get whole ladders: each op's first; and for a user's function, any that it may be for."""
-        firsts = {one.op: one for one in reversed(series)}.values()
-        kernels = _KERNEL_DTYPES if self._options.calls else ()
-        return [one for one in series if one in firsts or (one.dtype in kernels and one.leads)]
+        firsts = _first_of_each(chosen, lambda series: series.op)
+        kernel_dtypes = _KERNEL_DTYPES if self._options.calls else ()
+        return [series for series in chosen if series in firsts or (series.dtype in kernel_dtypes and series.leads)]
 
     def case(self, series: Series, size: int, turn: int = 0) -> Case:
         """A plain case. The root goes round with `turn`."""
@@ -105,21 +116,19 @@ class _Planner:
             for turn, size in enumerate(sizes, number):
                 yield replace(self.case(series, size, turn), pace=pace)
 
-    def mixed(self, series: list[Series]) -> Iterator[Case]:
+    def mixed(self, main: list[Series]) -> Iterator[Case]:
         """Bursts of each two sizes of one op, and of each two ops with each as the larger."""
-        for one in series:
-            for small, large in combinations(self._sizes(one, _MIXED_SIZES, in_full=True), 2):
-                yield self._mix(one, small, one, large)
-        pairs = [pair for pair in combinations(series, 2) if pair[0].dtype == pair[1].dtype]
-        if self._is_quick:
-            pairs = [pair for pair in pairs if series.index(pair[1]) == series.index(pair[0]) + 1]
-        for first, second in pairs:
-            for one, other in ((first, second), (second, first)):
-                mine, theirs = (
-                    _nearest_samples(self._sizes(each, _SAMPLE_SIZES, in_full=False)) for each in (one, other)
-                )
-                if mine and theirs:
-                    yield self._mix(one, mine[0], other, theirs[-1])
+        for series in main:
+            for small, large in combinations(self._sizes(series, _MIXED_SIZES, in_full=True), 2):
+                yield self._mix(series, small, series, large)
+        pairs = pairwise(main) if self._is_quick else combinations(main, 2)
+        for first, second in (pair for pair in pairs if pair[0].dtype == pair[1].dtype):
+            for smaller, larger in ((first, second), (second, first)):
+                if (low := self._samples(smaller)) and (high := self._samples(larger)):
+                    yield self._mix(smaller, low[0], larger, high[-1])
+
+    def _samples(self, series: Series) -> list[int]:
+        return _nearest_samples(self._sizes(series, _SAMPLE_SIZES, in_full=False))
 
     def _mix(self, series: Series, size: int, other: Series, other_size: int) -> Case:
         partner = Partner(other.op, other_size // DTYPES[other.dtype].size, other.reduce)
@@ -134,6 +143,15 @@ class _Planner:
             return sorted({min(size, most) // item * item for size in sizes} - {0})
         named = sorted(size for size in options.sizes if size and size % item == 0)
         return _nearest_samples(named) if self._is_quick else named
+
+    def fitted(self, case: Case) -> Case:
+        """The case, halved until its burst fits `BURST_BYTES`, unless the user has named the sizes."""
+        while case.is_burst and self._options.sizes is None and round_bytes(case, self._ranks) > BURST_BYTES:
+            partner = case.partner and replace(case.partner, count=-(-case.partner.count // 2))
+            case, before = replace(case, count=-(-case.count // 2), partner=partner), case
+            if case == before:
+                break
+        return case
 
     def wants(self, case: Case) -> bool:
         options = self._options

@@ -32,10 +32,10 @@ def bind_paced(
             steps = bindings.enter_context(backend.bind_steps(buffers.open()))
             on_return, at_the_end = buffers.overwriting()
             before.append(steps.load)
+            calls.append(heartbeat.ticker(number))  # So that each call of a burst has the whole timeout.
             if case.is_skewed:
                 calls.append(lambda: _wait(lateness(trial.seed, next(serials), place, group_size)))
-            # The tick gives each call of a burst the whole timeout.
-            calls += [steps.call, *on_return, heartbeat.ticker(number)]
+            calls += [steps.call, *on_return]
             after += [steps.store, *at_the_end]
         # One flat list, so that next to nothing stands between two calls.
         every_step = [*before, *calls, *after, backend.wait_for_device]

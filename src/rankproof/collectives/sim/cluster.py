@@ -48,8 +48,8 @@ class Cluster:
         return ("blocking",)
 
     def why_unsupported(self, case: Case) -> str | None:
-        if case.partner or case.overwrites_input:
-            return "the simulator makes each call by itself"
+        if case.pace != "steady":
+            return "the simulator has no clock, and so only the steady pace"
         if (reason := why_malformed(case, self)) or self.transport == DIRECT:
             return reason
         if case.op not in JACCL_OPS:

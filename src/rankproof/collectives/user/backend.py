@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -34,6 +33,7 @@ class UserBackend(UserCapabilities, Backend):
         def call() -> None:
             steps.load()
             steps.call()
+            steps.store()
             self.wait_for_device()
 
         return nullcontext(call)
@@ -52,21 +52,28 @@ class UserBackend(UserCapabilities, Backend):
         # A broadcast's root returns its own input, and putting that back lets the check of the input judge it.
         output = request.target or (request.source if case.op == "broadcast" else None)
         receive = backend.receiver(output) if output else lambda result: None
-        array: Any = None
+        array = held = None
 
         def load() -> None:
             nonlocal array
             array = backend.to_array(given)
 
         def call() -> None:
+            nonlocal held
             try:
                 result = invoke(array)
             except (Exception, SystemExit) as error:
                 raise LibraryError(_with_its_line(error)) from None
-            # At once, since a function may return a buffer that its next call will use again.
-            receive(result)
+            if backend.has_immutable_arrays:
+                held = backend.hold(result)
+            else:
+                receive(result)  # At once, since a function may return a buffer that its next call will use again.
 
-        return Steps(call, load)
+        def store() -> None:
+            if backend.has_immutable_arrays:
+                receive(held)
+
+        return Steps(call, load, store)
 
     def _stand_in_for_input(self, request: Request) -> View:
         """What a rank gets that sends nothing: poison, in an array like the root's."""
@@ -83,7 +90,10 @@ class UserBackend(UserCapabilities, Backend):
         return case.op not in self._functions and self._backend.works_in_place(case)
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
-        return isinstance(error, NotImplementedError) or self._backend.is_refusal(case, error)
+        # The library's words for a refusal, such as "not supported", also occur in a kernel's real failures.
+        if case.op in self._functions:
+            return isinstance(error, NotImplementedError)
+        return self._backend.is_refusal(case, error)
 
     def still_runs(self, case: Case) -> bool:
         return self._backend.still_runs(case)

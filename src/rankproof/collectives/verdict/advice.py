@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankproof.collectives.diagnose.causes import Cause
-from rankproof.model.cases import Case
+from rankproof.model.cases import PATTERN_VALUES, Case
 
 _EXIT_BARRIER = (
     "a missing exit barrier: a fast rank starts its next call in a buffer that a slower one is still reading"
@@ -27,7 +27,7 @@ def usual_cause(cause: Cause) -> Iterator[str]:
     case, facts = cause.example.failure.case, cause.shape.facts if cause.shape else {}
     explanation, hint = cause.explanation, None
     if cause.kind == "value-changed" and explanation:
-        hint = _FLAG if explanation.signature.startswith("0x") else _THROUGH_FLOATS
+        hint = _FLAG if "word" in explanation.particulars else _THROUGH_FLOATS
     elif cause.kind == "overtaken" and not case.overwrites_input:
         hint = _EXIT_BARRIER
     elif case.pace != "steady" and "pace" in facts:
@@ -42,5 +42,7 @@ def usual_cause_of_halt(case: Case) -> Iterator[str]:
     """The same for a hang or a crash, which cannot be tried again in a plainer case."""
     if case.pace != "steady":
         yield f"if --pace steady passes, the usual cause is {_MIXED if case.partner else _BY_PACE[case.pace]}"
-    elif case.values in ("special", "runs", "zeros"):
+    elif case.values == "zeros":
+        yield "this data is all zeros, which may be taken for a slot that is still empty"
+    elif case.values in PATTERN_VALUES:
         yield "this data holds zeros, all ones, the sign bit alone and NaNs: one of them may be taken for a flag"

@@ -117,7 +117,7 @@ def _paces_left_out(ledger: Ledger, options: Options) -> Iterator[str]:
     run = {name for pace in ledger.calls_by_pace for name in PACES[pace]}
     if missing := [name for name in options.chosen_paces if name not in run]:
         yield f"no call was made at the {' or '.join(missing)} pace, so faults that need it could not show"
-    if options.paces is None and "burst" in options.chosen_paces and options.sizes is not None:
+    if options.paces is None and "burst" in options.chosen_paces and options.sizes and options.profile != "quick":
         ranks = ledger.roster.size if ledger.roster else 2
         bursts = (Case(op, "uint8", max(options.sizes), pace="burst") for op in ledger.ops)
         if any(round_bytes(burst, ranks) > BURST_BYTES for burst in bursts):
