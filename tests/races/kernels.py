@@ -1,5 +1,6 @@
 """Functions for --call, right and wrong, over MPI."""
 
+import itertools
 import sys
 import threading
 import time
@@ -132,3 +133,39 @@ def returns_while_it_is_still_sending(x):
         _queued.append((x, x.copy()))
         threading.Timer(0.002, _send_queued).start()
     return x + theirs
+
+
+_calls = itertools.count()
+
+
+def wears_out(x):
+    return all_reduce(x, "sum") + (next(_calls) >= 40)
+
+
+def late_max(x, reduce):
+    """Only its max gives up on a peer that is late."""
+    started = time.monotonic()
+    WORLD.Barrier()
+    gave_up = reduce == "max" and time.monotonic() - started > 0.019
+    return all_reduce(x.copy(), reduce) * (not gave_up)
+
+
+def late_sum(x):
+    """Only at middling sizes does it give up on a peer that is late."""
+    started = time.monotonic()
+    WORLD.Barrier()
+    gave_up = 12_000 < x.nbytes < 20_000 and time.monotonic() - started > 0.019
+    return all_reduce(x.copy(), "sum") * (not gave_up)
+
+
+_unfinished = []
+
+
+def buffered_broadcast(x):
+    """Right, although the root's sends may still be queued in MPI when it returns."""
+    if WORLD.rank:
+        time.sleep(1e-4)
+        WORLD.Recv(x, 0)
+    else:
+        _unfinished.append(WORLD.Isend(x.copy(), 1))
+    return x

@@ -72,7 +72,7 @@ def test_a_function_that_never_returns_is_a_hang():
 
 def test_a_function_that_declines_everything_is_no_pass():
     result = call("kernels:declines", *SMALL)
-    assert result.status == 3 and "the function lacks every case" in result.stdout, result
+    assert result.status == 3 and "the function declined every case" in result.stdout, result
 
 
 @pytest.mark.parametrize(
@@ -192,3 +192,23 @@ def test_a_replay_refuses_a_function_that_it_would_never_call():
     token = encode(Replay("mpi", 2, (Trial(Case("all_gather", "int32", 4), 1),)))
     with pytest.raises(UsageError, match="calls only all_gather"):
         replay(token, call="all_reduce=kernels:all_reduce")
+
+
+@pytest.mark.parametrize(("name", "reduction"), [("late_sum", "sum"), ("late_max", "max")])
+def test_a_late_rank_meets_each_range_of_sizes_and_each_reduction(name, reduction):
+    flags = ("--dtypes", "int32", "--max-size", "64KiB", "--pace", "skewed", "--explain-time", 0.5)
+    result = call(f"kernels:{name}", *flags)
+    assert (result.status, result.findings[0]["case"]["reduce"]) == (1, reduction), result
+
+
+def test_a_fault_that_begins_after_many_calls_says_so():
+    result = call(
+        "kernels:wears_out", "--dtypes", "int32", "--profile", "quick", "--max-size", 4096, "--explain-time", 2
+    )
+    assert "it began part-way, after 40 calls" in result.stdout and "only sums were checked" in result.stdout, result
+
+
+def test_sends_that_are_still_queued_go_on_while_a_rank_waits_for_the_others():
+    flags = ("--dtypes", "int32", "--sizes", 16, "--pace", "burst", "--repeat", 160, "--timeout", 10)
+    result = rankproof("sweep", "--backend", "mpi", "--call", "broadcast=kernels:buffered_broadcast", *flags, cwd=HERE)
+    assert result.status == 0, result

@@ -230,6 +230,9 @@ class Backend(Capabilities):
     def wait_for_device(self) -> None:
         """Return when all that has been queued on the device is done."""
 
+    def make_progress(self) -> None:
+        """Called while this rank waits outside the library, which may still hold messages that its peers need."""
+
     def mailbox(self) -> Mailbox | None:
         """A side channel between the ranks, if there is one. Every rank calls this at the same point."""
         return None

@@ -31,6 +31,8 @@ class OpAccount:
     reductions: set[str] = field(default_factory=set)
     sizes: set[int] = field(default_factory=set)
     calls: int = 0
+    first_pass: Case | None = None
+    """The first case with any data that came out right."""
 
 
 @dataclass
@@ -97,6 +99,8 @@ class Ledger:
         self.calls_by_pace[case.pace] += trial.calls * case.depth
         account.dtypes.add(case.dtype)
         account.sizes.add(case.size)
+        if account.first_pass is None and failure is None and case.count:
+            account.first_pass = case
         if case.reduce:
             account.reductions.add(case.reduce)
         if not again and case not in self.failures:

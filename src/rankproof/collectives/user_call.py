@@ -45,8 +45,8 @@ class UserCall:
         """The call as it is sent to ranks that we start, which import the function for themselves."""
         if self.function is not None and not self._is_importable():
             raise UsageError(
-                f"the ranks cannot import {self.name}: define it with `def` at the top level of a module, "
-                "or call sweep on every rank of a job that is running already"
+                f"the ranks cannot import {self.name}: give its name as 'module:function', with the function at "
+                "the top level of that module, or call sweep on every rank of a job that is running already"
             )
         return replace(self, function=None, search_path=tuple(map(os.path.abspath, sys.path)))
 

@@ -29,7 +29,10 @@ class Exchange(Protocol):
 class TreeExchange:
     """Up a tree and down again, so that no rank receives more than a few messages however many ranks there are."""
 
-    def __init__(self, mailbox: Mailbox, rank: int, size: int) -> None:
+    def __init__(
+        self, mailbox: Mailbox, rank: int, size: int, while_waiting: Callable[[], object] = lambda: None
+    ) -> None:
+        self._while_waiting = while_waiting
         self._mailbox = mailbox
         self._rank = rank
         self._children = range(rank * _FAN_IN + 1, min(size, (rank + 1) * _FAN_IN + 1))
@@ -53,6 +56,7 @@ class TreeExchange:
         """The next message on this topic. It waits without limit: the caller's watchdog bounds it."""
         pause = _FIRST_PAUSE
         while (message := self._mailbox.take(topic)) is None:
+            self._while_waiting()
             time.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_PAUSE)
         self.bytes_received += len(message)

@@ -70,6 +70,9 @@ class MpiBackend(MpiCapabilities, Backend):
         declined = (MPI.ERR_OP, MPI.ERR_TYPE, MPI.ERR_UNSUPPORTED_OPERATION)
         return case.dtype == "float16" and isinstance(error, MPI.Exception) and error.Get_error_class() in declined
 
+    def make_progress(self) -> None:
+        self._world.Iprobe()
+
     def mailbox(self) -> Mailbox | None:
         if self._mailbox is None and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             self._mailbox = _MpiMailbox(self._world.Dup())

@@ -103,7 +103,7 @@ def explain_stall(
     elif through := sorted(expected.difference(stuck)):
         details.append(f"{name_ranks(through)} got through it, so a message was lost or is never sent")
     elif len(expected) > 1:
-        details.append("every rank is alive and inside the call, so the library or a link is holding it up")
+        details.append("every rank is alive and inside the call, so the call itself or a link is holding it up")
     return halt_in(first, "hang", text, stuck, missing, details)
 
 

@@ -108,7 +108,7 @@ def _sweep(lifeline: Lifeline, assignment: Assignment, monitor: Monitor) -> Halt
     except (RuntimeError, OSError) as error:
         return explain_start_failure(rank, error, options.traits)
     check_world(backend, options.backend, options.ranks)
-    exchange = TreeExchange(FolderMailbox(assignment.folder, rank), rank, backend.size)
+    exchange = TreeExchange(FolderMailbox(assignment.folder, rank), rank, backend.size, backend.make_progress)
     participate(backend, exchange, monitor, options, assignment.ledger)
     if rank == 0:
         lifeline.send(LedgerUpdate(assignment.ledger, is_final=True))

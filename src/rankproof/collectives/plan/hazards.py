@@ -31,7 +31,7 @@ BURST_BYTES = 64 * MIB
 
 _BURST_SIZES = (16, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB)
 _MIXED_SIZES = (16, KIB, 16 * KIB, 128 * KIB, MIB, 8 * MIB)
-_SKEWED_SIZES = (256, 256 * KIB)
+_SKEWED_SIZES = (256, 8 * KIB, 256 * KIB)
 _PATTERN_SIZES = (16, 140, 4 * KIB, 32 * KIB + 16, 256 * KIB, MIB + 16, 8 * MIB)
 # What `quick` takes of each ladder, and `standard` for the further dtypes: one size each side of any eager limit.
 _SAMPLE_SIZES = (KIB, 128 * KIB)
@@ -50,6 +50,8 @@ def hazard_trials(options: Options, capabilities: Capabilities) -> list[Trial]:
         series for series in all_series(options) if not why_unsupported(planner.case(series, 16), capabilities)
     ]
     chosen = supported if options.reductions else _first_of_each(supported, lambda series: (series.op, series.dtype))
+    if options.calls:  # A function may have a kernel of its own for each reduction.
+        chosen = [series for series in supported if series in chosen or series.dtype in _KERNEL_DTYPES]
     main = planner.main_series(chosen)
     patterns: list[Case] = []
     paces: list[Case] = []
@@ -106,12 +108,12 @@ class _Planner:
     def paces(self, series: Series, *, in_full: bool) -> Iterator[Case]:
         bursts, skewed = (self._sizes(series, sizes, in_full=in_full) for sizes in (_BURST_SIZES, _SKEWED_SIZES))
         ladders = {"burst": bursts, "burst-overwrite": bursts}
-        if in_full:
-            ladders |= {"skewed": skewed[-1:] if self._is_quick else skewed}
-        elif self._options.paces == ("skewed",) or self._options.dtypes:
-            ladders |= {"skewed": skewed[-1:]}
+        options = self._options
         if in_full and not self._is_quick:
-            ladders |= {"burst-skewed": skewed}
+            # A function may have a kernel of its own for each range of sizes.
+            ladders |= dict.fromkeys(("skewed", "burst-skewed"), bursts if options.calls else skewed)
+        elif in_full or options.calls or options.dtypes or options.paces == ("skewed",):
+            ladders |= {"skewed": skewed[-1:]}
         for number, (pace, sizes) in enumerate(ladders.items()):
             for turn, size in enumerate(sizes, number):
                 yield replace(self.case(series, size, turn), pace=pace)

@@ -74,7 +74,7 @@ def shrink_causes(prober: Prober, options: Options, ledger: Ledger, causes: list
         prober.publish()
         seconds_left = _SHARE_OF_TIME * options.explain_time - ledger.explain_seconds
         prober.seconds_left = seconds_left / min(len(waiting), _MOST_SHARERS)
-        shrinker = _Shrinker(cause, prober, ledger)
+        shrinker = _Shrinker(cause, prober, ledger, is_users=bool(options.calls))
         with suppress(_OutOfTimeError):
             shrinker.run()
         cause.shape = shrinker.shape()
@@ -87,7 +87,8 @@ def shrink_causes(prober: Prober, options: Options, ledger: Ledger, causes: list
 class _Shrinker:
     """The passes for one cause, and what they have found so far."""
 
-    def __init__(self, cause: Cause, prober: Prober, ledger: Ledger) -> None:
+    def __init__(self, cause: Cause, prober: Prober, ledger: Ledger, *, is_users: bool) -> None:
+        self._is_users = is_users
         self.conditions: list[Condition] = []
         self._cause, self._prober, self._ledger = cause, prober, ledger
         self._case = cause.example.failure.case
@@ -107,13 +108,15 @@ class _Shrinker:
         self._find_pace()
         if not self._measure_rate():
             return
+        self._find_onset()
         if self._cause.support < ENOUGH_SUPPORT:
             self._settle_kind()
         if varied_axes(self._case):
             self._find_conditions()
         if self._case.count:
             self._find_sizes()
-        if self._case.pace == "steady":  # A race is lost more often in some dtypes, which says nothing of its cause.
+        # A race is lost more often in some dtypes, which says nothing of its cause.
+        if self._case.pace == "steady" and "began_after_calls" not in self._facts:
             self._find_dtypes()
         self._find_roots()
 
@@ -201,7 +204,25 @@ class _Shrinker:
             seen = sum(failure.wrong_calls for failure in self._cause.failures)
             sweep = f"the sweep's {plural(self._ledger.calls, 'call')}"
             self._lines.append(f"intermittent: seen in {seen:,} of {sweep}, and in none of {calls:,} more of this case")
+            self._lines.append("it may need the calls that came before it: if its replay passes, run the sweep again")
         return wrong > 0 and prober.affordable_calls(case, 1 / _PROBES_PER_CAUSE) >= self._calls
+
+    def _find_onset(self) -> None:
+        """If the example always fails, try cases that passed in the sweep, since the fault may have begun later."""
+        case, account = self._case, self._ledger.ops[self._case.op]
+        if account.first_pass is None or self._calls != _CALLS_PER_PROBE:
+            return
+        passed, first_dtype = [account.first_pass], account.first_pass.dtype
+        # The first dtype runs at every size, so if none of its cases failed, this size passed in it.
+        if case.size in account.sizes and all(failure.case.dtype != first_dtype for failure in self._cause.failures):
+            passed.append(replace(account.first_pass, count=case.size // account.first_pass.itemsize))
+        tried = self._try((earlier for earlier in passed if earlier not in self._ledger.failures), _FEWEST_TO_BE_SURE)
+        for earlier, failure in tried.items():
+            if failure and failure.wrong_calls == _FEWEST_TO_BE_SURE:
+                first = self._facts["began_after_calls"] = min(failure.serial for failure in self._cause.failures)
+                what = f"{earlier.dtype} x {earlier.count} passed before, and fails now"
+                self._lines.append(f"it began part-way, after {plural(first, 'call')}: {what}")
+                return
 
     def _follows_the_data(self) -> bool:
         """Whether the example's own data fails every time, although fresh data does not."""
@@ -283,6 +304,8 @@ class _Shrinker:
 
     def _name_switch(self, low: int, high: int) -> str:
         """Words for a size switch between these counts: the library's own, or else another's as a hint."""
+        if self._is_users:
+            return ""  # The threshold is more likely the function's own.
         case, library = self._case, self._prober.runner.library.name
         there = [
             switch
@@ -321,11 +344,7 @@ class _Shrinker:
         tried = self._fails(replace(case, dtype=name, count=count) for name in spared for count in sizes[name])
         now = {other.dtype for other, failed in tried.items() if failed}
         right = [name for name in spared if name not in now and any(other.dtype == name for other in tried)]
-        ran = self._ledger.ops[case.op].sizes
-        if case.size in ran and spared[:1] == ["int32"] and "int32" in now and self._calls == _CALLS_PER_PROBE:
-            first = min(failure.serial for failure in failures)
-            self._lines.append(f"it began part-way, after {plural(first, 'call')}: int32 passed before, and fails now")
-        elif right and len(right) >= len(struck) + len(now):
+        if right and len(right) >= len(struck) + len(now):
             named = ", ".join(right[:_MOST_DTYPES_NAMED])
             others = " and others" if len(right) > _MOST_DTYPES_NAMED else ""
             self._lines.append(f"only {', '.join([*struck, *sorted(now)])}: {named}{others} came out right")

@@ -8,8 +8,12 @@ from rankproof.model.cases import PATTERN_VALUES, Case
 _EXIT_BARRIER = (
     "a missing exit barrier: a fast rank starts its next call in a buffer that a slower one is still reading"
 )
+_ENTRY_BARRIER = "a missing entry barrier: a rank reads a buffer before its peer has written this call's data there"
 _BY_PACE = {
-    "burst": "a buffer or flag that one call is still using when the next begins, as without an exit barrier",
+    "burst": (
+        "a buffer or flag that one call is still using when the next begins, as without an exit barrier; or an "
+        "address kept from an earlier call, since each call of a burst has buffers of its own"
+    ),
     "burst-overwrite": (
         "a call that returns while its input is still being read: it needs an exit barrier, or a copy of the input"
     ),
@@ -22,7 +26,7 @@ _THROUGH_FLOATS = "the data passes through floating-point registers or arithmeti
 _RUNS = "runs of one value are skipped or compressed, and are not restored"
 
 
-def usual_cause(cause: Cause) -> Iterator[str]:
+def usual_cause(cause: Cause, *, is_users: bool) -> Iterator[str]:
     """A line for a finding of wrong data, if what it needs in order to show points to a cause."""
     case, facts = cause.example.failure.case, cause.shape.facts if cause.shape else {}
     explanation, hint = cause.explanation, None
@@ -34,6 +38,8 @@ def usual_cause(cause: Cause) -> Iterator[str]:
         hint = _MIXED if case.partner else _BY_PACE[case.pace]
     elif case.values in ("runs", "zeros") and "axes" in facts:
         hint = _RUNS
+    elif is_users and cause.kind == "stale" and facts.get("wrong_calls") != facts.get("calls"):
+        hint = _ENTRY_BARRIER
     if hint:
         yield f"usual cause: {hint}"
 

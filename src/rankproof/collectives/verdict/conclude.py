@@ -103,7 +103,7 @@ def summarize(report: SweepReport, trouble: str | None = None, complete: bool = 
     if counts.passed:
         return f"no byte was checked, since every call was empty: give --sizes above 0; {cases}"
     if counts.unsupported:
-        return f"nothing was checked: the {'function' if report.functions else 'back end'} lacks every case"
+        return f"nothing was checked: the {'function declined' if report.functions else 'back end lacks'} every case"
     return "nothing was checked: no case fits the options"
 
 
@@ -136,6 +136,9 @@ def _notes(ledger: Ledger, options: Options, skipped: int, failed: bool) -> Iter
             yield f"{size} B is no whole number of {', '.join(left_out)}, which did not run at that size"
     if ledger.complete and ledger.calls and not options.replay:
         yield from _paces_left_out(ledger, options)
+        accounts = [ledger.ops[call.op] for call in options.calls if call.op in ledger.ops]
+        if options.reductions is None and any(account.reductions == {"sum"} for account in accounts):
+            yield "only sums were checked: a function is asked for other reductions if it has a parameter named reduce"
     if too_large := len(ledger.too_large):
         yield (
             f"{plural(too_large, 'case')} past 2 GiB did not run: such a case may take half of the "

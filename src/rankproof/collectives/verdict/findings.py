@@ -46,7 +46,7 @@ def name_case(case: Case) -> str:
         else:
             forms.append(words if value is True else _VALUES.get(value, f"{value} {words}"))
     if case.partner:
-        forms.append(f"in bursts with {case.partner.op} x {case.partner.count}")
+        forms.append(f"in bursts with {case.partner.op} of {exact_size(case.swapped().size)}")
     elif case.pace != "steady":
         forms.append(f"{case.pace} pace")
     return f"{op}  {case.dtype} x {case.count} ({exact_size(case.size)})" + "".join(f", {form}" for form in forms)
@@ -68,7 +68,7 @@ def describe_cause(cause: Cause, context: SweepContext) -> SweepFinding:
             *more,
             *_evidence(observation),
             *(cause.shape.lines if cause.shape else ()),
-            *usual_cause(cause),
+            *usual_cause(cause, is_users=bool(context.options.calls)),
             *(cause.blame.lines if cause.blame else ()),
             _extent(cause, ops, dtypes, context),
         ),
