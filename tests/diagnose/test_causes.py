@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 from support.spoiled import TrueCall
 
-from rankproof.collectives.diagnose.causes import find_causes
+from rankproof.collectives.diagnose.causes import Shape, find_causes
 from rankproof.collectives.diagnose.selection import LABEL_COST, SWITCH_COST, choose_labels
 from rankproof.collectives.evidence import Failure
+from rankproof.collectives.shrink.races import fold_into_races
 
 COUNTS = (1, 2, 3, 17, 100, 1025, 4099)
 
@@ -141,3 +142,15 @@ def test_a_label_must_earn_its_cost_and_more_if_it_interrupts_another():
 
 def test_a_compromise_between_two_labels_is_dropped_once_both_are_chosen():
     assert choose_labels([[{"both": 60.0, "one": 100.0}], [{"both": 60.0, "other": 100.0}]]) == ["one", "other"]
+
+
+def test_a_race_takes_the_faults_of_its_op_that_come_and_go_and_no_others():
+    def cause(kind, op, wrong_calls):
+        (found,) = find_causes(failures(op, "int32", zero_the_tail))
+        return replace(found, kind=kind, shape=Shape(facts={"calls": 50, "wrong_calls": wrong_calls}))
+
+    rare, race = cause("unwritten", "all_gather", 1), cause("overtaken", "all_gather", 9)
+    others = [cause("unwritten", "all_gather", 50), cause("bit-flip", "all_gather", 1), cause("stale", "all_to_all", 1)]
+    causes = [rare, race, *others]
+    fold_into_races(causes)
+    assert causes == [race, *others] and len(race.failures) == 2 * len(rare.failures)

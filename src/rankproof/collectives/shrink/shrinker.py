@@ -30,6 +30,7 @@ from rankproof.collectives.plan.switches import switches
 from rankproof.collectives.probe import Probe, Prober
 from rankproof.collectives.shrink.axes import Condition, simplify
 from rankproof.collectives.shrink.pace import compare_paces, likeliest, paces_to_compare
+from rankproof.collectives.shrink.races import fold_into_races
 from rankproof.collectives.shrink.sizes import Pattern, find_end, find_pattern, find_smallest
 from rankproof.model.cases import DTYPES, OPS, PATTERN_VALUES, ROOTED_OPS, Case
 from rankproof.model.meaning import round_bytes
@@ -82,6 +83,7 @@ def shrink_causes(prober: Prober, options: Options, ledger: Ledger, causes: list
             confine(causes, cause, shrinker.meets_conditions)
         else:
             merge_if_known(causes, cause)
+    fold_into_races(causes)
 
 
 class _Shrinker:

@@ -6,7 +6,8 @@ from rankproof.collectives.diagnose.causes import Cause
 from rankproof.model.cases import PATTERN_VALUES, Case
 
 _EXIT_BARRIER = (
-    "a missing exit barrier: a fast rank starts its next call in a buffer that a slower one is still reading"
+    "a missing exit barrier: a fast rank starts its next call in a buffer that a slower one is still reading; "
+    "or the call returns while its input is still being read"
 )
 _ENTRY_BARRIER = "a missing entry barrier: a rank reads a buffer before its peer has written this call's data there"
 _BY_PACE = {
