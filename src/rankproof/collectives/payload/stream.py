@@ -7,7 +7,6 @@ a reduction's answer as cheap as its input, however many ranks there are.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -29,12 +28,15 @@ class Windows:
         return ((0, self.first + start, length),) if start + length <= self.block else self._cut_many(start, length)
 
     def _cut_many(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
-        number, skip = divmod(start, self.block)
-        origin, done = self.first + number * self.step, 0
+        block, step, period = self.block, self.step, self.period
+        number, skip = divmod(start, block)
+        origin, done = self.first + number * step, 0
         while done < length:
-            taken = min(self.block - skip, length - done)
-            yield done, origin % self.period + skip, taken
-            origin, done, skip = origin + self.step, done + taken, 0
+            taken = block - skip
+            if taken > length - done:  # `min` would double the cost of this loop.
+                taken = length - done
+            yield done, origin % period + skip, taken
+            origin, done, skip = origin + step, done + taken, 0
 
     def locate(self, offsets: Array) -> Array:
         """Where in the table each of the stream's bytes lies."""
@@ -73,26 +75,20 @@ class Segment:
         for (done, origin, taken), (_, source, _) in zip(*cuts, strict=True):
             window = memory[at + done : at + done + taken]
             if not starts_with(window, origin):
-                Segment(self.table, self.windows, self.start, done).write(memory, at)
+                self.part(0, done).write(memory, at)
                 return False
             window[:] = table[source : source + taken]
         return True
 
-    def filled_with(self, byte: int) -> "Segment":
-        """A segment that is cut into windows as this one is, and holds only that byte."""
-        block = self.windows.block
-        return Segment(_constant(byte, block), Windows(0, 0, block, block), self.start, self.length)
+    def part(self, start: int, stop: int) -> "Segment":
+        """Its bytes from `start` to `stop`."""
+        return Segment(self.table, self.windows, self.start + start, stop - start)
 
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         """A copy of its bytes from `start` to `stop`."""
         data = np.empty((self.length if stop is None else stop) - start, np.uint8)
-        Segment(self.table, self.windows, self.start + start, len(data)).write(data.data, 0)
+        self.part(start, start + len(data)).write(data.data, 0)
         return data
-
-
-@cache
-def _constant(byte: int, length: int) -> bytes:
-    return bytes([byte]) * length
 
 
 def read_joined(segments: list[Segment], start: int = 0, stop: int | None = None) -> Array:
@@ -102,6 +98,6 @@ def read_joined(segments: list[Segment], start: int = 0, stop: int | None = None
     for segment in segments:
         low, high = max(start, at), min(stop, at + segment.length)
         if low < high:
-            Segment(segment.table, segment.windows, segment.start + low - at, high - low).write(data.data, low - start)
+            segment.part(low - at, high - at).write(data.data, low - start)
         at += segment.length
     return data

@@ -12,7 +12,12 @@ from rankproof.model.cases import Array
 from rankproof.units import KIB, MIB
 
 ALIGNMENT = 4096
+# The arena starts this far into a page. It is the alignment of torch's CUDA allocator, and on AMD Zen 3 MPICH's large
+# all_reduce takes a third longer on buffers that start a page.
+_PAGE_OFFSET = 512
 _STRIPE = 64 * KIB
+# So much is still in the cache after it has been compared.
+_CACHED = MIB
 
 
 class Memory(Protocol):
@@ -30,6 +35,9 @@ class Memory(Protocol):
 
     def holds_then(self, at: int, segment: Segment, following: Segment) -> bool:
         """`holds`; and if it does, write `following` there, which is cut into the same windows."""
+
+    def holds_then_paint(self, at: int, segment: Segment, byte: int) -> bool:
+        """`holds`; and if it does, paint over it."""
 
     def paint(self, at: int, length: int, byte: int) -> None: ...
 
@@ -55,7 +63,7 @@ class HostMemory:
         if length + MIB > len(self.arena):
             # Untouched pages cost nothing. The spare ones save growing again, and give an overrun somewhere to land.
             whole = np.empty((length + length // 2 + 8 * MIB) // ALIGNMENT * ALIGNMENT, np.uint8)
-            start = -whole.ctypes.data % ALIGNMENT
+            start = (_PAGE_OFFSET - whole.ctypes.data) % ALIGNMENT
             self.arena = whole[start : start + len(whole) - ALIGNMENT]
             self._bytes = self.arena.data
 
@@ -67,6 +75,15 @@ class HostMemory:
 
     def holds_then(self, at: int, segment: Segment, following: Segment) -> bool:
         return segment.is_at_then(self._bytes, at, following)
+
+    def holds_then_paint(self, at: int, segment: Segment, byte: int) -> bool:
+        for start in range(0, segment.length, _CACHED):
+            part = segment.part(start, min(start + _CACHED, segment.length))
+            if not self.holds(at + start, part):
+                self.write(at, segment.part(0, start))
+                return False
+            self.paint(at + start, part.length, byte)
+        return True
 
     def paint(self, at: int, length: int, byte: int) -> None:
         if length <= _STRIPE:
