@@ -7,6 +7,7 @@ a reduction's answer as cheap as its input, however many ranks there are.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -80,6 +81,11 @@ class Segment:
             window[:] = table[source : source + taken]
         return True
 
+    def filled_with(self, byte: int) -> "Segment":
+        """A segment that is cut into windows as this one is, and holds only that byte."""
+        block = self.windows.block
+        return Segment(_constant(byte, block), Windows(0, 0, block, block), self.start, self.length)
+
     def part(self, start: int, stop: int) -> "Segment":
         """Its bytes from `start` to `stop`."""
         return Segment(self.table, self.windows, self.start + start, stop - start)
@@ -89,6 +95,11 @@ class Segment:
         data = np.empty((self.length if stop is None else stop) - start, np.uint8)
         self.part(start, start + len(data)).write(data.data, 0)
         return data
+
+
+@cache
+def _constant(byte: int, length: int) -> bytes:
+    return bytes([byte]) * length
 
 
 def read_joined(segments: list[Segment], start: int = 0, stop: int | None = None) -> Array:

@@ -206,20 +206,21 @@ class CallBuffers:
     def _check_and_fill(self, following: int) -> bool:
         """Check and refill each window while it is in the cache. If one is wrong, put back what the call left."""
         memory, at = self._memory, self._output_at if self._target else 0
-        poisoned, is_right = [], True
+        steps = []
         for segment in self._payload.deliver(self._serial, self._flows):
-            if not (is_right := memory.holds_then_paint(at, segment, POISON)):
-                break
-            poisoned.append((at, segment))
+            steps.append((at, segment, segment.filled_with(POISON)))
             at += segment.length
-        if is_right and self._source is not None and self._input is not None:
+        next_input = None
+        if self._source is not None and self._input is not None:
             next_input = self._payload.input(following, self._rank)
-            if is_right := memory.holds_then(self._source.packed_at, self._input, next_input):
-                self._input = next_input
-        if not is_right:
-            for at, segment in poisoned:
-                memory.write(at, segment)
-        return is_right
+            steps.append((self._source.packed_at, self._input, next_input))
+        for done, step in enumerate(steps):
+            if not memory.holds_then(*step):
+                for at, segment, _ in steps[:done]:
+                    memory.write(at, segment)
+                return False
+        self._input = next_input
+        return True
 
     def wrong_call(self) -> WrongCall:
         """The evidence of a call that `is_right` has turned down. Only the buffers that are wrong are read."""

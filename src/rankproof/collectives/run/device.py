@@ -40,11 +40,6 @@ class DeviceMemory:
             self.write(at, following)
         return holds
 
-    def holds_then_paint(self, at: int, segment: Segment, byte: int) -> bool:
-        if holds := self.holds(at, segment):
-            self.paint(at, segment.length, byte)
-        return holds
-
     def paint(self, at: int, length: int, byte: int) -> None:
         self._tensors.paint(at, length, byte)
 

@@ -16,8 +16,6 @@ ALIGNMENT = 4096
 # all_reduce takes a third longer on buffers that start a page.
 _PAGE_OFFSET = 512
 _STRIPE = 64 * KIB
-# So much is still in the cache after it has been compared.
-_CACHED = MIB
 
 
 class Memory(Protocol):
@@ -35,9 +33,6 @@ class Memory(Protocol):
 
     def holds_then(self, at: int, segment: Segment, following: Segment) -> bool:
         """`holds`; and if it does, write `following` there, which is cut into the same windows."""
-
-    def holds_then_paint(self, at: int, segment: Segment, byte: int) -> bool:
-        """`holds`; and if it does, paint over it."""
 
     def paint(self, at: int, length: int, byte: int) -> None: ...
 
@@ -75,15 +70,6 @@ class HostMemory:
 
     def holds_then(self, at: int, segment: Segment, following: Segment) -> bool:
         return segment.is_at_then(self._bytes, at, following)
-
-    def holds_then_paint(self, at: int, segment: Segment, byte: int) -> bool:
-        for start in range(0, segment.length, _CACHED):
-            part = segment.part(start, min(start + _CACHED, segment.length))
-            if not self.holds(at + start, part):
-                self.write(at, segment.part(0, start))
-                return False
-            self.paint(at + start, part.length, byte)
-        return True
 
     def paint(self, at: int, length: int, byte: int) -> None:
         if length <= _STRIPE:
