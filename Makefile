@@ -33,7 +33,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.test: pyproject.toml Makefile | $(BIN)/python
-	$(BIN)/pip install --quiet $(PINS) --editable '.[mpich,torch,mlx,jax,orbax,dev]'
+	$(BIN)/pip install --quiet $(PINS) --editable '.[mpich,torch,mlx,jax,orbax,remote,dev]'
 	touch $@
 
 # Open MPI's wheel and MPICH's cannot share an environment.

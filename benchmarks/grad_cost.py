@@ -12,6 +12,13 @@ import psutil
 
 RANKS, STEPS, LAYERS = 2, 5, 6
 MIB = 1 << 20
+CASES = [
+    ("plain", 64, 8),
+    ("plain", 1536, 256),
+    ("BatchNorm", 1536, 8),
+    ("BatchNorm", 1536, 2048),
+    ("stacked", 3072, 256),
+]
 SCRIPT = f"""
 import os
 import sys
@@ -20,12 +27,29 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-width, batch = map(int, sys.argv[1:])
+kind, (width, batch) = sys.argv[1], map(int, sys.argv[2:])
 dist.init_process_group("gloo", init_method=os.environ.get("STORE"))
 torch.manual_seed(0)
 size = {STEPS * RANKS} * batch
 data = TensorDataset(torch.randn(size, width), torch.randint(width, (size,)))
 layers = [each for _ in range({LAYERS}) for each in (nn.Linear(width, width), nn.Tanh())]
+
+
+class Stacked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn({LAYERS}, width, width) / width**0.5)
+
+    def forward(self, x):
+        for weight in self.weights.unbind():
+            x = (x @ weight).tanh()
+        return x
+
+
+if kind == "stacked":
+    layers = [Stacked()]
+if kind != "plain":
+    layers.append(nn.BatchNorm1d(width))  # It rules out the replay, so the derivative check runs.
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
 optimizer = torch.optim.AdamW(model.parameters())
 for x, y in DataLoader(data, batch_size=batch, sampler=DistributedSampler(data)):
@@ -54,21 +78,21 @@ def measure(commands: list[tuple[list[str], dict[str, str]]]) -> tuple[float, in
 
 
 def main() -> None:
-    print("| gradients | batch | unchecked | checked, with the replay | ratio | more memory a rank | in gradients |")
-    print("|---|---|---|---|---|---|---|")
+    print("| model | gradients | batch | unchecked | checked | ratio | more memory a rank | in gradients |")
+    print("|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "train.py")
         script.write_text(SCRIPT)
-        for width, batch in ((64, 8), (1536, 8), (1536, 256)):
-            run = [str(script), str(width), str(batch)]
+        for kind, width, batch in CASES:
+            run = [str(script), kind, str(width), str(batch)]
             job = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-            store = f"file://{folder}/store-{width}-{batch}?world_size={RANKS}&rank="
+            store = f"file://{folder}/store-{kind}-{width}-{batch}?world_size={RANKS}&rank="
             bare, bare_peak = measure([([sys.executable, *run], job | {"STORE": f"{store}{r}"}) for r in range(RANKS)])
             checked, peak = measure([([sys.executable, "-m", "rankproof", "grad", "-n", str(RANKS), *run], {})])
             size, more = 4 * LAYERS * width * (width + 1), (peak - bare_peak) / RANKS
             copies = f"{more / size:.1f}" if size > MIB else "-"
             print(
-                f"| {size / MIB:.1f} MiB | {batch} | {bare:.1f} s | {checked:.1f} s | {checked / bare:.2f} "
+                f"| {kind} | {size / MIB:.1f} MiB | {batch} | {bare:.1f} s | {checked:.1f} s | {checked / bare:.2f} "
                 f"| {more / MIB:+.0f} MiB | {copies} |",
                 flush=True,
             )

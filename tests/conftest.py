@@ -20,6 +20,13 @@ settings.load_profile("seeded")
 STARTED = time.time()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (quick := item.get_closest_marker("slow_except")) and not item.callspec.id.startswith(quick.args):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def no_dead_mpich_memory():
     """Tests also crash plain MPI programs, whose shared memory would break a later job with the same process id."""

@@ -12,11 +12,11 @@ import rankproof
 from rankproof.backends.catalog import CATALOG
 
 SOURCE = ROOT / "src" / "rankproof"
-AREAS = {"collectives", "gradients", "checkpoints", "contracts"}
+AREAS = {"collectives", "gradients", "checkpoints", "contracts", "traffic"}
 LAYERS = [
-    {"cli", "__main__", "__init__", "testing"},
+    {"cli", "__main__", "__init__", "guarding", "testing"},
     {"report", *AREAS},
-    {"distributed"},
+    {"distributed", "interception"},
     {"backends", "aggregate"},
     {"jobs"},
     {"comm"},
@@ -63,17 +63,24 @@ def test_no_folders_or_modules_import_each_other_in_a_cycle_at_any_depth():
     assert len([*TopologicalSorter(needs).static_order()]) > len(LAYERS)
 
 
-def test_only_a_back_ends_folder_and_the_gradient_check_import_a_framework():
+def test_only_a_back_ends_folder_and_the_checks_of_scripts_import_a_framework():
     homes = {
         module[:2] if module[0] == "backends" else module[0] for module, name in imports() if name[0] in FRAMEWORKS
     }
-    assert homes == {"gradients", *(("backends", name) for name in ("jax", "mlx", "mpi", "torch"))}
+    assert homes == {
+        "gradients",
+        "interception",
+        "traffic",
+        *(("backends", name) for name in ("jax", "mlx", "mpi", "torch")),
+    }
 
 
 def test_nothing_outside_the_back_ends_spells_a_back_ends_name():
     # JAX is also a package that jobs and contracts look for.
     names = CATALOG.keys() - {"jax"}
-    assert [module for module, node in nodes(ast.Constant) if module[0] != "backends" and node.value in names] == []
+    spelt = [module for module, node in nodes(ast.Constant) if node.value in names]
+    # The stand-in for GPUs translates torch's own names, as a user's script gives them.
+    assert [module for module in spelt if module[0] != "backends" and "stand_in" not in module] == []
 
 
 def test_only_the_job_runtime_starts_or_kills_a_process_that_outlives_a_call():

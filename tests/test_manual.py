@@ -9,7 +9,9 @@ from support.command import ROOT
 
 from rankproof.collectives.verdict.known import known_bugs
 from rankproof.model.audit import ShardKind
+from rankproof.model.diff import DiffKind
 from rankproof.model.grad import GradKind
+from rankproof.model.guard import GuardKind
 from rankproof.model.sweep import SweepKind
 
 README, DOCS = ROOT / "README.md", ROOT / "docs"
@@ -59,8 +61,14 @@ def test_every_known_bug_has_a_defined_status_and_flags_that_reach_it():
 
 @pytest.mark.parametrize(
     ("name", "kinds"),
-    [("findings.md", SweepKind), ("grad.md", GradKind), ("checkpoints.md", ShardKind)],
-    ids=["sweep", "grad", "audit"],
+    [
+        ("findings.md", SweepKind),
+        ("grad.md", GradKind),
+        ("checkpoints.md", ShardKind),
+        ("diff.md", DiffKind),
+        ("guard.md", GuardKind),
+    ],
+    ids=["sweep", "grad", "audit", "diff", "guard"],
 )
 def test_every_kind_of_finding_is_named_on_its_page(name, kinds):
     page = text_of(DOCS / name)

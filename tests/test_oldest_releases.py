@@ -16,6 +16,7 @@ import pytest
 from packaging.requirements import Requirement
 from support.checkpoints import SAMPLES, SOUND, read_tensors, sample, truth
 from support.command import ROOT, needs, rankproof
+from support.guarded import SCRIPTS
 from typer.main import get_command
 
 from rankproof.cli import app
@@ -23,7 +24,7 @@ from rankproof.cli import app
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 COMMANDS = get_command(app).commands
-TESTED_EXTRAS = {"mpi", "mpich", "torch", "mlx", "jax", "orbax"}
+TESTED_EXTRAS = {"mpi", "mpich", "torch", "mlx", "jax", "orbax", "remote"}
 EXAMPLE = ROOT / "examples" / "training" / "mean_of_means"
 JAX_SCATTER_RACE = "https://github.com/jax-ml/jax/issues/40830"
 
@@ -79,7 +80,7 @@ def new_environment(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def oldest_core(new_environment):
-    return new_environment("core").install_oldest("mpich", "mlx", "orbax")
+    return new_environment("core").install_oldest("mpich", "mlx", "orbax", "remote")
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +150,16 @@ def test_the_quick_sweep_passes(request, environment, backend):
 def test_grad_tells_a_bug_from_its_repair(oldest_torch, script, status, kinds):
     result = oldest_torch.run("grad", "-n", 2, EXAMPLE / script)
     assert result.status == status and {finding["kind"] for finding in result.findings} == kinds, result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "kinds"), [((), []), (("weight@5",), ["weights-differ"]), (("nan@5",), ["not-finite"])]
+)
+def test_guard_tells_a_faulty_job_from_a_healthy_one(oldest_torch, fault, kinds):
+    result = oldest_torch.run("guard", "-n", 2, SCRIPTS / "train.py", 12, "ddp", "fp16_hook", *fault)
+    assert (result.status, [finding["kind"] for finding in result.findings]) == (len(kinds), kinds), result
+    assert {row["strength"] for row in result.report["coverage"]} >= {"exact", "rounding"}
 
 
 @pytest.mark.slow

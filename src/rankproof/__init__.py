@@ -9,9 +9,10 @@ from rankproof.version import __version__
 
 if TYPE_CHECKING:
     from rankproof.aggregate import assemble_shards, reduce_slots, replica_mean
-    from rankproof.checkpoints.api import audit
+    from rankproof.checkpoints.api import audit, diff, export
     from rankproof.collectives.api import assert_collective, sweep
     from rankproof.collectives.preflight import PreflightError, preflight
+    from rankproof.guarding import guard
 
 __all__ = [
     "Counts",
@@ -24,6 +25,9 @@ __all__ = [
     "assemble_shards",
     "assert_collective",
     "audit",
+    "diff",
+    "export",
+    "guard",
     "preflight",
     "reduce_slots",
     "replica_mean",
@@ -36,6 +40,9 @@ _HOMES = {
     "assemble_shards": "rankproof.aggregate",
     "assert_collective": "rankproof.collectives.api",
     "audit": "rankproof.checkpoints.api",
+    "diff": "rankproof.checkpoints.api",
+    "export": "rankproof.checkpoints.api",
+    "guard": "rankproof.guarding",
     "preflight": "rankproof.collectives.preflight",
     "reduce_slots": "rankproof.aggregate",
     "replica_mean": "rankproof.aggregate",

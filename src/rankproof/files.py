@@ -1,5 +1,7 @@
 """Writing files whole or not at all, and never over an input."""
 
+import errno
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -41,14 +43,28 @@ class Draft:
         except OSError as error:
             raise cannot_write(self.path, error) from error
 
-    def commit(self) -> None:
+    def sync(self) -> None:
+        """Wait until the content is on the disk."""
+        with self.writing():
+            _sync(self.descriptor)
+
+    def commit(self, *, durable: bool = False, to: Path | None = None) -> None:
+        """Give the file its name, or the name `to` on the same file system.
+
+        If `durable`, the content is on the disk before it has the name, and the name before this returns.
+        """
+        final = to or self._final
+        if durable:
+            self.sync()
         with self.writing():
             if not self._named:
                 # Python calls linkat, which can follow the descriptor's link, only when it is given a folder.
                 os.link(f"/proc/self/fd/{self.descriptor}", self._name, src_dir_fd=self.descriptor)
             descriptor, self.descriptor = self.descriptor, -1
             os.close(descriptor)  # A network file system reports a full disk here.
-            self._name.replace(self._final)
+            self._name.replace(final)
+            if durable:
+                sync_folder(final.parent)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -56,6 +72,28 @@ class Draft:
                 os.close(self.descriptor)
         with suppress(OSError):
             self._name.unlink()
+
+
+def _sync(descriptor: int) -> None:
+    """Wait until a file or folder is on the disk, where its file system offers that."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's cache.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def sync_folder(folder: Path) -> None:
+    """Wait until a folder's names are on the disk. That cannot be asked of one that may only be written to."""
+    with suppress(PermissionError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def cannot_write(path: object, error: OSError) -> UsageError:

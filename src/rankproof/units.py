@@ -77,6 +77,18 @@ def spell_seconds(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds:.1f} s"
 
 
+def spell_time(seconds: float) -> str:
+    """Write a short time to about three digits, such as `21.4 ms`."""
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.{0 if seconds * scale >= 100 else 1}f} {unit}"
+
+
+def spell_rate(bytes_per_second: float) -> str:
+    """Write a bandwidth in decimal units, as networks are sold and as nccl-tests does."""
+    scale, unit = (1e9, "GB/s") if bytes_per_second >= 1e9 else (1e6, "MB/s")
+    return f"{bytes_per_second / scale:.{0 if bytes_per_second >= 100 * scale else 2}f} {unit}"
+
+
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

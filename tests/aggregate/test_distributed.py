@@ -19,6 +19,7 @@ from rankproof.jobs.supervisor import Message, Supervisor
 @pytest.mark.parametrize(
     "backend", ["mpi", "gloo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mlx-ring", "jax"))]
 )
+@pytest.mark.slow_except("mpi")
 def test_three_ranks_with_one_empty_all_get_the_single_process_answer(backend):
     needs(is_installed(backend), backend)
     events = []

@@ -61,6 +61,7 @@ def test_every_reason_for_leaving_a_call_out_is_tried_or_accounted_for(backend):
 
 
 @pytest.mark.parametrize("backend", REFUSED)
+@pytest.mark.slow_except("mlx-ring")
 def test_the_library_refuses_every_case_that_is_left_out(backend, tmp_path):
     found = outcomes(backend, tmp_path, "|".join(REFUSED[backend]))
     assert found.keys() == set(REFUSED[backend])

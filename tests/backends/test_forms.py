@@ -32,6 +32,7 @@ def sample(backend):
 
 
 @pytest.mark.parametrize("backend", SAMPLES)
+@pytest.mark.slow_except("mpi", "mlx-ring")
 def test_a_healthy_library_passes_in_every_form(backend):
     _, replay = sample(backend)
     result = rankproof("replay", encode(replay))
@@ -40,6 +41,7 @@ def test_a_healthy_library_passes_in_every_form(backend):
 
 
 @pytest.mark.parametrize("backend", SAMPLES)
+@pytest.mark.slow_except("mpi")
 def test_a_script_of_every_form_exits_with_0_on_a_healthy_library(backend, tmp_path):
     library, replay = sample(backend)
     script = write_script("", replay, library, CATALOG[backend].dialect, {})
@@ -47,12 +49,14 @@ def test_a_script_of_every_form_exits_with_0_on_a_healthy_library(backend, tmp_p
     assert (ran.returncode, ran.stdout.count(": right")) == (0, replay.ranks), ran.stdout + ran.stderr
 
 
+@pytest.mark.slow
 def test_mlx_passes_over_open_mpi_with_its_subgroups():
     flags = ("--profile", "deep", "--ops", "send_recv", "--dtypes", "bfloat16", "--sizes", "70")
     result = rankproof("sweep", "--backend", "mlx-mpi", "-n", 3, *flags, **open_mpi())
     assert result.status == 0, result
 
 
+@pytest.mark.slow
 def test_jax_joins_a_job_that_another_launcher_started():
     flags = ("--backend", "jax", "--profile", "quick", "--dtypes", "int64", "--reduce", "sum", "--sizes", "0,24")
     env = LOOPBACK | {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free_ports(1)[0]}"}

@@ -16,6 +16,7 @@ def test_it_is_planned_and_passes():
     assert result.report["counts"]["passed"] == row["cases"] and len(result.report["calls_by_pace"]) == 5
 
 
+@pytest.mark.slow
 def test_its_bug_is_explained_shrunk_and_replayed():
     result = rankproof(*SWEEP, env=TOY | {"TOY_BUG": "1"})
     (finding,) = result.findings

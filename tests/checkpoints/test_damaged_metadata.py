@@ -225,13 +225,14 @@ def test_a_dcp_file_from_another_optimizer_step_is_stale(rank, tmp_path):
     assert [(found.kind, found.file) for found in audit(path.parent).findings] == [("stale", path.name)]
 
 
-def test_counters_that_differ_within_a_file_are_no_sign_of_damage(tmp_path):
+def test_counters_that_differ_within_a_file_only_warn(tmp_path):
     for rank in (1, 2):
         boxes = {f"state.{name}.exp_avg": ((rank - 1,), np.ones(1)) for name in range(40)}
         steps = {f"state.{name}.step": ((), np.array(5 if name > 8 else 2)) for name in range(rank - 1, 40, 2)}
         write_shard(tmp_path, rank, boxes | steps)
     report = audit(tmp_path)
-    assert (report.verdict, report.warnings) == ("pass", ())
+    assert (report.verdict, [found.kind for found in report.warnings]) == ("pass", ["stale"])
+    assert "5 (31 of them), 2 (9 of them)" in report.warnings[0].summary
     write_shard(tmp_path, 1, {name: ((0,), part) for name, (_, part) in boxes.items()} | _steps(range(0, 40, 2), 4))
     write_shard(tmp_path, 2, boxes | _steps(range(1, 40, 2), 5))
     assert kinds(audit(tmp_path)) == {"stale"}

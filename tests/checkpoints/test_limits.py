@@ -50,8 +50,8 @@ def test_the_command_names_the_file_and_the_limit_and_exits_3(tmp_path):
 def test_the_metadata_of_405_billion_parameters_on_16384_ranks_needs_only_the_memory(tmp_path, monkeypatch):
     folder = copy_of("dcp_even", tmp_path)
     stretch(folder / ".metadata", 3400 * 16384 * 132)
-    monkeypatch.setattr(limits, "available_memory", lambda: 64 * GIB)
-    assert_inconclusive(folder, ".metadata would take about 164.4 GiB of memory", "64 GiB")
+    monkeypatch.setattr(limits, "available_memory", lambda: 32 * GIB)
+    assert_inconclusive(folder, ".metadata would take about 41.1 GiB of memory", "32 GiB")
 
 
 def test_a_file_that_the_system_returns_in_parts_is_not_taken_for_truncated(monkeypatch):

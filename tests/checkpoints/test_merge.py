@@ -2,6 +2,7 @@ import errno
 import os
 import resource
 import signal
+import stat
 import subprocess
 import sys
 import tracemalloc
@@ -12,7 +13,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.checkpoints import copy_of, flip, read_tensors, sample, truth, write_shard, write_tensors
+from support.checkpoints import (
+    copy_of,
+    flip,
+    read_tensors,
+    sample,
+    split_safetensors,
+    truth,
+    write_shard,
+    write_tensors,
+)
 
 from rankproof import UsageError
 from rankproof.checkpoints.api import audit, merge
@@ -118,6 +128,37 @@ def is_untouched(older):
 def test_a_pass_replaces_the_older_file(older):
     assert merge(sample("ds_zero3"), older).written == str(older)
     assert (os.listdir(older.parent), read_tensors(older)) == ([older.name], truth("ds_zero3"))
+
+
+def test_the_data_is_on_the_disk_before_the_name_and_the_name_before_the_end(older, monkeypatch):
+    synced = []
+
+    def note(descriptor):
+        synced.append((stat.S_ISDIR(os.fstat(descriptor).st_mode), older.read_bytes() == b"older"))
+
+    monkeypatch.setattr(os, "fsync", note)
+    merge(sample("dcp_even"), older)
+    assert synced == [(False, True), (True, False)]
+
+
+def test_a_disk_that_fails_only_when_it_is_waited_for_leaves_the_older_file(older, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(UsageError, match="Input/output error"):
+        merge(sample("dcp_even"), older)
+    assert is_untouched(older)
+
+
+@pytest.mark.parametrize(
+    ("stored", "kept"),
+    [({"format": "mlx", "note": "4 bits"}, {"format": "mlx", "note": "4 bits"}), (None, {"format": "pt"})],
+)
+def test_the_headers_metadata_is_kept(stored, kept, tmp_path):
+    write_tensors(tmp_path / "model.safetensors", {"w": ("F32", [1], bytes(4))}, stored)
+    merge(tmp_path, tmp_path / "out")
+    assert split_safetensors(tmp_path / "out")[0]["__metadata__"] == kept
 
 
 def test_damage_found_last_leaves_the_older_file(older, tmp_path):

@@ -23,7 +23,7 @@ def test_a_seal_holds_each_files_sha256_and_survives_a_move(name, tmp_path):
     (folder / "README.md").write_text("Added later.")
     report = audit(folder)
     assert (report.verdict, report.sealed, report.warnings) == ("pass", True, ())
-    assert not any("without a seal" in note for note in report.notes)
+    assert not any(note.startswith("without a seal") for note in report.notes)
     for file, entry in json.loads((folder / SEAL).read_text())["files"].items():
         assert entry["sha256"] == hashlib.sha256((folder / file).read_bytes()).hexdigest()
 

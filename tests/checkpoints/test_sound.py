@@ -30,7 +30,8 @@ def test_a_sound_checkpoint_passes_and_merges_to_its_truth(name, tmp_path):
     report = merge(sample(name), tmp_path / "out.safetensors")
     assert (report.verdict, report.findings, report.warnings) == ("pass", (), ())
     assert read_tensors(tmp_path / "out.safetensors") == truth(name)
-    assert report.counts == rankproof.Counts(passed=len(truth(name)))
+    other_ranks_copies = 3 if name == "ranks_dtensor" else 0
+    assert report.counts == rankproof.Counts(passed=len(truth(name)) + other_ranks_copies)
     assert any(note.startswith("without a seal") for note in report.notes)
     with safe_open(tmp_path / "out.safetensors", "numpy") as merged:
         assert set(merged.keys()) == set(truth(name))
@@ -156,7 +157,7 @@ def test_an_orbax_save_that_leaves_out_zero_chunks_merges_with_zeros(tmp_path):
 
 def test_a_path_without_a_checkpoint_says_what_was_sought_and_where_one_lies(tmp_path):
     (tmp_path / "notes.json").write_text(json.dumps({}))
-    with pytest.raises(rankproof.UsageError, match=r"looked for \.metadata.*Hugging Face\)$"):
+    with pytest.raises(rankproof.UsageError, match=r"looked for \.metadata.*torch\.save wrote$"):
         audit(tmp_path)
     copy_of("dcp_even", tmp_path / "run")
     with pytest.raises(rankproof.UsageError, match=r"further down, in .*run/dcp_even$"):
@@ -173,9 +174,9 @@ def test_ocdbt_without_tensorstore_says_what_to_install(monkeypatch):
         audit(sample("orbax_ocdbt"))
 
 
-def test_a_file_without_tensors_is_inconclusive(tmp_path):
+def test_a_file_of_weights_without_tensors_fails(tmp_path):
     write_tensors(tmp_path / "model.safetensors", {})
-    assert audit(tmp_path).exit_status == 3
+    assert kinds(audit(tmp_path)) == {"empty"}
 
 
 def test_torch_files_with_tied_and_strided_weights_merge_as_torch_loads_them(tmp_path):

@@ -18,12 +18,14 @@ from support.checkpoints import (
     read_tensors,
     resized,
     rewrite_zip,
+    sample,
     truth,
     write_safetensors,
 )
+from support.mutation import mutate_bytes
 
 from rankproof import UsageError
-from rankproof.checkpoints.api import audit, merge, seal
+from rankproof.checkpoints.api import audit, diff, merge, seal
 from rankproof.checkpoints.containers import pickles
 from rankproof.checkpoints.results import DamageError
 
@@ -156,14 +158,6 @@ ODD = [
 ]
 
 
-def mutate_bytes(content, rng):
-    at = rng.randrange(len(content) + 1)
-    stop = at + rng.choice([1, 1, 1, 2, 8, 64])
-    old = content[at:stop]
-    new = rng.choice([bytes(byte ^ 1 << rng.randrange(8) for byte in old), rng.randbytes(len(old)), b"", old * 2])
-    return content[:at] + new + content[stop:]
-
-
 def mutate_tree(root, rng):
     """Replaces or deletes one value, anywhere."""
     slots, pending = [], [root]
@@ -218,6 +212,8 @@ def test_any_mutation_ends_in_a_verdict_or_a_message(name, rounds, tmp_path):
         content = path.read_bytes()
         mutate(path, rng)
         with suppress(UsageError):
+            audit(folder)
+            diff(folder, sample(name))
             report = merge(folder, tmp_path / "out")
             failed += report.exit_status == 1
             if name in ("dcp_even", "megatron_torch_dist") and report.verdict == "pass":

@@ -8,8 +8,13 @@ from support.launchers import QUIET_MPI
 from support.shim import plant
 
 import rankproof
-from rankproof.collectives.blame.judge import Hosts, judge
+from rankproof.collectives.blame.judge import judge
 from rankproof.collectives.blame.narrowing import PANEL, choose_panel, narrow
+from rankproof.collectives.evidence import Halt
+from rankproof.collectives.ledger import Ledger
+from rankproof.collectives.options import Options
+from rankproof.collectives.verdict.conclude import conclude
+from rankproof.model.hosts import Hosts
 from rankproof.model.sweep import Link
 
 
@@ -87,3 +92,19 @@ def test_narrowing_finds_any_link_in_logarithmic_rounds(data, size):
     assert len(rounds) <= ceil(log2(size)) + 1
     panel = choose_panel(found.group, Hosts([str(rank // 8) for rank in range(size)]))
     assert link <= set(panel) and len(panel) == PANEL
+
+
+def test_a_rank_that_dies_before_the_first_case_is_blamed():
+    died = Halt("crash", "rank 1 was killed", ((1, 2),), missing=((1, 2),))
+    report = conclude(Ledger(halts=[died]), Options(backend="mpi"), 3)
+    assert (report.findings[0].title, report.findings[0].blame.ranks) == ("rank 1 died, before the first case", (1,))
+    assert report.summary.startswith("rank 1 died; ")
+
+
+@pytest.mark.parametrize(
+    ("missing", "culprit", "who"),
+    [((2, 3), "host", "b (ranks 2, 3)"), ((2,), "rank", "b (rank 2)"), ((4,), "rank", "rank 4")],
+)
+def test_missing_ranks_are_named_with_their_host_if_it_is_known(missing, culprit, who):
+    blame = Hosts(["a", "a", "b", "b", ""]).blame_missing(missing, died=False)
+    assert (blame.culprit, blame.headline) == (culprit, f"{who} stopped responding")

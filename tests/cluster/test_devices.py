@@ -67,6 +67,7 @@ def test_a_fill_is_a_few_kernels_whatever_its_size():
     assert 1 <= count.kernels <= 6
 
 
+@pytest.mark.slow
 def test_gloo_on_tensors_finds_a_planted_bit_and_passes_the_rest():
     flags = ("--sizes", "140,65540", "--dtypes", "int32,bfloat16", "--profile", "quick", "--explain-time", 2)
     result = rankproof("sweep", "--backend", "gloo", "--device", "cpu", *flags, env=sabotage([1], "flip", call=1))

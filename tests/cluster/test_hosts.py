@@ -1,38 +1,15 @@
 """Several hosts, as network namespaces, with links that really corrupt and drop."""
 
 import json
-import os
 import signal
 import subprocess
 import time
 
 import pytest
-from support.command import BIN, Running, rankproof
-from support.hosts import network
+from support.command import rankproof
+from support.hosts import network, on_each_host, through_hostfile
 
 SMALL = ("--ops", "all_gather,all_reduce", "--dtypes", "int32", "--reduce", "sum", "--sizes", "16KiB")
-
-
-def through_hostfile(hosts, *args):
-    entries = [{"ssh": name, "ips": [address]} for name, address in zip(hosts.names, hosts.addresses, strict=True)]
-    (path := hosts.folder / "hosts.json").write_text("\ufeff" + json.dumps(entries), encoding="utf-8")
-    env = {"PATH": f"{hosts.ssh_folder()}{os.pathsep}{os.environ['PATH']}"}
-    return Running("sweep", "--hostfile", path, *args, env=env)
-
-
-def on_each_host(hosts, *args, torchrun=False):
-    """gloo, with one rank a host. Returns each host's result."""
-    size, master = len(hosts.names), hosts.addresses[0]
-    jobs = []
-    for rank in range(size):
-        env = {"GLOO_SOCKET_IFNAME": "eth0"}
-        if torchrun:
-            flags = [f"--nnodes={size}", f"--node-rank={rank}", f"--master-addr={master}", "--nproc-per-node=1"]
-            jobs.append(Running(*args, launcher=[*hosts.on(rank), BIN / "torchrun", *flags], python=None, env=env))
-        else:
-            env |= {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_ADDR": master, "MASTER_PORT": "29500"}
-            jobs.append(Running(*args, launcher=hosts.on(rank), env=env))
-    return [job.wait() for job in jobs]
 
 
 def test_a_corrupting_link_among_4_gloo_hosts_is_named():
@@ -50,7 +27,7 @@ def test_a_corrupting_link_among_4_gloo_hosts_is_named():
 def test_a_corrupting_link_in_a_ring_of_4_mlx_hosts_is_named_with_the_true_status():
     with network(4) as hosts:
         hosts.corrupt(0, 3)  # Small messages go round MLX's ring in this direction only.
-        result = through_hostfile(hosts, *SMALL, "--explain-time", 10).wait()
+        result = through_hostfile(hosts, "sweep", *SMALL, "--explain-time", 10).wait()
     assert result.status == 1, result
     assert (result.findings[0]["blame"]["culprit"], result.findings[0]["blame"]["ranks"]) == ("link", [0, 3]), result
 
@@ -58,7 +35,7 @@ def test_a_corrupting_link_in_a_ring_of_4_mlx_hosts_is_named_with_the_true_statu
 def test_a_link_that_drops_ends_as_a_hang_that_names_the_case():
     with network(3) as hosts:
         hosts.drop(2, 1)
-        result = through_hostfile(hosts, *SMALL, "--timeout", 2).wait()
+        result = through_hostfile(hosts, "sweep", *SMALL, "--timeout", 2).wait()
     (finding,) = result.findings
     assert (result.status, finding["kind"], finding["count"]) == (1, "hang", 4096), result
     assert 1 in finding["ranks"]
@@ -66,7 +43,7 @@ def test_a_link_that_drops_ends_as_a_hang_that_names_the_case():
 
 def test_healthy_hosts_pass_through_a_host_file_and_are_listed():
     with network(2) as hosts:
-        result = through_hostfile(hosts, *SMALL).wait()
+        result = through_hostfile(hosts, "sweep", *SMALL).wait()
     assert (result.status, result.report["backend"]) == (0, "mlx-ring"), result
     assert result.report["roster"]["host"] == {"node0": [[0, 1]], "node1": [[1, 2]]}
 
@@ -74,7 +51,7 @@ def test_healthy_hosts_pass_through_a_host_file_and_are_listed():
 @pytest.mark.slow
 def test_ctrl_c_reaches_the_ranks_behind_mlx_launch():
     with network(2) as hosts:
-        running = through_hostfile(hosts, *SMALL, "--duration", "5m")
+        running = through_hostfile(hosts, "sweep", *SMALL, "--duration", "5m")
         while not (running.json.exists() and json.loads(running.json.read_text())["calls"]):
             assert running.process.poll() is None
             time.sleep(0.2)

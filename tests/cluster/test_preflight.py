@@ -53,6 +53,7 @@ def check_twice(this_rank, *group):
 
 
 @pytest.mark.on_ranks(3, backend="mpi")
+@pytest.mark.slow
 def test_an_mpi4py_program_keeps_its_posted_receive_and_may_check_a_subgroup(this_rank):
     from mpi4py import MPI
 
@@ -77,6 +78,7 @@ def test_a_torch_program_keeps_its_group_and_random_state(this_rank):
 
 
 @pytest.mark.on_ranks(3, backend="mlx-ring")
+@pytest.mark.slow
 def test_an_mlx_program_keeps_its_group_and_random_state(this_rank):
     import mlx.core as mx
 

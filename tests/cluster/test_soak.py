@@ -31,7 +31,7 @@ def test_a_clean_soak_states_its_bound_and_times_every_link():
 
 
 def test_wrong_bytes_in_the_survey_of_the_links_fail_a_soak():
-    fault = plant("bit", op="broadcast", rank=1)
+    fault = plant("bit", op="receive", rank=1)
     result = rankproof("sweep", "--backend", "mpi", *SUMS, "--duration", "0.2s", env=QUIET_MPI | fault)
     assert (result.status, result.findings[0]["op"]) == (1, "broadcast"), result
 

@@ -19,6 +19,7 @@ def algorithms(result):
     return {row[0]: row[1:] for row in result.report["tables"][-1]["rows"]}
 
 
+@pytest.mark.slow
 def test_each_of_mpichs_algorithms_gets_a_launch_and_a_fault_in_all_is_told_once():
     result = rankproof(*SMALL, "--ops", "gather", "--algorithms", "all", env=plant("bit"))
     assert algorithms(result)["gather binomial"] == [f"{GATHER}=binomial", "0", "5"], result
@@ -61,6 +62,7 @@ def test_algorithms_that_cannot_be_forced_are_bad_usage(flags, launcher, reason)
     assert result.status == 2 and reason in result.stderr, result
 
 
+@pytest.mark.slow
 def test_after_a_crash_the_remaining_cases_run():
     flags = ("--profile", "deep", "--ops", "all_reduce,reduce", "--reduce", "bxor", "--pace", "steady,burst")
     result = rankproof(*SMALL, *flags, env=plant("crash", op="all_reduce", rank=1))

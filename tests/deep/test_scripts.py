@@ -19,6 +19,7 @@ FLAGS += ("--explain-time", 1)
 
 
 @pytest.mark.parametrize("fault", ["bit", "stale", "overrun", "hang", "crash"])
+@pytest.mark.slow_except("bit")
 def test_a_script_exits_with_1_while_the_fault_is_there_and_0_once_it_is_gone(fault, tmp_path):
     planted = plant(fault, rank=1)
     pace = () if fault == "bit" else ("--pace", "steady")

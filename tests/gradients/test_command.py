@@ -65,21 +65,31 @@ def test_the_replay_stops_before_it_would_delete_a_file(tmp_path):
     assert "stopped before the script could change kept" in result.report["checks"][5]["detail"]
 
 
-def test_it_joins_a_job_that_torchrun_started():
+@pytest.mark.parametrize(
+    ("script", "kind"),
+    [
+        ([EXAMPLES / "gather_no_grad" / "bug.py"], "gather-without-gradient"),
+        ([ROOT / "tests" / "gradients" / "scripts" / "frameworks.py", "fsdp1", "bug-padded"], "mean-of-means"),
+    ],
+    ids=["by the replay", "by runs on all its ranks"],
+)
+@pytest.mark.slow_except("by runs")
+def test_it_joins_a_job_that_torchrun_started(script, kind):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
     result = rankproof(
         "grad",
-        EXAMPLES / "gather_no_grad" / "bug.py",
+        *script,
         launcher=(*torchrun, f"--master-port={free_ports(1)[0]}"),
         python=None,
         env={"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
     )
     assert result.status == 1, result
-    assert [finding["kind"] for finding in result.findings] == ["gather-without-gradient"]
+    assert [finding["kind"] for finding in result.findings] == [kind]
     assert result.stdout.count("FAIL:") == 1
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 3), (signal.SIGKILL, -9)])
+@pytest.mark.slow_except("2-3")
 def test_an_interrupted_run_leaves_no_rank_behind(number, status, tmp_path):
     script = ROOT / "tests" / "gradients" / "scripts" / "mishaps.py"
     running = Running("grad", script, "sleeps", env={"TMPDIR": str(tmp_path)})
@@ -96,6 +106,8 @@ def test_an_interrupted_run_leaves_no_rank_behind(number, status, tmp_path):
         (["-m", "json.missing"], "there is no module 'json.missing'"),
         (["-n", 0, __file__], "-n is 0"),
         (["--steps", 0, __file__], "--steps is 0"),
+        (["--loss-scale", "nan", __file__], "--loss-scale is nan"),
+        (["--private", "", __file__], "--private takes patterns"),
         (["--timeout", "soon", __file__], "not a length of time"),
     ],
 )

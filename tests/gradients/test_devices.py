@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from support.grad_batch import check_all, kinds, passed
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parent / "scripts" / "device.py"
 UNREPEATABLE = ("noise", "dropout unforeseeable", "dropout no-generator")
 

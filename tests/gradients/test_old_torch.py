@@ -9,14 +9,14 @@ from support.grad_batch import check_all, kinds, passed
 
 from rankproof.errors import UsageError
 from rankproof.gradients.api import Options, check_script
-from rankproof.gradients.releases import require_torch
+from rankproof.interception.releases import require_torch
 from rankproof.progress import Progress
 
 SCRIPTS, EXAMPLES = Path(__file__).parent / "scripts", ROOT / "examples" / "training"
 
 AS_TORCH_2_4 = """
 import sys, torch, torch.distributed as dist, torch.distributed.fsdp
-from rankproof.gradients.watch import losses, old_torch, recorder
+from rankproof.gradients.watch import losses, old_torch, passes
 
 def store(*args, use_libuv=True, **kwargs):
     assert not use_libuv, "The libuv TCPStore backend does not support initialization with an listen fd"
@@ -26,7 +26,7 @@ torch.__version__ = type(torch.__version__)("2.4.1")
 real_store, dist.TCPStore = dist.TCPStore, store
 torch._C._jit_get_custom_class_schemas = list
 del torch._C._autograd.SavedTensor.unpack_hook
-losses.describes_outputs = old_torch.describes_outputs = recorder.describes_outputs = lambda node: False
+losses.describes_outputs = old_torch.describes_outputs = passes.describes_outputs = lambda node: False
 sys.modules["torch.distributed._composable.fsdp._fsdp_param_group"] = sys.modules.pop(
     "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 )
@@ -54,18 +54,22 @@ def reports():
 
 
 @pytest.mark.parametrize("line", CORRECT)
+@pytest.mark.slow
 def test_a_correct_script_passes_with_its_loss_read(reports, line):
     assert (reports[line]["verdict"], {"collectives", "weights"} <= passed(reports[line])) == ("pass", True)
 
 
+@pytest.mark.slow
 def test_the_replay_allows_for_the_precision_of_the_graph(reports):
     assert "replay" in passed(reports["loop.py autocast dropout smooth"])
 
 
+@pytest.mark.slow
 def test_reading_a_checkpointed_loss_does_not_compute_it_again(reports):
     assert reports["loop.py checkpointed-loss"]["verdict"] == "pass"
 
 
+@pytest.mark.slow
 def test_known_bugs_are_found(reports):
     assert kinds(reports["mean_of_means"]) == ["mean-of-means"]
     assert kinds(reports["fsdp_unused"]) == ["different-parameters"]

@@ -11,7 +11,9 @@ from rankproof.gradients.records import End, Trace, Watcher, WatcherFault, frame
 from rankproof.jobs.environment import free_ports
 
 SCRIPTS, EXAMPLES = Path(__file__).parent / "scripts", ROOT / "examples" / "training"
-CHECKS = {"collectives", "names", "replicas", "weights", "clipping", "replay", "samples"}
+CHECKS = {"collectives", "names", "replicas", "weights", "clipping", "replay", "samples", "finite"}
+# The derivative check runs only where the replay does not.
+RERUN_OTHERWISE = CHECKS - {"replay"} | {"derivative"}
 
 PLANT = """
 import itertools, os, pkgutil
@@ -32,19 +34,22 @@ FAULTS = {
     "job.ranks.dist.TCPStore": ("os.environ['RANK'] == '0'", set()),
     "watch.calls.listen": ("True", set()),
     "watch.calls.describe": (LATER_ON_RANK_1, set()),
-    "watch.recorder._describe": (LATER_ON_RANK_1, set()),
-    "watch.recorder.Recorder._backward": (LATER_ON_RANK_1, set()),  # No guard is around this one.
-    "watch.recorder.Recorder._before_forward": (LATER_ON_RANK_1, {"collectives"}),
-    "watch.edits.GradientEdits._measured": (LATER_ON_RANK_1, {"collectives", "samples"}),
-    "watch.losses.Term": (LATER_ON_RANK_1, {"collectives", "names", "replicas", "samples"}),
+    "watch.updates.Updates._describe": (LATER_ON_RANK_1, set()),
+    "watch.passes.Passes._backward": (LATER_ON_RANK_1, set()),  # No guard is around this one.
+    "watch.passes.Passes._before_forward": (LATER_ON_RANK_1, {"collectives", "finite"}),
+    "watch.edits.GradientEdits._measured": (LATER_ON_RANK_1, {"collectives", "samples", "finite"}),
+    "watch.losses.Term": (LATER_ON_RANK_1, {"collectives", "names", "replicas", "samples", "finite"}),
     "watch.loaders.Loaders.install": ("True", CHECKS - {"samples", "replay"}),
     "watch.loaders._Pass": ("True", CHECKS - {"samples", "replay"}),
     "watch.recorder.Recorder._watch_fsdp": ("True", CHECKS - {"names"}),
-    "watch.replay_inputs.InputRecorder.batch": ("True", CHECKS - {"replay"}),
-    "watch.replay_inputs._draw_ahead": ("True", CHECKS - {"replay"}),
-    "watch.replay_inputs.InputPlayer._restore": ("True", CHECKS - {"replay"}),
+    "watch.replay_inputs.InputRecorder.batch": ("True", RERUN_OTHERWISE),
+    "watch.replay_inputs._draw_ahead": ("True", RERUN_OTHERWISE),
+    "watch.replay_inputs.InputPlayer._restore": ("True", RERUN_OTHERWISE),
+    "watch.hazards.Hazards.before_backward": ("True", CHECKS - {"replay"}),
     "watch.script.protect_outputs": ("True", CHECKS - {"replay"}),
-    "checks.conclude.check_clipping": ("True", set()),
+    "watch.probe.WeightMover.place": ("True", CHECKS - {"replay"}),
+    "checks.clipping._factors": ("True", CHECKS - {"clipping"}),
+    "checks.evidence.line_up": ("True", set()),
 }
 SCRIPTS_OWN = {
     "bad-shape": "cannot be multiplied",
@@ -69,11 +74,12 @@ def reports():
         target: job("loop.py", "dropout", "clip", steps=2, prepare=plant(target, when))
         for target, (when, _) in FAULTS.items()
     }
+    jobs["watch.probe.WeightMover.place"]["args"] += ("batchnorm",)
     jobs |= {what: job("mishaps.py", what) for what in SCRIPTS_OWN}
-    no_loss, no_replay = plant("watch.recorder.Loss"), plant("watch.replay_inputs.InputPlayer._restore")
+    no_loss, no_rerun = plant("watch.passes.Loss"), plant("watch.script.prepare_rerun")
     jobs["hidden bug"] = job(EXAMPLES / "mean_of_means" / "bug.py", prepare=no_loss)
     jobs["visible bug"] = job(EXAMPLES / "module_bypass" / "bug.py", prepare=no_loss)
-    jobs["half squares"] = job("loop.py", "half-squares", prepare=no_replay)
+    jobs["half squares"] = job("loop.py", "half-squares", prepare=no_rerun)
     jobs["crash after a fault"] = job("mishaps.py", "bad-shape", prepare=no_loss)
     full = plant("watch.recorder.Recorder._write", "next(calls) > 3", "OSError(28, 'No space left on device')")
     jobs["full disk"] = job("loop.py", prepare=full)
@@ -87,7 +93,8 @@ def test_a_fault_of_ours_is_inconclusive_and_costs_the_checks_that_needed_the_wa
     assert report["summary"] == "a bug in rankproof stopped the check (KeyError: 'planted')"
     assert sum("please report it" in note for note in report["notes"]) == 1
     assert passed(report) == FAULTS[target][1]
-    assert {check["name"] for check in report["checks"] if check["status"] == "not applied"} == CHECKS - passed(report)
+    unapplied = {check["name"] for check in report["checks"] if check["status"] == "not applied"}
+    assert unapplied == (CHECKS | {"derivative"}) - passed(report)
 
 
 @pytest.mark.parametrize("what", SCRIPTS_OWN)
@@ -105,7 +112,7 @@ def test_a_bug_that_the_sound_watchers_show_still_fails(reports):
     assert any("the loss could not be watched" in note for note in reports["visible bug"]["notes"])
 
 
-def test_a_doubt_that_the_replay_would_have_settled_is_no_finding_when_the_replay_breaks(reports):
+def test_a_doubt_that_one_rank_would_have_settled_is_no_finding_when_that_run_breaks(reports):
     assert (reports["half squares"]["verdict"], reports["half squares"]["findings"]) == ("inconclusive", [])
 
 
@@ -135,7 +142,7 @@ def test_a_fault_after_a_ranks_end_costs_nothing():
 
 @pytest.mark.slow
 def test_under_torchrun_every_rank_ends_inconclusive_when_the_judging_fails(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(plant("checks.conclude.line_up"))
+    (tmp_path / "sitecustomize.py").write_text(plant("checks.evidence.line_up"))
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
     result = rankproof(
         "grad",

@@ -27,6 +27,7 @@ PAIRS = {
 CORRECT = {
     "loop.py dropout checkpoint": True,
     "loop.py batchnorm": False,
+    "loop.py batchnorm compress": False,
     "loop.py autocast wide": True,
     "loop.py clip": True,
     "loop.py frozen tied": True,
@@ -58,7 +59,7 @@ CORRECT = {
     "parallel.py no_modules": True,
     "parallel.py one_loader": True,
     "parallel.py own_heads": False,
-    "parallel.py blank_head": False,
+    "parallel.py blank_head": True,
     "parallel.py scripted": False,
 }
 FAULTY = {
@@ -66,9 +67,13 @@ FAULTY = {
     "loop.py manual clip-by-hand bug-undivided": "not-divided",
     "loop.py manual log-norm bug-twice-late": "divided-twice",
     "loop.py fsdp batchnorm autocast dropout bug-twice": "divided-twice",
+    "loop.py fsdp bug-sync-off": "not-reduced",
+    "loop.py fsdp bug-sync-off whole later": "not-reduced",
+    "loop.py fsdp accumulate bug-sync-first": "microbatch-not-reduced",
     "loop.py terms bug-twice": "divided-twice",
     "loop.py accumulate bug-depth": "not-divided",
     "loop.py accumulate bug-zero-early": "dropped-microbatch",
+    "loop.py accumulate summed fixed bug-zero-early": "dropped-microbatch",
     "loop.py accumulate no_sync bug-never-sync": "microbatch-not-reduced",
     "loop.py bug-never-zero": "not-zeroed",
     "loop.py scaler clip bug-scaled-clip": "loss-scale",
@@ -101,13 +106,17 @@ def reports():
     jobs["padding foreseen"] = {"script": EXAMPLES / "sampler_padding" / "bug.py", "steps": 1}
     jobs["finish foreseen"] = {"script": EXAMPLES / "finished_rank" / "bug.py", "steps": 1}
     jobs["last batch foreseen"] = job("loop.py uneven", steps=1)
+    jobs["leak"] = job("parallel.py adversarial bug-leak", replay=False)
     jobs["one rank"] = job("loop.py accumulate", ranks=1)
     jobs["one rank, faulty"] = job("loop.py accumulate bug-depth", ranks=1)
     jobs["three ranks"] = job("loop.py fsdp wide clip bug-twice", ranks=3)
     jobs["half on three"] = job("loop.py half-squares", ranks=3)
     jobs["no replay"] = job("loop.py gather bug-gather", replay=False)
-    jobs["unreadable loss"] = job("loop.py fsdp root")
+    jobs["unreadable loss, run again"] = job("loop.py fsdp root")
+    jobs["unreadable loss"] = job("loop.py fsdp root", replay=False)
     jobs |= {"spawns": job("alone.py"), "spawns fewer": job("alone.py", ranks=3), "plain": job("alone.py plain")}
+    jobs["never synced"] = job("loop.py fsdp bug-sync-off whole")
+    jobs["idle steps"] = job("loop.py fsdp idle-steps", replay=False)
     jobs["asleep"] = job("mishaps.py sleeps", timeout=8)
     return check_all(jobs)
 
@@ -146,6 +155,16 @@ def test_mismatched_collectives_name_both_call_sites(reports, what):
     (finding,) = reports[f"mishaps.py {what}"]["findings"]
     assert f"differ in {what}:" in finding["summary"]
     assert ["mishaps.py:" in site for site in finding["sites"]] == [True, True]
+
+
+def test_steps_that_find_no_gradient_while_fsdp_accumulates_are_no_fault(reports):
+    assert not {"not-reduced", "microbatch-not-reduced"} & set(kinds(reports["idle steps"]))
+    assert kinds(reports["idle steps"], "warnings") == []
+
+
+def test_steps_with_no_reduction_at_all_may_lie_within_one_long_accumulation(reports):
+    report = reports["never synced"]
+    assert (report["verdict"], kinds(report, "warnings")) == ("inconclusive", ["not-reduced"])
 
 
 def test_ranks_that_take_turns_do_not_mismatch(reports):
@@ -189,6 +208,11 @@ def test_with_no_check_of_the_gradients_the_verdict_is_inconclusive(reports):
     assert "Sqrt" in next(check["detail"] for check in report["checks"] if check["name"] == "weights")
 
 
+def test_an_unreadable_loss_passes_by_its_derivative_alone(reports):
+    report = reports["unreadable loss, run again"]
+    assert (report["verdict"], passed(report) & {"weights", "replay", "derivative"}) == ("pass", {"derivative"})
+
+
 @pytest.mark.parametrize(
     ("key", "kind"),
     [("padding foreseen", "sampler-padding"), ("finish foreseen", "uneven-end"), ("last batch foreseen", "uneven-end")],
@@ -212,6 +236,7 @@ def test_half_a_squared_error_is_no_division_by_the_ranks(reports, key):
     assert reports[key]["verdict"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_one_process_is_checked_without_the_replay():
     (report,) = check_all({"large": job("loop.py wide")}, memory=100_000).values()
     assert (report["verdict"], {"weights", "replicas"} <= passed(report)) == ("pass", True)
@@ -231,6 +256,10 @@ def test_the_scale_is_exact_on_three_ranks_before_clipping(reports):
 
 def test_without_the_replay_a_gather_with_no_gradient_warns(reports):
     assert kinds(reports["no replay"], "warnings") == ["gather-without-gradient"]
+
+
+def test_another_optimizers_loss_in_a_gradient_warns(reports):
+    assert "not-zeroed" in kinds(reports["leak"], "warnings")
 
 
 def test_a_summed_loss_has_its_scale_in_a_note(reports):

@@ -8,7 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankproof.gradients.watch import sketch as sketching
-from rankproof.gradients.watch.sketch import sketch, tensors_in
+from rankproof.gradients.watch.sketch import sketch
+from rankproof.interception.tensors import tensors_in
 
 
 class LargestTemporary(TorchDispatchMode):
@@ -29,7 +30,9 @@ def projection(size, width):
 @pytest.mark.parametrize("shape", [(40, 50), (3, 70_000), (5000, 3), (17, 130, 90), (2, 3, 9000), (1, 20, 3, 5, 700)])
 def test_a_sketch_in_blocks_is_the_projection_of_the_whole_matrix(shape):
     tensor = torch.from_numpy(np.random.default_rng(0).standard_normal(shape[::-1])).permute(*range(len(shape))[::-1])
-    matrix = tensor.squeeze(0).flatten(1).numpy()
+    whole = tensor.squeeze(0)
+    matrices = (whole.reshape(math.prod(whole.shape[:at]), -1) for at in range(1, whole.dim()))
+    matrix = min(matrices, key=lambda matrix: sum(matrix.shape)).numpy()
     expected = projection(len(matrix), 16).T @ matrix @ projection(matrix.shape[1], 32)
     assert sketch(tensor).vector == pytest.approx(expected.ravel(), rel=2e-7)
 

@@ -17,7 +17,7 @@ from support.hosts import network
 from support.launchers import QUIET_MPI, by_hand, under
 
 from rankproof import UsageError
-from rankproof.backends.torch.store import StoreMailbox, meet
+from rankproof.backends.torch.store import StoreMailbox, meet, own_connection
 from rankproof.jobs.environment import free_ports
 from rankproof.jobs.joining import JoinError
 from rankproof.jobs.launchers import find_launcher
@@ -36,6 +36,7 @@ def check_inconclusive(results):
         assert "frame #" not in result.stdout + result.stderr and "Traceback" not in result.stderr, result
 
 
+@pytest.mark.slow
 def test_a_torch_rank_that_never_starts_is_named_once_with_the_hosts_that_came():
     with by_hand([0, 2], 3) as ranks:
         first, other = results = run_all(ranks, *HASTY)
@@ -78,6 +79,7 @@ def test_a_rank_that_comes_too_late_does_not_blame_rank_0():
         assert raised.value.missing == (1,)
 
 
+@pytest.mark.slow
 def test_the_start_timeout_does_not_cover_importing_the_library(tmp_path):
     hook = "lambda event, args: event == 'import' and args[0] == 'torch.distributed' and time.sleep(6)"
     (tmp_path / "sitecustomize.py").write_text(f"import sys, time; sys.addaudithook({hook})")
@@ -97,6 +99,7 @@ def test_mpi_starts_at_the_thread_level_that_mpi4py_is_asked_for():
     assert subprocess.run([sys.executable, "-c", code], env=environ, capture_output=True).stdout == b"True\n"
 
 
+@pytest.mark.slow
 def test_grad_names_a_rank_that_never_starts_too(tmp_path):
     (tmp_path / "train.py").write_text("raise SystemExit('the script must not start')")
     with by_hand([0], 2) as ranks:
@@ -140,6 +143,7 @@ def test_a_jax_rank_that_never_starts_is_named():
     assert (result.report["verdict"], result.report["never_joined"]) == ("inconclusive", [1]), result
 
 
+@pytest.mark.slow
 def test_a_rank_that_we_launched_and_that_never_starts_is_named(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os, time\nif os.getenv('PMI_RANK') == '2': time.sleep(60)")
     result = rankproof(*HASTY, "--backend", "mpi", "-n", 3, env=QUIET_MPI | {"PYTHONPATH": str(tmp_path)})
@@ -151,6 +155,7 @@ def mlx_ranks(ranks, **variables):
     return [{"env": {"MLX_RANK": str(rank), "RANKPROOF_HOST": f"mac{rank}", **variables}} for rank in ranks]
 
 
+@pytest.mark.slow
 def test_a_gap_in_an_mlx_ring_hides_no_other_rank(tmp_path):
     ports = free_ports(4)
     (path := tmp_path / "ring.json").write_text(json.dumps([[f"127.0.0.1:{port}"] for port in ports]))
@@ -265,7 +270,7 @@ def test_the_mailbox_answers_while_the_groups_own_client_waits():
         port, patience = listener.getsockname()[1], timedelta(seconds=20)
         server = dist.TCPStore("127.0.0.1", port, is_master=True, timeout=patience, master_listen_fd=listener.detach())
     shared = dist.PrefixStore("default_pg", dist.TCPStore("127.0.0.1", port, timeout=patience))
-    mailbox = StoreMailbox(shared, "session", 0)
+    mailbox = StoreMailbox(own_connection(shared), "session", 0)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(shared.get, "a lost peer's id")
         time.sleep(0.3)

@@ -79,6 +79,7 @@ def test_a_stopped_rank_is_the_one_that_never_arrived(how):
 
 
 @pytest.mark.parametrize("how", ["gforker", slow("torchrun")])
+@pytest.mark.slow
 def test_the_last_rank_reports_when_rank_0_is_stopped(how):
     result = run(how, *TROUBLED, env=sabotage([0], "SIGSTOP")).wait()
     assert (result.status, [facts(each) for each in result.findings]) == (1, [("hang", [1, 2], [0])]), result
@@ -91,6 +92,7 @@ def test_only_rank_0_is_blamed_when_the_side_channel_dies_with_it():
 
 
 @pytest.mark.parametrize("how", ["mpi", "gforker"])
+@pytest.mark.slow_except("mpi")
 def test_a_hang_names_its_case_and_keeps_the_wrong_bytes_seen_before_it(how):
     result = run(how, *TROUBLED, env=sabotage([2], "flip", call=3, then=("hang", 5))).wait()
     assert result.status == 1

@@ -207,6 +207,7 @@ def test_a_wrong_script_does_not_pass_when_its_replay_is_interrupted(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", [None, slow("torchrun")])
+@pytest.mark.slow
 def test_a_signal_to_every_process_of_grad_is_no_crash(launcher, tmp_path):
     script = paused_script(tmp_path, "os.environ['RANK'] == '1'", "mean_of_means/ok.py")
     running = Running("grad", script, **(under(launcher, 2) if launcher else {}))

@@ -73,12 +73,14 @@ def test_only_the_ring_is_taken_to_carry_uneven_pieces():
     ]
 
 
+@pytest.mark.slow
 def test_a_first_call_may_outlast_the_timeout_even_after_an_empty_one():
     flags = ("--ops", "all_reduce,all_gather", "--dtypes", "int32", "--reduce", "sum", "--sizes", "0,4", "--timeout", 1)
     result = rankproof(*NCCL, *flags, env=on_nccl(connect_seconds=2.5))
     assert (result.status, result.report["skipped"], result.report["counts"]["unsupported"]) == (0, 0, 0), result
 
 
+@pytest.mark.slow
 def test_a_first_call_that_never_ends_is_said_to_be_connecting():
     flags = ("--timeout", 1, "--start-timeout", 8)
     result = rankproof(*NCCL, *ONE_CASE, *flags, **under("torchrun", 2, env=on_nccl(connect_seconds=600)))
@@ -87,6 +89,7 @@ def test_a_first_call_that_never_ends_is_said_to_be_connecting():
     assert "within 9 s" in finding["summary"] and "connecting" in finding["summary"]
 
 
+@pytest.mark.slow
 def test_a_bad_rank_is_blamed_and_the_searchs_pairs_are_not_kept():
     settings = on_nccl(corrupts_rank=2, most_communicators=1 + 2)  # A rank is in three pairs.
     result = rankproof(*NCCL, "-n", 4, *ONE_CASE, "--explain-time", 10, env=settings)
@@ -141,12 +144,15 @@ def test_later_calls_may_take_as_long_as_the_slowest_first_call(monkeypatch):
     assert heartbeat.read().allowance >= 100
 
 
-def test_a_soak_times_every_link_with_one_pair_at_a_time():
-    result = rankproof(*NCCL, "-n", 3, *ONE_CASE, "--duration", "1s", env=on_nccl(most_communicators=2))
-    assert (result.status, len(result.report["links"])) == (0, 6), result
+@pytest.mark.slow
+def test_a_soak_times_every_link_with_two_pairs_at_a_time():
+    # A link that lags is timed again beside a good one. A rank is in three pairs.
+    result = rankproof(*NCCL, "-n", 4, *ONE_CASE, "--duration", "1s", env=on_nccl(most_communicators=1 + 2))
+    assert (result.status, len(result.report["links"])) == (0, 12), result
 
 
 @pytest.mark.parametrize("uuids", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_two_ranks_on_one_gpu_are_refused(uuids):
     result = rankproof(*NCCL, *ONE_CASE, **under("torchrun", 2, env=on_nccl(gpus=1, uuids=uuids)))
     assert result.report["findings"] == [] and "one GPU per rank" in result.stdout + result.stderr, result
@@ -187,6 +193,7 @@ def force_each_algorithm(**settings):
     return result, {row[0]: row[2] for row in result.report["tables"][-1]["rows"]}
 
 
+@pytest.mark.slow
 def test_an_algorithm_under_which_only_empty_calls_passed_is_unavailable():
     result, passed = force_each_algorithm()
     assert passed == {"the default choice": "5", "Ring Simple": "5", "Ring LL": "5", "NVLS Simple": "unavailable"}

@@ -35,6 +35,7 @@ def test_the_examples_race_is_found_and_its_token_passes_on_the_repair():
     assert (safe.status, safe.report["functions"]) == (0, {"all_reduce": "inbox:safe_sum"}), safe
 
 
+@pytest.mark.slow
 def test_a_right_function_passes_for_every_op_root_reduction_and_pace():
     calls = [word for op in OPS for word in ("--call", f"{op}=kernels:{op}")]
     result = rankproof("sweep", "--backend", "mpi", "-n", 3, *calls, *SMALL, cwd=HERE)
@@ -59,6 +60,7 @@ def test_a_wrong_function_is_explained_and_shrunk():
         ("exits", "it tried to exit"),
     ],
 )
+@pytest.mark.slow_except("too_short")
 def test_a_bad_result_or_an_exception_is_a_finding(name, words):
     result = call(f"kernels:{name}", *SMALL, "--sizes", 12)
     assert (result.status, [finding["kind"] for finding in result.findings]) == (1, ["error"]), result
@@ -86,6 +88,7 @@ def test_a_function_that_declines_everything_is_no_pass():
         ("kernels", "names no function"),
     ],
 )
+@pytest.mark.slow_except("absent:f")
 def test_a_function_that_cannot_be_called_is_bad_usage(target, words):
     result = call(target, *SMALL)
     assert (result.status, result.stderr.count(words), "Traceback" in result.stderr) == (2, 1, False), result
@@ -109,6 +112,7 @@ def test_bad_arguments_are_refused_before_any_rank_starts(options, words):
 
 
 @pytest.mark.parametrize(("backend", "name"), [("gloo", "torch_sum"), ("mlx-ring", "mlx_sum"), ("jax", "jax_sum")])
+@pytest.mark.slow_except("mlx-ring", "gloo")
 def test_each_back_end_gives_its_own_arrays(backend, name):
     right = call(f"framework_kernels:{name}", *SMALL, "--sizes", 64, backend=backend)
     assert right.status == 0 and right.report["calls_by_pace"]["burst"], right
@@ -159,6 +163,7 @@ def test_one_line_checks_a_function_in_a_users_pytest(tmp_path):
     ), ran
 
 
+@pytest.mark.slow
 def test_a_burst_may_outlast_the_timeout_of_one_call():
     flags = ("--dtypes", "int32", "--sizes", 4, "--pace", "burst", "--repeat", 1, "--timeout", 2)
     assert call("kernels:slow", *flags).status == 0

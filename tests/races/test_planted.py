@@ -29,6 +29,7 @@ def the_finding(fault, where, *flags):
         ("nan-to-zero", {"op": "scatter"}, "float32", "NaNs became zero"),
     ],
 )
+@pytest.mark.slow_except("flag-where0", "flush-where3")
 def test_a_fault_of_value_names_the_values(fault, where, dtype, words):
     finding, text = the_finding(fault, where, *NARROW, "--dtypes", dtype, "--pace", "steady")
     assert finding["kind"] == "value-changed" and words in finding["summary"], text
@@ -64,6 +65,7 @@ def test_a_burst_of_flipped_bits_is_measured():
     ],
     ids=["back to back", "small after large", "after another op"],
 )
+@pytest.mark.slow_except("back to back")
 def test_a_fault_of_history_says_which_calls_it_needs(where, flags, words):
     where = {"op": "all_gather", "rank": 1, **where}
     finding, text = the_finding("tail", where, *NARROW, *flags)
@@ -72,6 +74,7 @@ def test_a_fault_of_history_says_which_calls_it_needs(where, flags, words):
     assert rankproof("replay", finding["replay"]).status == 0
 
 
+@pytest.mark.slow
 def test_a_wait_that_gives_up_on_a_late_rank_needs_the_skewed_pace():
     where = {"op": "all_gather", "rank": 0, "waited_ms": 19}
     finding, text = the_finding("tail", where, *NARROW, "--sizes", 256, "--explain-time", 15)
@@ -89,6 +92,7 @@ FAULTS = {"a value": ("flag", {}), "a burst": ("tail", {"in_burst": 1})}
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow_except("a value")
 def test_quick_and_preflight_have_a_sample_of_each(name):
     fault, where = FAULTS[name]
     the_finding(fault, {"op": "all_gather", **where}, "--profile", "quick", "--explain-time", 2)

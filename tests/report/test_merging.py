@@ -84,7 +84,7 @@ def test_a_renamed_account_joins_a_failed_report_but_not_a_passed_one(tmp_path, 
     store(tmp_path / "healthy.json", sweep())
     store(tmp_path / "node-a.json", sweep(hang(1)))
     store(tmp_path / "node-b.json", sweep(hang(2), only_rank=2))
-    assert merge(tmp_path).report["summary"] == "2 reports: 1 failed, 1 passed; 1 finding"
+    assert merge(tmp_path).report["summary"] == "rank 0 stopped responding; 2 reports: 1 failed, 1 passed; 1 finding"
 
 
 def test_the_report_that_rank_0_left_before_a_hang_speaks_for_no_rank(tmp_path, merge):
@@ -105,7 +105,7 @@ def test_two_runs_with_the_same_settings_stay_apart(tmp_path, merge):
         for rank in (1, 2):
             store(tmp_path / folder / f"out.rank{rank}.json", sweep(hang(rank), only_rank=rank))
     store(tmp_path / "healthy.json", sweep())
-    assert merge(tmp_path).report["summary"] == "3 reports: 2 failed, 1 passed; 2 findings"
+    assert merge(tmp_path).report["summary"] == "rank 0 stopped responding; 3 reports: 2 failed, 1 passed; 2 findings"
 
 
 def test_ranks_that_failed_different_cases_have_them_all_counted(tmp_path, merge):

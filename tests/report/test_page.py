@@ -99,9 +99,9 @@ def test_the_grid_marks_outcomes_and_switches_with_more_than_colour(browser, dra
 
 def test_the_matrix_shows_each_directions_bandwidth_and_the_wrong_and_slow_ones(draw):
     assert draw(sweep(links=links(3, wrong=[(0, 1)], slow=[(2, 0)])))(".links tbody tr") == [
-        "from 0 ✕ 7 of 40 wrong 1 GiB/s ✓ 1 GiB/s",
-        "from 1 ✓ 1 GiB/s ✓ 1 GiB/s",
-        "from 2 ▼ 256 MiB/s slow: 25% of median ✓ 1 GiB/s",
+        "from 0 ✕ 7 of 40 wrong 1.07 GB/s ✓ 1.07 GB/s",
+        "from 1 ✓ 1.07 GB/s ✓ 1.07 GB/s",
+        "from 2 ▼ 268 MB/s slow: 25% of median ✓ 1.07 GB/s",
     ]
 
 

@@ -75,9 +75,10 @@ def test_the_date_the_command_line_and_the_job_are_in_the_page_and_in_junit(tmp_
 def test_the_accounts_of_ranks_that_lost_rank_0_are_one_hang():
     result = run_report(SAMPLES / "stopped.json")
     assert "hang: the job hung at this call on ranks 1, 2; rank 0 never arrived" in result.stdout
+    assert "\nFAIL  rank 0 stopped responding, in all_reduce" in result.stdout
     assert "this call did not return within 3 s on rank 1" in result.stdout and "alone saw it" not in result.stdout
-    assert (
-        result.stdout.splitlines()[-1] == "FAIL: 1 finding; rank 0 never reported; 80 passed, 1 failed, 17 unsupported"
+    assert result.stdout.splitlines()[-1] == (
+        "FAIL: rank 0 stopped responding; 1 finding; rank 0 never reported; 80 passed, 1 failed, 17 unsupported"
     )
 
 

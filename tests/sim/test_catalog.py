@@ -71,6 +71,7 @@ def sweep_beneath_mpi(plans, folder):
     return {name: result["kinds"][0] for name, result in results.items()}
 
 
+@pytest.mark.slow
 def test_faults_beneath_mpi_are_caught_named_and_replayed(tmp_path):
     assert_mostly_true(sweep_beneath_mpi({name: narrow_plan(name) for name in RETURNING}, tmp_path))
 
@@ -78,6 +79,7 @@ def test_faults_beneath_mpi_are_caught_named_and_replayed(tmp_path):
 @pytest.mark.parametrize(
     "name", [name if name == "crash" else pytest.param(name, marks=pytest.mark.slow) for name in ENDS_THE_JOB]
 )
+@pytest.mark.slow
 def test_a_fault_that_ends_an_mpi_job_is_named_and_replayed(name):
     timeout = ["--timeout", 3 if CATALOG[name].kind == "hang" else 60]
     flags = ["--backend", "mpi", "-n", RANKS, *as_flags(narrow_plan(name)), *timeout]

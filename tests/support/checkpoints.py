@@ -1,6 +1,7 @@
 """The sample checkpoints, and ways to edit their files that owe nothing to the code under test."""
 
 import json
+import os
 import pickle
 import shutil
 import sys
@@ -59,6 +60,15 @@ def write_tensors(path, tensors, metadata=None):
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data) + len(content)]}
         data += content
     write_safetensors(path, header, data)
+
+
+_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
+_CODES |= {"int64": "I64", "int32": "I32", "int8": "I8"}
+
+
+def write_arrays(path, arrays, metadata=None):
+    tensors = {name: (_CODES[array.dtype.name], list(array.shape), array.tobytes()) for name, array in arrays.items()}
+    write_tensors(path, tensors, metadata)
 
 
 def write_shard(folder, rank, boxes):
@@ -138,3 +148,23 @@ def edited_metadata(path):
 
 def resized(size, *numbers):
     return type(size)(tuple(numbers))
+
+
+def blamed(report):
+    return [(finding.kind, finding.file) for finding in report.findings]
+
+
+def cut(path, share=0.5):
+    os.truncate(path, int(path.stat().st_size * share))
+
+
+def trainer_step(folder, step=3):
+    """A Trainer's checkpoint: the files of a real one, with an optimizer that is whole."""
+    import torch
+
+    shutil.copytree(SAMPLES / "unusable" / "trainer_optimizer_cut", folder, dirs_exist_ok=True)
+    moments = {number: {"step": torch.tensor(float(step)), "exp_avg": torch.arange(999.0)} for number in range(3)}
+    torch.save({"state": moments, "param_groups": [{"lr": 0.1}]}, folder / "optimizer.pt")
+    with edited_json(folder / "trainer_state.json") as state:
+        state["global_step"] = step
+    return folder

@@ -41,13 +41,12 @@ def passed(report):
 
 
 def main(folder, memory):
-    from rankproof.gradients import api
     from rankproof.gradients.api import Options, check_script
     from rankproof.progress import Progress
     from rankproof.report.saving import save_report
 
     if memory:
-        api.available_memory = lambda: memory
+        import_module("rankproof.gradients.job.runs").available_memory = lambda: memory
 
     class Saving(Progress):
         def finish(self, report):

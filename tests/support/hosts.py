@@ -1,12 +1,14 @@
 """Test hosts: network namespaces on one bridge, each with a name of its own, and no way out of this machine."""
 
+import json
+import os
 import shutil
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from support.command import needs
+from support.command import BIN, Running, needs
 from support.launchers import can_make_namespaces
 
 
@@ -41,6 +43,17 @@ class Network:
     def drop(self, sender, receiver):
         """Loses every long packet, so that the job starts and then hangs."""
         self._rule(sender, receiver, "meta length gt 1200 drop")
+
+    def throttle(self, sender, receiver=None, rate="40mbit"):
+        """Limits what a host sends: to one other host, or to all."""
+        needs(shutil.which("tc"), "tc, of iproute2")
+        target = "0.0.0.0/0" if receiver is None else self.addresses[receiver]
+        shaping = [
+            "qdisc add dev eth0 root handle 1: htb",
+            f"class add dev eth0 parent 1: classid 1:1 htb rate {rate} quantum 60000",
+            f"filter add dev eth0 parent 1: protocol ip u32 match ip dst {target} flowid 1:1",
+        ]
+        self._run(self.on(sender), "tc", "-batch", "-", text="\n".join(shaping))
 
     def ssh_folder(self):
         """A folder for PATH, with an `ssh` that enters the named host and nothing else."""
@@ -77,3 +90,25 @@ def network(count):
     needs(can_make_namespaces(), "network namespaces (root, util-linux and iproute2)")
     with ExitStack() as stack:
         yield Network(stack, count)
+
+
+def through_hostfile(hosts, command, *args):
+    entries = [{"ssh": name, "ips": [address]} for name, address in zip(hosts.names, hosts.addresses, strict=True)]
+    (path := hosts.folder / "hosts.json").write_text("\ufeff" + json.dumps(entries), encoding="utf-8")
+    env = {"PATH": f"{hosts.ssh_folder()}{os.pathsep}{os.environ['PATH']}"}
+    return Running(command, "--hostfile", path, *args, env=env)
+
+
+def on_each_host(hosts, *args, torchrun=False):
+    """gloo, with one rank a host. Returns each host's result."""
+    size, master = len(hosts.names), hosts.addresses[0]
+    jobs = []
+    for rank in range(size):
+        env = {"GLOO_SOCKET_IFNAME": "eth0"}
+        if torchrun:
+            flags = [f"--nnodes={size}", f"--node-rank={rank}", f"--master-addr={master}", "--nproc-per-node=1"]
+            jobs.append(Running(*args, launcher=[*hosts.on(rank), BIN / "torchrun", *flags], python=None, env=env))
+        else:
+            env |= {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_ADDR": master, "MASTER_PORT": "29500"}
+            jobs.append(Running(*args, launcher=hosts.on(rank), env=env))
+    return [job.wait() for job in jobs]

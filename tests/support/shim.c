@@ -188,3 +188,8 @@ int MPI_Sendrecv_c(const void *s, MPI_Count sn, MPI_Datatype st, int to, int sta
     PLANT("send_recv", s, r, rn, 1, 1, rt, MPI_OP_NULL,
           PMPI_Sendrecv_c(c.send, sn, st, to, stag, r, rn, rt, from, rtag, comm, status));
 }
+/* Only if it is named, as the op "receive": it is the end of a link's one message, and of send_recv's other forms. */
+int MPI_Recv_c(void *r, MPI_Count n, MPI_Datatype t, int from, int tag, MPI_Comm comm, MPI_Status *status) {
+    if (!getenv("PLANT_OP") || strcmp(getenv("PLANT_OP"), "receive")) return PMPI_Recv_c(r, n, t, from, tag, comm, status);
+    PLANT("receive", r, r, n, 0, 1, t, MPI_OP_NULL, PMPI_Recv_c(r, n, t, from, tag, comm, status));
+}

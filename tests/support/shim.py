@@ -1,4 +1,4 @@
-"""Plants a fault beneath real MPICH, through its profiling interface, so that rankproof's own code is unchanged."""
+"""Plants faults beneath real libraries, so that rankproof's own code is unchanged: in MPICH's calls, or in sockets."""
 
 import atexit
 import shutil
@@ -12,14 +12,18 @@ from support.command import needs
 
 
 @cache
-def _library():
+def _library(source, *flags):
     folder = Path(tempfile.mkdtemp(prefix="shim-"))
     atexit.register(shutil.rmtree, folder)
-    prefix, built = Path(sys.prefix), folder / "shim.so"
-    flags = ["-shared", "-fPIC", "-O1", f"-I{prefix / 'include'}", f"-Wl,-rpath,{prefix / 'lib'}"]
-    source = Path(__file__).with_suffix(".c")
-    subprocess.run(["cc", *flags, source, prefix / "lib" / "libmpi.so.12", "-o", built], check=True)
-    return built
+    built = folder / "shim.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-O1", Path(__file__).with_name(source), *flags, "-o", built], check=True)
+    return str(built)
+
+
+def beneath_sockets():
+    """The environment in which a script can damage what its rank reads: see `traffic/scripts/planting.py`."""
+    needs(shutil.which("cc") and sys.platform == "linux", "a C compiler on Linux, for the socket shim")
+    return {"LD_PRELOAD": _library("sockets.c", "-ldl")}
 
 
 def plant(fault, **where):
@@ -35,4 +39,6 @@ def plant(fault, **where):
     """
     needs(shutil.which("cc") and sys.platform == "linux", "a C compiler on Linux, for the MPI shim")
     settings = {f"PLANT_{name.upper()}": str(value) for name, value in where.items()}
-    return {"LD_PRELOAD": str(_library()), "PLANT_FAULT": fault, **settings}
+    prefix = Path(sys.prefix)
+    flags = (f"-I{prefix / 'include'}", f"-Wl,-rpath,{prefix / 'lib'}", prefix / "lib" / "libmpi.so.12")
+    return {"LD_PRELOAD": _library("shim.c", *flags), "PLANT_FAULT": fault, **settings}

@@ -14,6 +14,7 @@ from rankproof.model.meaning import delivered_count, flows
 
 
 @pytest.mark.parametrize("backend", ["mpi", "gloo", "mlx-ring", "sim"])
+@pytest.mark.slow_except("sim", "mlx-ring")
 def test_the_plan_is_what_the_real_sweep_then_runs(backend):
     flags = (
         "sweep",

@@ -38,6 +38,7 @@ def check_owned_up(result):
         ("gloo", "backends.torch.calls:as_tensor", [1], "RuntimeError"),
     ],
 )
+@pytest.mark.slow_except("mpi-backends")
 def test_a_bug_on_a_rank_that_we_launched_is_not_blamed_on_the_library(backend, where, ranks, error):
     result = rankproof(*ONE_CASE, "--backend", backend, env=bug(where, ranks, error))
     check_owned_up(result)
@@ -53,6 +54,7 @@ def test_a_bug_on_a_rank_that_we_launched_is_not_blamed_on_the_library(backend, 
         ("jobs.watchdog:Watchdog._is_in_trouble", [0, 1]),
     ],
 )
+@pytest.mark.slow_except("backends")
 def test_a_bug_on_a_rank_of_a_launchers_job_is_no_crash_hang_or_error(where, ranks):
     result = rankproof(*ONE_CASE, "--duration", "20s", **under("gforker", 2, env=bug(where, ranks)))
     check_owned_up(result)

@@ -52,6 +52,7 @@ def the_finding(result):
     ],
 )
 @pytest.mark.parametrize("pace", [STEADY, pytest.param((), marks=pytest.mark.slow)], ids=["steady", "every pace"])
+@pytest.mark.slow_except("steady-shift", "steady-tail", "steady-twice", "steady-bit", "steady-mantissa")
 def test_each_fault_is_one_finding_of_its_own_kind(fault, where, kind, ranks, particulars, pace):
     finding = the_finding(sweep(fault, where, *SMALL, "--dtypes", "int32,float32", "--reduce", "sum,max", *pace))
     assert (finding["kind"], finding["op"], finding["ranks"]) == (kind, where["op"], ranks)
@@ -70,6 +71,7 @@ def test_a_fault_just_past_a_switch_is_shrunk_to_it_and_replayed():
     assert rankproof("replay", finding["replay"]).status == 0
 
 
+@pytest.mark.slow
 def test_one_fault_beneath_every_op_and_dtype_is_one_finding():
     finding = the_finding(
         sweep("bit", {"rank": 1}, "--profile", "quick", "--max-size", "1KiB", "--explain-time", 5, ranks=2)

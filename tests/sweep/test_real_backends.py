@@ -28,6 +28,7 @@ def test_quick_passes_and_counts_what_the_library_lacks(backend):
 
 
 @pytest.mark.parametrize("backend", ["mpi", *(pytest.param(name, marks=pytest.mark.slow) for name in BACKENDS[1:])])
+@pytest.mark.slow
 def test_every_dtype_passes_on_three_ranks(backend):
     flags = ("--sizes", "0,1,1680", "--seed", 9, "--pace", "steady", "--repeat", 1)
     check_passes(rankproof("sweep", "--backend", backend, "-n", 3, *flags), 100)

@@ -4,7 +4,8 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from traceback import walk_tb
 from types import MappingProxyType
@@ -16,7 +17,17 @@ from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import RankproofError, first_line
 from rankproof.jobs.launchers import local_size
 from rankproof.jobs.memory import available_memory
-from rankproof.model.cases import DENSE_LAYOUTS, DTYPES, FLAT_LAYOUTS, PIECED_OPS, ROOTED_OPS, Array, Case, DType
+from rankproof.model.cases import (
+    DENSE_LAYOUTS,
+    DTYPES,
+    FLAT_LAYOUTS,
+    ONE_WAY_API,
+    PIECED_OPS,
+    ROOTED_OPS,
+    Array,
+    Case,
+    DType,
+)
 from rankproof.model.sweep import Library
 
 ONE_GPU_PER_RANK = (
@@ -61,6 +72,12 @@ def library_exception(error: Exception) -> Exception | None:
     _, *beneath_caller = (frame for frame, _ in walk_tb(error.__traceback__))
     ours = any(frame.f_globals.get("__name__", "").startswith("rankproof.") for frame in beneath_caller)
     return None if ours or isinstance(error, RankproofError) else error
+
+
+def as_library_error(error: Exception) -> Exception:
+    """What to raise for an exception from a loop of calls. One frame further up, each has passed through our code."""
+    cause = library_exception(error)
+    return error if cause is None else LibraryError(cause)
 
 
 @dataclass(slots=True)
@@ -121,6 +138,15 @@ class Steps:
     """Takes the result back from it."""
 
 
+@dataclass(frozen=True)
+class Repeatable:
+    """One call that is ready to be made any number of times, for timing. Its results are not looked at."""
+
+    call: Callable[[], object]
+    wait: Callable[[], object] = _nothing
+    """Returns when all the calls so far are done, if the back end `queues_calls`."""
+
+
 class Capabilities(Protocol):
     """Which calls a back end can make. A subclass that overrides nothing has every plain, blocking call."""
 
@@ -172,6 +198,35 @@ class Backend(Capabilities):
         """`bind`, for a blocking call in a burst. Override it if `bind` does more than make the library's call."""
         return _as_steps(self.bind([request]))
 
+    def bind_repeatable(self, request: Request) -> AbstractContextManager[Repeatable]:
+        """`bind`, for timing. Override it if `Steps.call` costs more than the library's call, or can run only once."""
+        return _as_repeatable(self.bind_steps(request), self.wait_for_device)
+
+    def repeatable(self, function: Callable[[Any], Any], view: View) -> Repeatable:
+        """A function of the framework's own array, ready to be timed on this input."""
+        return Repeatable(partial(function, self.to_array(view)), self.wait_for_device)
+
+    @property
+    def queues_calls(self) -> bool:
+        """Whether a call returns as soon as a device has it in its queue."""
+        return self.device not in ("host", "cpu")
+
+    def fastest_form(self, case: Case) -> Case:
+        """A plain case, as a program that cares for speed would make the call."""
+        return case
+
+    def bind_barrier(self, group: tuple[int, ...] | None) -> AbstractContextManager[Callable[[], None]]:
+        """A function that returns on all of a group at about the same time. By default, the smallest of calls."""
+        case = Case("all_reduce", "int32", 1, "sum", group=group)
+        if self.why_unsupported(case):
+            case = Case("all_gather" if group is None else "send_recv", "int32", 1, group=group)
+        pieces = [1] * self.size if case.op == "all_gather" else []
+        source, target = (
+            View(self.to_device(np.zeros(count * case.itemsize, np.uint8)), 0, DTYPES[case.dtype], (count,), (1,))
+            for count in (1, len(pieces) or 1)
+        )
+        return self.bind([Request(case, source, source if self.works_in_place(case) else target, (), pieces)])
+
     def keeps_input(self, case: Case) -> bool:
         """Whether this call must leave its input as it was, when that is a buffer of its own."""
         return True
@@ -179,6 +234,10 @@ class Backend(Capabilities):
     def works_in_place(self, case: Case) -> bool:
         """Whether this call's input and output are one buffer."""
         return case.in_place
+
+    def has_one_buffer(self, case: Case) -> bool:
+        """Whether no rank has both an input and an output of its own, so that there is no in-place form to time."""
+        return case.op == "broadcast" or self.works_in_place(case)
 
     def enter_group(self, group: tuple[int, ...]) -> None:
         """Make a subgroup ready. Every rank calls this, members or not, in the same order."""
@@ -251,6 +310,13 @@ def _as_steps(binding: AbstractContextManager[Callable[[], None]]) -> Iterator[S
         yield Steps(call)
 
 
+@contextmanager
+def _as_repeatable(binding: AbstractContextManager[Steps], wait: Callable[[], None]) -> Iterator[Repeatable]:
+    with binding as steps:
+        steps.load()
+        yield Repeatable(steps.call, wait)
+
+
 def check_result(library: str, count: int, right_count: int, dtype: object, right_dtype: object) -> None:
     """For a library that allocates its own outputs: one of the wrong size or type is its failure."""
     if count != right_count or dtype != right_dtype:
@@ -267,6 +333,12 @@ def check_array(result: object, array_type: type, noun: str) -> None:
 def sends_first(place: int, to: int) -> bool:
     """Blocking sends round a ring deadlock unless the rank at which the ring wraps receives first."""
     return place < to
+
+
+def as_exchange(case: Case) -> Case:
+    """For a one-way message, the send_recv that it is half of, and needs the same of a library. Else the case."""
+    is_message = case.api == ONE_WAY_API and case.op == "broadcast" and len(case.group or ()) == 2
+    return replace(case, op="send_recv", api="plain", root=0) if is_message else case
 
 
 def why_malformed(case: Case, capabilities: Capabilities, *, has_output: bool = True) -> str | None:

@@ -15,6 +15,7 @@ from rankproof.jobs.launchers import Launcher
 from rankproof.jobs.supervisor import Command
 from rankproof.model.cases import Case
 from rankproof.model.sweep import Library
+from rankproof.units import MIB
 
 Variables = tuple[tuple[str, str], ...]
 
@@ -71,6 +72,8 @@ class Traits:
     algorithms: Algorithms | None = None
     buffer_copies = 1
     """2 if the library makes its own copy of each buffer."""
+    base_memory = 150 * MIB
+    """The most bytes that a rank takes on its host besides its buffers: Python, the library and rankproof."""
     case_seconds = 0.002
     """About how long a small case takes at 2 ranks. A plan must be the same in every run, so it cannot ask a clock."""
     counts_arrivals = False
@@ -79,6 +82,8 @@ class Traits:
     """Whether a rank that leaves before `connect` keeps the others waiting, with no word from the launcher."""
     keeps_peer_connections = False
     """Whether sending to a peer costs memory for as long as the group lives, so that `preflight` avoids it."""
+    sums_alike = False
+    """Whether an all_reduce adds each element once and hands it round, so that every rank gets the same bytes."""
     start_advice: tuple[str, ...] = ("check that the hosts reach each other, on the interface that the library chose",)
     """What to check when the library fails to start."""
     connect_advice: tuple[str, ...] = ()
@@ -91,6 +96,10 @@ class Traits:
     def is_on_gpu(self, device: str | None) -> bool:
         """Whether the buffers lie on a GPU, given the value of `--device`."""
         return device == "cuda"
+
+    def ring_step(self, op: str, piece_bytes: int) -> int | None:
+        """If the op passes finished pieces round one ring: what a rank adds to its number to get the next one's."""
+        return None
 
     def is_default_under(self, launcher: Launcher, environ: Mapping[str, str]) -> bool:
         """Whether `--backend auto` means this back end in that job."""

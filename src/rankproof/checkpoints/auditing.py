@@ -1,32 +1,24 @@
-"""The steps of one audit, which `merge` and `seal` share: the structure, then the data, then the report."""
+"""The steps of one audit, which every command shares: the structure, then the data."""
 
 import gc
-import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from math import prod
-from pathlib import Path
 
-from rankproof.checkpoints import limits, sealing
-from rankproof.checkpoints.checks import contents, copies, cover, steps
-from rankproof.checkpoints.description import Checkpoint, Shard
-from rankproof.checkpoints.folder import Folder
+from rankproof.checkpoints import companions, sealing
+from rankproof.checkpoints.checks import contents, copies, cover, hub, model, steps
+from rankproof.checkpoints.description import Checkpoint
+from rankproof.checkpoints.folder import Folder, open_folder
 from rankproof.checkpoints.formats import catalog
+from rankproof.checkpoints.results import BeyondLimit, NoCheckpoint, Unsupported
 from rankproof.checkpoints.sealing import Seal
-from rankproof.checkpoints.stream.output import MergedFile
+from rankproof.checkpoints.storage.location import Location
+from rankproof.checkpoints.stream.output import SafetensorsWriter
 from rankproof.checkpoints.stream.scan import Scan, scan
-from rankproof.errors import UsageError
-from rankproof.model.audit import AuditReport, ShardFinding
-from rankproof.model.report import Counts, Verdict
+from rankproof.checkpoints.verdict import AuditResult
 from rankproof.progress import Progress
-from rankproof.text import some
-from rankproof.units import plural, rough_size
 
 _INFERRED = ("stale", "copied", "disagreement")
 """Kinds of finding that rest on a file's values, and so mean nothing if those fail their CRC."""
-_WHOLE_FILE = ("missing", "truncated", "lfs-pointer", "misplaced", "zeroed", "stale", "changed", "extra-bytes")
-"""Kinds of finding that cost every tensor in the file."""
 
 
 @contextmanager
@@ -42,20 +34,26 @@ def _collector_paused() -> Iterator[None]:
 
 
 class Audit:
-    """One audit of a checkpoint's folder, or of one file in it."""
+    """One audit of a checkpoint's folder, or of one `file` in it."""
 
-    def __init__(self, path: Path, progress: Progress) -> None:
-        if not os.path.lexists(path):
-            raise UsageError(f"there is no {path}")
-        self.path = path
-        self.is_folder = os.path.isdir(path)
-        self.checkpoint = Checkpoint(Folder(path if self.is_folder else path.parent, progress))
+    def __init__(self, folder: Folder, file: str = "") -> None:
+        self.file, self.is_folder = file, not file
+        self.path = folder.location / file if file else folder.location
+        self.checkpoint = Checkpoint(folder)
         self.seal: Seal | None = None
         self.changed_files: list[str] = []
+        self._parts: dict[str, Audit] = {}
+
+    @classmethod
+    def at(cls, path: Location, progress: Progress) -> "Audit":
+        return cls(*open_folder(path, progress))
+
+    def result(self, *, strict: bool = False) -> AuditResult:
+        return AuditResult(self.path, self.checkpoint, self.changed_files, self.seal is not None, strict)
 
     @contextmanager
     def watching_for_changes(self) -> Iterator[None]:
-        """Make the audit inconclusive if a file of the checkpoint changes during the block, which does all reading.
+        """Make the audit inconclusive if a file of the checkpoint has changed by the end of the block.
 
         Whatever was seen is then dropped, exceptions included. Most findings compare files with each other, so one
         about a file that stood still may come from a file that did not.
@@ -71,20 +69,59 @@ class Audit:
 
     def _look_for_changes(self) -> None:
         seen = self.checkpoint
-        self.changed_files = seen.folder.changed_files(seen.is_part)
-        if self.changed_files:
-            self.checkpoint = Checkpoint(
-                seen.folder, seen.format, seen.format_name, members=seen.members, unsupported=len(seen.tensors) or 1
-            )
+        changed = [prefix + name for prefix, part in seen.tree() for name in part.folder.changed_files(part.is_part)]
+        if changed:
+            self.changed_files, self._parts = list(dict.fromkeys(changed)), {}
+            self.checkpoint = Checkpoint(seen.folder, seen.format, seen.format_name, seen.home, members=seen.members)
+            self.checkpoint.unsupported = len(seen.tensors) or 1
 
     def check_structure(self, *, heed_seal: bool = True) -> None:
-        """Read the metadata and any seal, and check that each tensor's shards cover it."""
+        """Read the tensors' metadata and any seal, and check that each tensor's shards cover it."""
+        self._describe(heed_seal)
+        self._require_checkpoint()
+
+    def check_model_structure(self) -> None:
+        """Like `check_structure`, for all the weights of a model that has several sets, such as a pipeline."""
+        checkpoint, folder = self.checkpoint, self.checkpoint.folder
+        self._describe(heed_seal=True)
+        further = model.further_weights(checkpoint) if self.is_folder else []
+        for name in further:
+            part = Audit(folder.at(""), name) if folder.is_file(name) else Audit(folder.at(name))
+            part.check_structure()
+            self._parts[name], checkpoint.parts[name] = part, part.checkpoint
+        self._require_checkpoint()
+
+    def check_whole_structure(
+        self, *, heed_seal: bool = True, steps: Collection[str] = (), depth: int = companions.READ_DEPTH
+    ) -> None:
+        """Like `check_structure`, for all that loading or resuming needs.
+
+        A run's `steps` are left out, and its folder then need not hold a checkpoint of its own.
+        """
+        checkpoint = self.checkpoint
+        self._describe(heed_seal)
+        model.check_model(checkpoint)
+        if self.is_folder and not checkpoint.beyond_limit:
+            reader, described = companions.FolderReader(checkpoint, depth), len(checkpoint.beside)
+            try:
+                with _collector_paused():
+                    reader.read(leaving_out=steps)
+            except BeyondLimit as limit:
+                checkpoint.stop_at(limit)
+            for tensor in checkpoint.beside[described:]:
+                checkpoint.findings += cover.check_tensor(tensor)
+            for name in reader.subfolders:
+                self._add_part(name, heed_seal, depth - name.count("/") - 1)
+            hub.check_downloaded(checkpoint)
+            model.check_folder(checkpoint, has_steps=bool(steps), is_subfolder=depth < companions.READ_DEPTH)
+        if not steps:
+            self._require_checkpoint()
+
+    def _describe(self, heed_seal: bool) -> None:
         checkpoint = self.checkpoint
         with _collector_paused():
-            catalog.describe(checkpoint, self.path)
+            catalog.describe(checkpoint, self.file)
             seal = sealing.find_seal(checkpoint) if heed_seal else None
-            if not (checkpoint.format or checkpoint.findings or checkpoint.beyond_limit or seal):
-                raise catalog.no_checkpoint(checkpoint.folder)
             for done, tensor in enumerate(checkpoint.tensors):
                 checkpoint.folder.progress.update("checking the cover", done, len(checkpoint.tensors))
                 checkpoint.findings += cover.check_tensor(tensor)
@@ -92,15 +129,45 @@ class Audit:
         if seal and (self.is_folder or checkpoint.members <= seal.files.keys()):
             self.seal = seal
 
-    def check_data(self, *, digest: dict[str, int] | None = None, output: MergedFile | None = None) -> Scan:
+    def _require_checkpoint(self) -> None:
+        checkpoint = self.checkpoint
+        if checkpoint.format or checkpoint.beyond_limit or self.seal or checkpoint.folder.has(sealing.NAME):
+            return
+        # Subfolders make a checkpoint if they lie directly in the folder, or if a config there declares them.
+        has_parts = any("/" not in name for name in self._parts)
+        if not has_parts and not (checkpoint.findings and model.declared_folders(checkpoint)):
+            raise NoCheckpoint(catalog.word_absence(checkpoint.folder))
+
+    def _add_part(self, name: str, heed_seal: bool, depth: int) -> None:
+        """Audit a subfolder's structure. One that no config declares may be unfetched, or in a foreign format."""
+        checkpoint, part = self.checkpoint, Audit(self.checkpoint.folder.at(name))
+        is_optional = checkpoint.format is not None and name not in model.declared_folders(checkpoint)
+        try:
+            part.check_whole_structure(heed_seal=heed_seal, depth=depth)
+            is_unfetched = {found.kind for found in part.checkpoint.findings} == {"lfs-pointer"}
+        except Unsupported:
+            if not is_optional:
+                raise
+            is_unfetched = True
+        if is_optional and is_unfetched:
+            checkpoint.unread.update(checkpoint.folder.walk(name, depth + 1))
+        else:
+            self._parts[name], checkpoint.parts[name] = part, part.checkpoint
+
+    def check_data(self, *, digest: dict[str, int] | None = None, output: SafetensorsWriter | None = None) -> Scan:
         """Read every stored byte once, and run the checks that need values.
 
         `digest` gives the sizes of further files whose SHA-256 is wanted. `output` is written during the same pass.
         """
-        checkpoint, seal = self.checkpoint, self.seal
-        sealed = checkpoint.folder.sizes(seal.files if self.is_folder else checkpoint.members) if seal else {}
+        checkpoint, seal, folder = self.checkpoint, self.seal, self.checkpoint.folder
+        hashes = hub.find_hashes(checkpoint)
+        wanted = (digest or {}) | folder.sizes(name for name, known in hashes.items() if known.is_sha256)
+        if seal:
+            wanted |= folder.sizes(seal.files if self.is_folder else checkpoint.members)
+        digests = self._check_parts(wanted)
         with _collector_paused():
-            scanned = scan(checkpoint, sealed | (digest or {}), output)
+            scanned = scan(checkpoint, {name: size for name, size in wanted.items() if name not in digests}, output)
+            scanned.digests |= digests
             broken = list(contents.check_records(checkpoint, scanned))
             broken_files = {found.file for found in broken}
             checkpoint.findings = [
@@ -112,97 +179,19 @@ class Audit:
             # A seal knows better than any inference whether the files are those that were saved.
             if seal:
                 checkpoint.findings += list(sealing.check_seal(checkpoint, seal, scanned, whole=self.is_folder))
-            else:
-                steps.check_steps(checkpoint, scanned)
-                if checkpoint.anonymous:
-                    copies.check_twins(checkpoint, scanned)
+            elif checkpoint.anonymous:
+                copies.check_twins(checkpoint, scanned)
+            if hub.check_hashes(checkpoint, hashes, scanned.digests) >= {record.file for record in scanned.holds}:
+                checkpoint.blind_spots.clear()
+            steps.check_steps(checkpoint, scanned, is_sealed=seal is not None)
             checkpoint.warnings += contents.check_finite(checkpoint, scanned)
         return scanned
 
-    @property
-    def verdict(self) -> Verdict:
-        checkpoint = self.checkpoint
-        if checkpoint.findings:
-            return "fail"
-        if self.changed_files or checkpoint.beyond_limit:
-            return "inconclusive"
-        only_other_state = checkpoint.records and not checkpoint.unsupported
-        return "pass" if checkpoint.tensors or only_other_state else "inconclusive"
-
-    def report(self, command: str, outcome: str = "", written: Path | None = None) -> AuditReport:
-        """The result. `outcome` ends the summary, and says what the command did beyond the audit."""
-        checkpoint = self.checkpoint
-        tensors = (*checkpoint.tensors, *checkpoint.beside)
-        findings, failed = _attribute(checkpoint)
-        shards = sum(len(tensor.shards) for tensor in tensors)
-        size = sum(prod(tensor.extent) * tensor.dtype.size for tensor in tensors)
-        sealed = self.seal is not None or (command == "seal" and written is not None)
-        if self.verdict == "pass":
-            summary = f"{plural(len(tensors), 'tensor')} ({rough_size(size)}) in {plural(shards, 'shard')}, "
-            summary += "each covered exactly once" + (", and unchanged since the seal" if self.seal else "")
-            blind_spots = "; ".join(dict.fromkeys(checkpoint.blind_spots))
-            notes = [] if sealed else [f"without a seal, this format cannot show: {blind_spots}"]
-        elif self.verdict == "fail":
-            summary, notes = self._word_failure(findings)
-        else:
-            summary, notes = self._word_doubt()
-        kind = checkpoint.format_name or ("folder" if self.changed_files else "sealed folder")
-        return AuditReport(
-            command=command,
-            verdict=self.verdict,
-            title=f"{self.path}: {kind}, {plural(len(checkpoint.members), 'file')}",
-            summary=summary + (f"; {outcome}" if outcome else ""),
-            counts=Counts(sum(tensor.name not in failed for tensor in tensors), len(failed), checkpoint.unsupported),
-            findings=tuple(findings[: limits.FINDINGS]),
-            warnings=tuple(checkpoint.warnings[: limits.FINDINGS]),
-            notes=(*checkpoint.notes, *notes),
-            path=str(self.path),
-            format=checkpoint.format_name,
-            tensors=len(tensors),
-            shards=shards,
-            files=len(checkpoint.members),
-            bytes=size,
-            sealed=sealed,
-            written=None if written is None else str(written),
-        )
-
-    def _word_failure(self, findings: list[ShardFinding]) -> tuple[str, list[str]]:
-        """The summary and notes of an audit that fails."""
-        kinds = ", ".join(dict.fromkeys(found.kind for found in findings))
-        notes = []
-        if len(findings) > limits.FINDINGS:
-            notes.append(f"only the first {limits.FINDINGS:,} findings are listed")
-        if self.checkpoint.beyond_limit:
-            notes.append(f"there may be more: the audit stopped because {self.checkpoint.beyond_limit}")
-        return f"{plural(len(findings), 'finding')} ({kinds})", notes
-
-    def _word_doubt(self) -> tuple[str, list[str]]:
-        """The summary and notes of an audit that is inconclusive."""
-        if self.changed_files:
-            note = "this is no sign of damage: wait until the save or copy has ended, and run the command again"
-            return f"{some(self.changed_files)} changed while the checkpoint was being read", [note]
-        if self.checkpoint.beyond_limit:
-            note = "this is no sign of damage: rankproof stopped at a limit, and has not checked the tensors"
-            return self.checkpoint.beyond_limit, [note]
-        return "the files are whole, but no tensor could be traced through them", []
-
-
-def _attribute(checkpoint: Checkpoint) -> tuple[list[ShardFinding], set[str]]:
-    """The distinct findings, and the names of all that they touch.
-
-    A finding about a whole file is completed with the tensors that lay in that file.
-    """
-    findings, failed = [], set()
-    shards_by_file: dict[str, dict[str, Shard]] = defaultdict(dict)
-    for tensor in (*checkpoint.tensors, *checkpoint.beside) if checkpoint.findings else ():
-        for shard in tensor.shards:
-            shards_by_file[shard.file].setdefault(tensor.name, shard)
-            if shard.record is None:
-                failed.add(tensor.name)
-    for found in dict.fromkeys(checkpoint.findings):
-        if not found.tensor and found.kind in _WHOLE_FILE and (held := shards_by_file.get(found.file)):
-            found = found.costing(list(held), next(iter(held.values())).box)
-            failed.update(held)
-        failed.add(found.tensor or found.summary)
-        findings.append(found)
-    return findings, failed
+    def _check_parts(self, wanted: dict[str, int]) -> dict[str, str]:
+        """Read the subfolders' data, and return the digests of the `wanted` files that lie in them."""
+        digests: dict[str, str] = {}
+        for folder, part in self._parts.items():
+            prefix = f"{folder}/"
+            own = {name.removeprefix(prefix): size for name, size in wanted.items() if name.startswith(prefix)}
+            digests |= {prefix + name: digest for name, digest in part.check_data(digest=own).digests.items()}
+        return digests

@@ -8,7 +8,7 @@ from math import prod
 from rankproof.aggregate.cover import Box
 from rankproof.checkpoints.dtypes import DType
 from rankproof.checkpoints.folder import Folder
-from rankproof.checkpoints.results import BeyondLimit, DamageError
+from rankproof.checkpoints.results import BeyondLimit, DamageError, Unsupported
 from rankproof.model.audit import ShardFinding
 
 Shape = tuple[int, ...]
@@ -109,6 +109,10 @@ class Format:
     """Its folder may be a step or an item of a larger folder of the same format."""
     may_be_sealed_above: bool = False
     """A seal in the folder above covers it too."""
+    holds_only_weights: bool = False
+    """Its files are there for a model's weights alone, so one without any is damaged."""
+    infers_shapes: bool = False
+    """No full shapes are stored, so losing the last ranks only makes tensors shorter."""
     loads_every_part: bool = False
     """Its loader reads every file that `is_part` accepts, so adding one changes the model."""
 
@@ -135,7 +139,24 @@ class Checkpoint:
     records: list[Record] = field(default_factory=list)
     """Byte ranges to check. One that holds no shard is checked only if it is listed here."""
     members: set[str] = field(default_factory=set)
-    """The files that a seal covers: all that is, or looks like, a part of a checkpoint of this format."""
+    """Every file that is, or looks like, a part of a checkpoint of this format."""
+    companions: set[str] = field(default_factory=set)
+    """The folder's other files that were checked."""
+    unread: set[str] = field(default_factory=set)
+    unsealed: set[str] = field(default_factory=set)
+    """Logs, links to folders and a run's steps, which come and go, and so are neither read nor sealed."""
+    unlisted: set[str] = field(default_factory=set)
+    """The folders that have too many files for these sets to have them all."""
+    other_sets: list[str] = field(default_factory=list)
+    """The file or index of each set of Hugging Face weights that from_pretrained passes over."""
+    parts: dict[str, "Checkpoint"] = field(default_factory=dict)
+    """The checkpoints in its subfolders, such as a pipeline's `unet`."""
+    model: list[Tensor] | None = None
+    """The tensors that the folder's `config.json` speaks of, if it has such a model."""
+    header_metadata: dict[str, str] | None = None
+    """The free-form entries that all its safetensors headers share, such as `format`, which outputs keep."""
+    rank_sets: list[list[str]] = field(default_factory=list)
+    """The torch files of which each rank wrote one, set by set."""
     anonymous: bool = False
     """Nothing in a data file says which shards it holds, so a copy of one shows only by its values."""
     findings: list[ShardFinding] = field(default_factory=list)
@@ -158,20 +179,43 @@ class Checkpoint:
     def reading(self, file: str, *, tensor: str = "", box: str = "") -> Iterator[None]:
         """Turn a `DamageError` in the block into a finding about `file`, and go on after the block.
 
-        `BeyondLimit` ends the whole reading, and is only given the file's name here.
+        `BeyondLimit` and `Unsupported` end the reading, and are only given the file's name here.
         """
         try:
             yield
         except DamageError as damage:
             self.findings.append(damage.found_in(file, tensor=tensor, box=box))
-        except BeyondLimit as limit:
-            limit.file = limit.file or file
+        except (BeyondLimit, Unsupported) as refusal:
+            refusal.file = refusal.file or file
             raise
+
+    def absorb(self, other: "Checkpoint") -> None:
+        """Take over what was read from further files of the same folder, other than the main tensors."""
+        self.beside += other.beside
+        self.shadowed += other.shadowed
+        self.records += other.records
+        self.rank_sets += other.rank_sets
+        self.findings += other.findings
+        self.warnings += other.warnings
+        self.notes += other.notes
+        self.blind_spots += other.blind_spots
+        self.unsupported += other.unsupported
+
+    def tree(self, prefix: str = "") -> Iterator[tuple[str, "Checkpoint"]]:
+        """This checkpoint and all below it, each with what goes before the names of its files."""
+        yield prefix, self
+        for name, part in self.parts.items():
+            yield from part.tree(f"{prefix}{name}/")
+
+    def files(self) -> set[str]:
+        """Every file that a seal covers, those in subfolders too."""
+        return {prefix + name for prefix, part in self.tree() for name in part.members | part.companions | part.unread}
 
     def stop_at(self, limit: BeyondLimit) -> None:
         """Give up at a limit. The partial description is dropped, since what was not reached would look like gaps."""
         self.beyond_limit = self.beyond_limit or str(limit)
         self.tensors, self.beside, self.shadowed, self.records = [], [], [], []
+        self.model = None
         self.unsupported += 1
 
 

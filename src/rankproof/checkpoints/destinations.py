@@ -1,4 +1,4 @@
-"""Where `merge` and `seal` may write: never over a file of the model that they read, under any of its names.
+"""Where `merge`, `seal` and `export` may write: never over a file of the model that they read, under any of its names.
 
 The model is more than the files that are audited. It has a configuration, a tokenizer and perhaps a seal, and a single
 shard has siblings. No list of such names could be complete, so the rule runs the other way: of the files in the
@@ -15,8 +15,9 @@ from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.folder import Folder
 from rankproof.checkpoints.formats import catalog, huggingface
 from rankproof.errors import UsageError
-from rankproof.files import check_writable, is_same_file
+from rankproof.files import Draft, cannot_write, check_writable, is_same_file
 from rankproof.progress import Progress
+from rankproof.text import some
 
 
 def check_merge_output(path: Path, out: Path) -> None:
@@ -58,6 +59,42 @@ def check_not_added(checkpoint: Checkpoint, out: Path, *, is_sealed: bool) -> No
         raise UsageError(f"cannot write {out}: the loader would read it as one more shard; choose another folder")
     if is_sealed and (is_part or huggingface.is_default_name(final.name)):
         raise UsageError(f"cannot write {out}: added weights would break the folder's seal; choose another folder")
+
+
+def check_export_output(out: Path) -> None:
+    """Refuse, before anything is audited, a folder that holds anything, or that cannot be put in place by a rename.
+
+    Loaders mix the files of an earlier save with the new ones, and deleting them is not ours to decide.
+    """
+    final = Path(os.path.realpath(out))
+    try:
+        entries = os.listdir(final)
+    except FileNotFoundError:
+        entries = []
+    except NotADirectoryError:
+        raise UsageError(f"cannot write {out}: a file is in the way, and export writes a folder") from None
+    except OSError as error:
+        raise cannot_write(out, error) from error
+    if entries:
+        raise UsageError(f"cannot write {out}: it holds {some(sorted(entries), 2)}; give a new or an empty folder")
+    if os.path.ismount(final) or is_same_file(final, Path(os.curdir)):
+        reason = "a mount point or the current folder cannot be replaced at once"
+        raise UsageError(f"cannot write {out}: {reason}; give a new folder inside it")
+    if not os.path.isdir(final.parent):
+        raise UsageError(f"cannot write {out}: there is no folder {out.parent}")
+    Draft(out).close()
+
+
+def check_folder_not_added(checkpoint: Checkpoint, out: Path, *, is_sealed: bool) -> None:
+    """Refuse an exported folder inside the checkpoint, where that would harm it."""
+    location, final = checkpoint.folder.store.resolve(), Path(os.path.realpath(out))
+    if not isinstance(location, Path) or not final.is_relative_to(location):
+        return
+    name = str(final.relative_to(location))
+    if is_sealed:
+        raise UsageError(f"cannot write {out}: added files would break the seal of {location}; choose another place")
+    if checkpoint.is_part(name) or checkpoint.is_part(f"{name}/model.safetensors"):
+        raise UsageError(f"cannot write {out}: it would be taken for a part of the checkpoint; choose another place")
 
 
 def files_of_model(path: Path) -> Iterator[Path]:

@@ -21,6 +21,8 @@ class DType:
     """The bit pattern of NaN, for types that have no other that is not finite."""
     lanes: int = 1
     """The number of floats in an element: 2 for a complex type."""
+    is_packed: bool = False
+    """Elements share bytes, as in quantized blocks. Such a tensor is carried as its plain bytes."""
 
     @property
     def is_float(self) -> bool:
@@ -51,10 +53,22 @@ _ALL = (
     DType("bits16", 2),
 )
 PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
-"""Safetensors types of less than a byte, which are carried as plain bytes."""
+"""Safetensors types of less than a byte."""
 
 BY_NAME = {dtype.name: dtype for dtype in _ALL}
-BY_CODE = {dtype.code: dtype for dtype in _ALL if dtype.code} | {code: DType(code, 1, code) for code in PACKED_BITS}
+BY_CODE = {dtype.code: dtype for dtype in _ALL if dtype.code}
+BY_CODE |= {code: DType(code, 1, code, is_packed=True) for code in PACKED_BITS}
+_STORAGES = {
+    "Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16",
+    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Bool": "bool",
+    "ComplexFloat": "complex64", "ComplexDouble": "complex128", "Untyped": "uint8",
+    "QInt8": "qint8", "QUInt8": "quint8", "QInt32": "qint32", "QUInt4x2": "uint8", "QUInt2x4": "uint8",
+}  # fmt: skip
+
+
+def storage_dtype(name: str) -> DType | None:
+    """The dtype of one of torch's storage classes, such as `FloatStorage`."""
+    return BY_NAME.get(_STORAGES.get(name.removesuffix("Storage"), ""))
 
 
 def count_non_finite(dtype: DType, elements: NDArray[np.void]) -> int:

@@ -26,6 +26,8 @@ UNPACKED_EXTRA_BYTES = GIB
 JSON_BYTES = 256 * MIB
 HEADER_BYTES = 100_000_000
 """The size of a safetensors header. This is the format's own limit."""
+OTHER_FILES = 20_000
+"""The files and folders in a checkpoint's folder, besides those of its format."""
 FINDINGS = 1_000
 """The findings that a report lists. Any more are only counted."""
 

@@ -1,6 +1,11 @@
-"""The kinds of finding that an audit makes, their advice, and the two exceptions that end a parse."""
+"""The kinds of finding that an audit makes, their advice, and the exceptions that end a parse."""
 
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from rankproof.errors import UsageError
 from rankproof.model.audit import ShardFinding, ShardKind
+from rankproof.text import some
 
 _FETCH = "copy the file again from where it was saved, or go back to an earlier checkpoint"
 _SAVE = "save again into an empty folder, or go back to an earlier checkpoint"
@@ -21,6 +26,9 @@ _ADVICE: dict[ShardKind, str] = {
     "changed": f"{_FETCH}; if the change was meant, run `rankproof seal --replace`",
     "added": "move it out of the folder; if it belongs there, run `rankproof seal --replace`",
     "seal": "copy the seal again, or run `rankproof seal --replace` on a copy that you trust",
+    "empty": "save again, and check that the state dict which is saved holds the weights",
+    "config": "put the config that was saved with these weights beside them, or save the model again",
+    "prefix": "save the unwrapped model, or cut a leading prefix off with `rankproof export --select PREFIX`",
     "non-finite": "unless they are meant (masks, running extremes), look for the step at which training diverged",
 }
 
@@ -40,6 +48,26 @@ def finding(
     )
 
 
+def stale_files(steps: Mapping[str, float], what: str) -> Iterator[ShardFinding]:
+    """A finding for each rank's file whose step is not the commonest, or in a tie the latest."""
+    votes = Counter(steps.values())
+    usual = max(votes, key=lambda step: (votes[step], step), default=0)
+    for file, step in steps.items():
+        if step != usual:
+            yield finding(
+                "stale", f"{file} is from {what} {step:.0f}, but other ranks' are from {usual:.0f}", file=file
+            )
+
+
+def uneven_steps(file: str, steps: Iterable[float], tensor: str = "") -> ShardFinding:
+    """The warning for an optimizer whose parameters have made different numbers of steps."""
+    counts = [f"{step:g} ({count:,} of them)" for step, count in Counter(steps).most_common()]
+    cause = "an asynchronous save that the next step overtook leaves such a mixture of two steps"
+    advice = "unless some parameters were frozen or unused for a while, prefer an earlier checkpoint"
+    summary = f"the optimizer's step counters differ: {some(counts)}"
+    return finding("stale", summary, cause, file=file, tensor=tensor, advice=advice)
+
+
 class DamageError(Exception):
     """Damage that a parser cannot get past. `what` completes a sentence that starts with the file's name."""
 
@@ -51,6 +79,19 @@ class DamageError(Exception):
         """This damage as a finding about `file`, unless it names a file of its own."""
         file = self.file or file
         return finding(self.kind, f"{file} {self.what}", *details, file=file, tensor=tensor, box=box)
+
+
+class NoCheckpoint(UsageError):
+    """A folder or file that holds no checkpoint."""
+
+
+class Unsupported(UsageError):
+    """A file that may be sound, in a variant of its format that rankproof does not read."""
+
+    file = ""
+
+    def __str__(self) -> str:
+        return f"cannot read {self.file or 'the checkpoint'}: {self.args[0]}"
 
 
 class BeyondLimit(Exception):

@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rankproof.checkpoints import limits
+from rankproof.checkpoints import limits, naming
 from rankproof.checkpoints.checks.contents import MOST_EXPLAINED, explain
 from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.description import Checkpoint, Record
@@ -16,6 +15,7 @@ from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
 from rankproof.checkpoints.stream.scan import Scan
 from rankproof.errors import UsageError
 from rankproof.model.audit import ShardFinding
+from rankproof.text import natural_order, some
 from rankproof.units import rough_size
 
 NAME = "rankproof.seal.json"
@@ -40,6 +40,8 @@ class Seal:
     """A seal's entries, by name relative to the checkpoint's folder."""
 
     files: dict[str, SealedFile]
+    has_every_file: bool
+    """False for one that covers only the shards and their metadata."""
     scope: str = ""
     """The subfolder that it speaks for."""
 
@@ -52,17 +54,19 @@ def find_seal(checkpoint: Checkpoint) -> Seal | None:
     folder, home = checkpoint.folder, checkpoint.home
     try:
         if folder.has(NAME):
-            return Seal(_read_seal(folder, NAME))
+            return _read_seal(folder, NAME)
         if home and folder.has(home + NAME):
-            return Seal({home + name: sealed for name, sealed in _read_seal(folder, home + NAME).items()}, home)
+            seal = _read_seal(folder, home + NAME)
+            return replace(seal, files={home + name: sealed for name, sealed in seal.files.items()}, scope=home)
         if (
             checkpoint.format is not None
             and checkpoint.format.may_be_sealed_above
             and folder.has(above := f"../{NAME}")
         ):
-            prefix = f"{folder.path.resolve().name}/"
-            own = {name: sealed for name, sealed in _read_seal(folder, above).items() if name.startswith(prefix)}
-            return Seal({name.partition("/")[2]: sealed for name, sealed in own.items()}) if own else None
+            prefix = f"{folder.store.resolve().name}/"
+            seal = _read_seal(folder, above)
+            own = {name.removeprefix(prefix): sealed for name, sealed in seal.files.items() if name.startswith(prefix)}
+            return replace(seal, files=own) if own else None
     except DamageError as damage:
         checkpoint.findings.append(finding("seal", f"{NAME} {damage.what}", file=NAME))
     except BeyondLimit as limit:
@@ -70,11 +74,11 @@ def find_seal(checkpoint: Checkpoint) -> Seal | None:
     return None
 
 
-def _read_seal(folder: Folder, name: str) -> dict[str, SealedFile]:
+def _read_seal(folder: Folder, name: str) -> Seal:
     content = values.read_json(folder, name)
     version = values.whole(content.get("rankproof_seal"), "version")
     if version > VERSION:
-        raise UsageError(f"{folder.path / name} is a seal of version {version}, which needs a newer rankproof")
+        raise UsageError(f"{folder.location / name} is a seal of version {version}, which needs a newer rankproof")
     files = {
         check_name(file): SealedFile(
             values.take(entry, "size", int),
@@ -85,7 +89,7 @@ def _read_seal(folder: Folder, name: str) -> dict[str, SealedFile]:
     }
     if version != VERSION or content.get("sha256") != _digest(files):
         raise DamageError("does not match its own digest, so it has been changed")
-    return files
+    return Seal(files, content.get("every_file") is True)
 
 
 def _digest(files: dict[str, SealedFile]) -> str:
@@ -116,7 +120,8 @@ def encode_seal(sizes: dict[str, int], scan: Scan) -> bytes:
         name: {"size": sealed.size, "sha256": sealed.sha256} | ({"parts": sealed.parts} if sealed.parts else {})
         for name, sealed in files.items()
     }
-    content = json.dumps({"rankproof_seal": VERSION, "sha256": _digest(files), "files": entries}, indent=1) + "\n"
+    fields = {"rankproof_seal": VERSION, "every_file": True, "sha256": _digest(files), "files": entries}
+    content = json.dumps(fields, indent=1) + "\n"
     if len(content) > limits.JSON_BYTES:  # No later audit could read it.
         what = f"would have {len(content):,} bytes, above rankproof's limit of {rough_size(limits.JSON_BYTES)}"
         raise BeyondLimit(what, NAME)
@@ -128,7 +133,9 @@ def check_seal(checkpoint: Checkpoint, seal: Seal, scan: Scan, *, whole: bool) -
 
     `whole` is false when one file of a folder is audited by itself.
     """
-    known = {found.file for found in checkpoint.findings if found.kind != "copied"}
+    known = {
+        prefix + found.file for prefix, part in checkpoint.tree() for found in part.findings if found.kind != "copied"
+    }
     owners = {sealed.sha256: name for name, sealed in seal.files.items()}
     records, explained = _records_without_crc(scan), 0
     for name, sealed in seal.files.items():
@@ -142,9 +149,23 @@ def check_seal(checkpoint: Checkpoint, seal: Seal, scan: Scan, *, whole: bool) -
         else:
             explained += 1
             yield _changed(checkpoint, scan, name, sealed, records[name], explained <= MOST_EXPLAINED)
-    for name in sorted(checkpoint.members - seal.files.keys() - known):
-        if whole and name.startswith(seal.scope) and os.path.isfile(checkpoint.folder.path / name):
+    if whole:
+        yield from _check_added(checkpoint, seal, known)
+
+
+def _check_added(checkpoint: Checkpoint, seal: Seal, known: set[str]) -> Iterator[ShardFinding]:
+    """A file that was added fails if a loader would read it. Any other is only named as not covered."""
+    weights = {prefix + name for prefix, part in checkpoint.tree() for name in part.members}
+    uncovered = []
+    for name in sorted(checkpoint.files() - seal.files.keys() - known, key=natural_order):
+        is_loaded = name in weights or naming.is_loaded(name.rpartition("/")[2])
+        would_be_sealed = name in checkpoint.members or (seal.has_every_file and is_loaded)
+        if not would_be_sealed or not name.startswith(seal.scope):
+            uncovered.append(name)
+        elif checkpoint.folder.is_file(name):
             yield finding("added", f"{name} was not there when the checkpoint was sealed", file=name)
+    if uncovered:
+        checkpoint.notes.append(f"the seal does not cover {some(uncovered)}; sealing again would")
 
 
 def _changed(

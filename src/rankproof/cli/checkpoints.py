@@ -11,35 +11,55 @@ from rankproof.cli.streams import Destination
 from rankproof.errors import UsageError
 from rankproof.model.report import Report
 
-CheckpointArgument = Annotated[Path, typer.Argument(metavar="PATH", help="The checkpoint's folder.")]
+CheckpointArgument = Annotated[str, typer.Argument(metavar="PATH", help="The checkpoint's folder, file or URL.")]
 
 
-def audit(path: CheckpointArgument, json: JsonOption = None) -> None:
-    """Check that a checkpoint's shards make up each tensor, whole and once.
+def audit(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="A checkpoint's folder, file or URL, or a run's folder.")
+    ],
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too, such as NaN.")] = False,
+    latest_good: Annotated[
+        bool, typer.Option("--latest-good", help="Print only the path of the newest step to resume from.")
+    ] = False,
+    json: JsonOption = None,
+) -> None:
+    """Check that a checkpoint is whole: each tensor's shards, and every file that loading or resuming needs.
 
-    Reads PyTorch DCP, Megatron torch_dist, DCP safetensors, Hugging Face, DeepSpeed ZeRO and Orbax.
+    Reads PyTorch DCP, Megatron, Hugging Face, DeepSpeed ZeRO, Orbax, torch.save, Lightning and GGUF.
+
+    \b
+    Examples:
+      rankproof audit run/checkpoint-500
+      rankproof audit run
+      step=$(rankproof audit run --latest-good) && python train.py --resume_from "$step"
     """
-    output = Output("audit", json=json)
-    protect_checkpoint(output, path)
+    output = Output("audit", json=json, answer=_latest_good if latest_good else None)
+    for path in paths:
+        protect_checkpoint(output, path)
 
     def work() -> Report:
         from rankproof.checkpoints import api
 
-        return api.audit(path, progress=output)
+        return api.audit(*paths, strict=strict, latest_good=latest_good, progress=output)
 
     output.run(work)
 
 
+def _latest_good(report: Report) -> str | None:
+    return getattr(report, "latest_good", None)
+
+
 def merge(
     path: CheckpointArgument,
-    out: Annotated[Path, typer.Argument(metavar="OUT.safetensors", help="The file to write.")],
+    out: Annotated[str, typer.Argument(metavar="OUT.safetensors", help="The file to write.")],
     json: JsonOption = None,
 ) -> None:
     """Write a checkpoint's full tensors to one file, if it passes the audit."""
-    if Destination.of("OUT", str(out)).descriptor is not None:
+    if Destination.of("OUT", out).descriptor is not None:
         raise UsageError(f"cannot write {out}: merge writes a file in any order, so it takes no stream")
     output = Output("merge", json=json)
-    output.protect([out], "the merged file")
+    output.protect([Path(out)], "the merged file")
     protect_checkpoint(output, path)
 
     def work() -> Report:

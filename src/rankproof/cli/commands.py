@@ -8,8 +8,12 @@ import typer
 
 from rankproof.cli.checkpoints import audit, merge, seal
 from rankproof.cli.contract import contract
+from rankproof.cli.diff import diff
+from rankproof.cli.export import export
 from rankproof.cli.grad import CONTEXT_SETTINGS, grad
+from rankproof.cli.guard import guard
 from rankproof.cli.output import print_plainly, report_internal_error
+from rankproof.cli.perf import PERF_PARSING, perf
 from rankproof.cli.replay import replay
 from rankproof.cli.report import report
 from rankproof.cli.streams import tolerant_streams
@@ -29,9 +33,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (sweep, replay, report, contract, audit, merge, seal):
+for _command in (sweep, replay, report, contract, audit, merge, seal, diff, export):
     app.command()(_command)
 app.command(context_settings=CONTEXT_SETTINGS)(grad)
+app.command(context_settings=CONTEXT_SETTINGS)(guard)
+app.command(context_settings=PERF_PARSING)(perf)
 
 
 def _print_version(asked: bool) -> None:

@@ -10,6 +10,7 @@ from importlib.machinery import PathFinder
 from itertools import islice
 from pathlib import Path
 
+from rankproof.checkpoints.storage.location import as_location
 from rankproof.cli.output import Output
 from rankproof.errors import UsageError
 from rankproof.files import is_same_file
@@ -30,11 +31,14 @@ _ORBAX_TREE_FILES = ("_METADATA", "_sharding", "manifest.ocdbt")
 _MOST_ENTRIES = 200_000
 
 
-def protect_checkpoint(output: Output, path: Path) -> None:
-    """Refuse an output that would replace a file of the checkpoint at `path`, or become one.
+def protect_checkpoint(output: Output, given: str | Path) -> None:
+    """Refuse an output that would replace a file of the checkpoint at a path or URL, or become one.
 
     A report may lie in the checkpoint's folder under a name of its own, and a later one may replace it.
     """
+    # A URL names no file on disk, so only the rules about any checkpoint's files apply to it.
+    location = as_location(given, "PATH")
+    path = Path(str(location))
     is_folder = os.path.isdir(path)
     folder = Path(os.path.realpath(path if is_folder else path.parent))
     # A single file of weights shares its folder with anything. An index may name any file there.
@@ -96,6 +100,13 @@ def _walk(folder: Path, *, deep: bool) -> Iterator[os.DirEntry[str]]:
                 if deep and entry.is_dir() and (real := os.path.realpath(entry.path)) not in seen:
                     seen.add(real)
                     queue.append(entry.path)
+
+
+def protect_script(output: Output, script: str, arguments: Iterable[str], *, is_module: bool) -> None:
+    """Refuse an output onto a user's script, or onto a file that it may read."""
+    output.protect(module_files(script) if is_module else [Path(script)], "the script")
+    output.protect(files_in_arguments(arguments), "a file in the script's arguments")
+    protect_source_files(output)
 
 
 def protect_source_files(output: Output) -> None:

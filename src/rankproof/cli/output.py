@@ -16,8 +16,10 @@ from rankproof.cli.streams import STDERR, STDOUT, Destination, write_all
 from rankproof.errors import UsageError, describe_internal_error
 from rankproof.files import cannot_write, check_writable, is_same_file, save
 from rankproof.jobs.quirks import abandon_job
+from rankproof.model.perf import PerfReport
 from rankproof.model.report import Counts, Report
 from rankproof.progress import Progress
+from rankproof.report.perf_table import PerfPrinter
 from rankproof.report.progress import ProgressDisplay
 from rankproof.report.saving import rank_file, render_json
 from rankproof.report.terminal import print_report
@@ -46,22 +48,28 @@ class Output(Progress):
         json: str | None = None,
         html: str | None = None,
         junit: str | None = None,
+        prometheus: str | None = None,
         scripts: Path | None = None,
         writes: bool = True,
         most_rows: int | None = None,
+        answer: Callable[[Report], str | None] | None = None,
     ) -> None:
         """Raise `UsageError` for an output that cannot be written, or that would overwrite another.
 
         `writes` is false on the ranks of a job other than 0, whose hosts need not have the folders.
         `most_rows` limits the tables on the terminal.
+        `answer` takes from the report the one line, if any, that standard output is kept for.
         """
-        flags = {"--html": html, "--junit": junit, "--json": json}
+        flags = {"--html": html, "--junit": junit, "--prometheus": prometheus, "--json": json}
         self.destinations = [Destination.of(flag, name) for flag, name in flags.items() if name is not None]
         self._json = self.destinations[-1] if json is not None else None
         self._command, self._scripts, self._most_rows = command, scripts, most_rows
         self._writes = writes
-        self._display = ProgressDisplay()
+        self._display, self._perf_printer = ProgressDisplay(), PerfPrinter()
         self._takes_stdout = any(destination.is_stdout for destination in self.destinations)
+        if answer and self._takes_stdout:
+            raise UsageError("standard output is kept for the answer, so --json needs a file")
+        self._answer = answer
         self._real_stdout: int | None = None
         self._carried_over: Sequence[StoredReport] = ()
         self._latest: Report | None = None
@@ -74,6 +82,11 @@ class Output(Progress):
     def json_file(self) -> Path | None:
         """The file of `--json`, unless that is a stream, a pipe or a device."""
         return self._json.path if self._json and self._json.is_file else None
+
+    @property
+    def real_stdout(self) -> int | None:
+        """While descriptor 1 is diverted to standard error, the descriptor that standard output has."""
+        return self._real_stdout
 
     def protect(self, paths: Iterable[Path], role: str) -> None:
         """Raise `UsageError` if an output would overwrite one of these files. `role` says what they are."""
@@ -120,7 +133,7 @@ class Output(Progress):
     def update(self, label: str, done: float, total: float) -> None:
         INTERRUPTS.raise_if_received()
         if self._latest is None:
-            self._withdraw_older_report()
+            self.withdraw_older_report()
         self._display.update(label, done, total)
 
     def keep(self, report: Report) -> None:
@@ -128,6 +141,9 @@ class Output(Progress):
         if (path := self.json_file) is not None:
             with suppress(UsageError):
                 save(path, render_json(report))
+        if isinstance(report, PerfReport) and self._perf_printer.has_news(report):
+            self._display.close()
+            self._perf_printer.print_rows(report, self._terminal)
 
     def finish(self, report: Report) -> None:
         # The work may have taken the interrupt for a failure of what it was checking.
@@ -158,7 +174,7 @@ class Output(Progress):
             )
             self._deliver(report, [])
 
-    def _withdraw_older_report(self) -> None:
+    def withdraw_older_report(self) -> None:
         """Once the work has begun, no earlier verdict may stand in `--json`, in case this process is killed."""
         summary = f"{self._command} has not ended: it is still running, or it was killed"
         self._latest = Report(command=self._command, verdict="inconclusive", summary=summary, counts=Counts())
@@ -207,7 +223,7 @@ class Output(Progress):
 
     @property
     def _terminal(self) -> TextIO:
-        return sys.stderr if self._takes_stdout else sys.stdout
+        return sys.stderr if self._takes_stdout or self._answer else sys.stdout
 
     def _conclude(self, result: "Report | list[StoredReport] | int") -> int:
         if isinstance(result, Report):
@@ -220,7 +236,7 @@ class Output(Progress):
         elif self._final is None:
             return result
         assert self._final is not None
-        return self._final.exit_status
+        return self._final.exit_status if isinstance(result, list) else self._final.job_status
 
     def _report_interrupt(self) -> Report:
         cause = f" by {INTERRUPTS.received.name}" if INTERRUPTS.received else ""
@@ -232,7 +248,7 @@ class Output(Progress):
             return self._final.exit_status
         report = self._report_interrupt()
         if self._latest is not None and _is_sweep_failure(self._latest):
-            report = replace(self._latest, notes=(*self._latest.notes, "the sweep was interrupted"))
+            report = replace(self._latest, notes=(*self._latest.notes, "the run was interrupted"))
         self._deliver(report, self.destinations if self._writes else [])
         abandon_job()
         return report.exit_status
@@ -268,9 +284,14 @@ class Output(Progress):
                 self._write(destination, content)
             except UsageError as error:
                 failures.append(error)
-        print_report(report, self._terminal, most_rows=self._most_rows)
+        if self._command == "perf" or isinstance(report, PerfReport):
+            self._perf_printer.print_report(report, self._terminal)
+        else:
+            print_report(report, self._terminal, most_rows=self._most_rows)
         if failures:
             raise failures[0]
+        if self._answer and (line := self._answer(report)) is not None:
+            self._write(Destination("the answer", "-", STDOUT), os.fsencode(line) + b"\n")
 
     def _render(self, destination: Destination, report: Report, runs: Sequence["StoredReport"] | None) -> bytes:
         if runs is None and destination.flag == "--json" and not self._carried_over:
@@ -279,6 +300,7 @@ class Output(Progress):
         from rankproof.report.html.page import render_html
         from rankproof.report.junit import render_junit
         from rankproof.report.merging import merge_runs, merged_document
+        from rankproof.report.prometheus import render_prometheus
         from rankproof.report.stored import as_stored
 
         runs = runs or merge_runs([*self._carried_over, as_stored(report, f"rankproof {self._command}")])
@@ -286,6 +308,8 @@ class Output(Progress):
             return render_html(runs)
         if destination.flag == "--junit":
             return render_junit(runs)
+        if destination.flag == "--prometheus":
+            return render_prometheus(runs)
         return render_json(merged_document(runs))
 
     def _write(self, destination: Destination, content: bytes) -> None:
@@ -328,7 +352,7 @@ class Output(Progress):
 
 def _is_sweep_failure(report: Report) -> bool:
     """Whether a sweep has seen wrong bytes or a halt. Unlike another command's findings, these outlast an interrupt."""
-    return report.command in ("sweep", "replay") and bool(report.findings)
+    return report.command in ("sweep", "replay", "perf") and bool(report.findings)
 
 
 def report_internal_error(command: str, error: Exception) -> Report:
@@ -339,5 +363,7 @@ def report_internal_error(command: str, error: Exception) -> Report:
 def print_plainly(report: Report, file: TextIO) -> None:
     """Print a report's notes and verdict without the terminal's view, which may be what failed."""
     lines = (*(f"note: {note}" for note in report.notes), f"{report.heading}: {report.summary}")
+    if report.command == "perf":
+        lines = tuple(f"# {line}" for line in lines)
     with suppress(OSError):
         print(*map(printable, lines), sep="\n", file=file, flush=True)

@@ -16,13 +16,16 @@ def report(
     ],
     html: Annotated[str | None, typer.Option("--html", metavar="FILE", help="Write one self-contained page.")] = None,
     junit: Annotated[str | None, typer.Option("--junit", metavar="FILE", help="Write JUnit XML.")] = None,
+    prometheus: Annotated[
+        str | None, typer.Option("--prometheus", metavar="FILE", help="Write metrics for node_exporter's textfiles.")
+    ] = None,
     json: Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the merged report.")] = None,
 ) -> None:
     """Print and merge stored reports, and exit with their verdict."""
     from rankproof.report.merging import merge_runs
     from rankproof.report.reading import find_files, is_merge, read_reports
 
-    output = Output("report", json=json, html=html, junit=junit)
+    output = Output("report", json=json, html=html, junit=junit, prometheus=prometheus)
     merge = output.json_file
     files = find_files(paths, output=merge)
     inputs = files

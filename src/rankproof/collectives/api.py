@@ -12,6 +12,7 @@ from rankproof.collectives.job.algorithms import sweep_algorithms
 from rankproof.collectives.job.joined import join
 from rankproof.collectives.job.local import sweep_locally
 from rankproof.collectives.options import MAX_REPEAT, PROFILES, Calls, Names, Options, Size
+from rankproof.collectives.perf.flags import check_for_ranks
 from rankproof.collectives.plan.algorithms import check_forced
 from rankproof.collectives.plan.footprint import check_fits
 from rankproof.collectives.tokens import decode
@@ -56,6 +57,7 @@ def sweep(
     allow_known: bool = False,
     hostfile: str | PathLike[str] | None = None,
     dry_run: bool = False,
+    local: bool = False,
     progress: Progress | None = None,
 ) -> SweepReport:
     """Check that collectives return the right bytes. The arguments are the flags of `rankproof sweep`.
@@ -88,6 +90,7 @@ def sweep(
         algorithms=algorithms,
         allow_known=as_flag(allow_known, "allow_known"),
         hostfile=None if hostfile is None else str(as_path(hostfile, "hostfile")),
+        local=as_flag(local, "local"),
     )
     run = _plan if as_flag(dry_run, "dry_run") else execute
     return run(checks.check_together(options), as_progress(progress))
@@ -148,6 +151,18 @@ def replay(
     return execute(checks.check_together(options), progress)
 
 
+def perf(options: Options, progress: Progress) -> SweepReport:
+    """Time one op. As in nccl-tests, `options.ranks` counts the ranks of this process, and in a job that is one."""
+    if options.hostfile or _job_to_join(options):
+        if options.ranks not in (None, 1):
+            raise UsageError(
+                f"-g is {options.ranks}, but in a job each process is one rank: start one for each with -g 1, "
+                "or test this machine alone with --local"
+            )
+        options = replace(options, ranks=None)
+    return execute(checks.check_together(options), progress)
+
+
 def execute(options: Options, progress: Progress) -> SweepReport:
     """Run the sweep, and give the report to `progress` once, in the one process that should show it."""
     if (launcher := _job_to_join(options)) is None:
@@ -190,10 +205,11 @@ def _run_alone(options: Options, progress: Progress) -> SweepReport:
         from rankproof.collectives.sim.run import simulate
 
         return simulate(options, progress)
-    ranks = checks.check_number("-n", 2 if options.ranks is None else options.ranks, 1, MAX_LOCAL_RANKS)
+    ranks = checks.check_number(options.ranks_flag, 2 if options.ranks is None else options.ranks, 1, MAX_LOCAL_RANKS)
     options = checks.check_together(replace(options, ranks=ranks, backend=local_backend(options.backend)))
     if ranks == 1:
         return lone_rank(options)
+    check_for_ranks(options, ranks)
     check_fits(options, ranks, ranks, available_memory())
     progress.say(f"launching {plural(ranks, 'rank')} on this machine with the {options.backend} back end")
     with catch_interrupts() as interrupts:
@@ -203,7 +219,7 @@ def _run_alone(options: Options, progress: Progress) -> SweepReport:
 
 
 def _job_to_join(options: Options) -> Launcher | None:
-    return None if options.simulated or options.hostfile else job_to_join(options.ranks)
+    return None if options.simulated or options.hostfile or options.local else job_to_join(options.ranks)
 
 
 def _with_backend(options: Options, launcher: Launcher | None) -> Options:

@@ -11,7 +11,7 @@ from rankproof.backends.protocol import Capabilities
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.options import Options, check_number
 from rankproof.collectives.plan.choice import plan_sweep
-from rankproof.collectives.plan.footprint import BESIDES_BUFFERS, buffer_memory
+from rankproof.collectives.plan.footprint import buffer_memory
 from rankproof.collectives.plan.huge import is_huge
 from rankproof.collectives.plan.profiles import why_unsupported
 from rankproof.collectives.sim.catalog import read_fault
@@ -136,7 +136,7 @@ def _is_on_gpu(options: Options) -> bool:
 
 
 def _besides_buffers(options: Options) -> int:
-    return _BESIDES_ON_A_GPU if _is_on_gpu(options) else BESIDES_BUFFERS
+    return _BESIDES_ON_A_GPU if _is_on_gpu(options) else options.traits.base_memory
 
 
 def _notes(options: Options, ranks: int, huge: set[Case]) -> Iterator[str]:

@@ -1,16 +1,35 @@
 """What the ranks are asked to run, what they saw, and how one rank's account merges with another's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from enum import Enum
+from math import ceil
+from operator import add
+from typing import Literal, TypeVar
 
 from rankproof.model.cases import Case
 from rankproof.model.sweep import Example, Particulars, Piece
 from rankproof.units import Spans, merge_spans
 
+T = TypeVar("T")
+
 CERTAIN = 1000.0
 """The score of what was observed and not inferred, such as an exception or a write outside the output."""
 
 _OBSERVATIONS_KEPT = 12
+
+
+@dataclass(frozen=True, slots=True)
+class TimingPlan:
+    """How to time a trial's calls. They are not checked, and all carry the data of its first serial number."""
+
+    warmup: int = 0
+    """Untimed calls, beyond the first."""
+    last: Spans = ()
+    """If set, these ranks enter each call `head_start` seconds after the others, and only they are timed."""
+    head_start: float = 0.0
+    new_buffers: bool = False
+    """Whether to allocate the buffers anew. Where they lie, as in huge pages or not, can change a time severalfold."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +43,62 @@ class Trial:
     serial: int = 0
     explain: bool | None = None
     """Whether to diagnose a wrong call; None leaves it to the time budget."""
+    timing: TimingPlan | None = None
+    counts_elements: bool = False
+    """Whether to count the wrong elements of each rank's first wrong call, which takes another pass over them."""
+
+
+@dataclass(frozen=True)
+class CallTimes:
+    """The seconds that a timed trial's calls took. A rank's own time is its whole stretch, divided by the calls."""
+
+    least: float
+    most: float
+    slowest_rank: int
+    of_rank_0: float
+    total: float
+    ranks: int
+    calls: tuple[float, ...]
+    """Single calls, each on the rank where it took longest."""
+
+    @classmethod
+    def of_rank(cls, rank: int, seconds: float, calls: tuple[float, ...]) -> "CallTimes":
+        return cls(seconds, seconds, rank, 0.0 if rank else seconds, seconds, 1, calls)
+
+    def merge(self, other: "CallTimes") -> "CallTimes":
+        return CallTimes(
+            min(self.least, other.least),
+            *max((self.most, self.slowest_rank), (other.most, other.slowest_rank)),
+            self.of_rank_0 + other.of_rank_0,
+            self.total + other.total,
+            self.ranks + other.ranks,
+            tuple(map(max, self.calls, other.calls)),
+        )
+
+    def percentile(self, percent: int) -> float:
+        """By nearest rank, so that it is always the time of some call."""
+        return sorted(self.calls)[max(0, ceil(len(self.calls) * percent / 100) - 1)]
+
+    @property
+    def median(self) -> float:
+        return self.percentile(50)
+
+
+class Gap(Enum):
+    """Why a link or a rank was not timed, or not judged. The value is the reason in a report's words."""
+
+    NOT_PAIRED = "among so many ranks, each is paired with a few others"
+    NO_CALL = "the back end has no call between those two ranks"
+    REFUSED = "the library refused the call"
+    RAISED = "the call raised an error"
+    NO_TIME = "the time ran out (see --explain-time)"
+    INTERRUPTED = "the run was interrupted"
+    TOO_MANY = "so many links lag that only the worst were timed again"
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether a healthy job has this gap too. Any other may hide, or be caused by, the part that is slow."""
+        return self in (Gap.NOT_PAIRED, Gap.NO_CALL, Gap.REFUSED)
 
 
 @dataclass(frozen=True)
@@ -122,6 +197,8 @@ class BatchResult:
     """Whether any rank was interrupted."""
     partner_failures: dict[int, Failure] = field(default_factory=dict)
     """In a mixed burst, those of the other kind of call, as failures of `Case.swapped`."""
+    times: dict[int, CallTimes] = field(default_factory=dict)
+    wrong_elements: dict[int, int] = field(default_factory=dict)
 
     def failure_in(self, index: int) -> Failure | None:
         """A trial's failure, whichever kind of call went wrong."""
@@ -133,19 +210,21 @@ class BatchResult:
             errors[index] = merge_spans(errors.get(index, ()) + ranks)
         return BatchResult(
             min(self.done, other.done),
-            _across_ranks(self.failures, other.failures),
+            _merge_values(self.failures, other.failures, Failure.across_ranks),
             other.refusals | self.refusals,
             errors,
             self.checked + other.checked,
             max(self.seconds, other.seconds),
             max(self.explain_seconds, other.explain_seconds),
             self.stop or other.stop,
-            _across_ranks(self.partner_failures, other.partner_failures),
+            _merge_values(self.partner_failures, other.partner_failures, Failure.across_ranks),
+            _merge_values(self.times, other.times, CallTimes.merge),
+            _merge_values(self.wrong_elements, other.wrong_elements, add),
         )
 
 
-def _across_ranks(mine: dict[int, Failure], theirs: dict[int, Failure]) -> dict[int, Failure]:
-    return mine | theirs | {index: mine[index].across_ranks(theirs[index]) for index in mine.keys() & theirs.keys()}
+def _merge_values(mine: dict[int, T], theirs: dict[int, T], merge: Callable[[T, T], T]) -> dict[int, T]:
+    return mine | theirs | {index: merge(mine[index], theirs[index]) for index in mine.keys() & theirs.keys()}
 
 
 HaltKind = Literal["hang", "crash", "error", "disagreement", "unexplained", "inconclusive", "interrupt"]

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rankproof.collectives.diagnose.causes import Cause
-from rankproof.collectives.evidence import Failure, Halt, Trial
+from rankproof.collectives.evidence import Failure, Gap, Halt, Trial
 from rankproof.collectives.roster import Roster
 from rankproof.model.cases import OPEN_VALUES, Case
-from rankproof.model.sweep import Link
+from rankproof.model.hosts import Hosts
+from rankproof.model.perf import Allowance, Baseline, Breach, PerfRow
+from rankproof.model.sweep import Blame, Link
 from rankproof.units import plural
 
 
@@ -65,6 +67,22 @@ class Ledger:
     causes: list[Cause] | None = None
     """Set once the plan is complete."""
     links: list[Link] = field(default_factory=list)
+    links_timed: int | None = None
+    """None until the links have been surveyed."""
+    untimed_links: Counter[Gap] = field(default_factory=Counter)
+    unsettled_links: Counter[Gap] = field(default_factory=Counter)
+    """Those that lagged once, and could not be timed again."""
+    visible_share: float = 0.0
+    """A timed link with less than this share of a good one's bandwidth would have been found."""
+    lateness_gap: Gap | None = None
+    """Why the search for a rank that arrives late did not finish."""
+    slow: list[Blame] = field(default_factory=list)
+    rows: list[PerfRow] = field(default_factory=list)
+    dropped_rows: int = 0
+    """The oldest rows of an endless run, which are no longer kept."""
+    baseline: Baseline | None = None
+    allowance: Allowance | None = None
+    breaches: list[Breach] = field(default_factory=list)
     complete: bool = False
     """Whether the plan, or the duration, was run to its end."""
 
@@ -76,6 +94,9 @@ class Ledger:
     def status(self) -> str:
         """A line for the progress display."""
         return self.activity + (f", {plural(len(self.failures), 'case')} failed" if self.failures else "")
+
+    def hosts(self, ranks: int) -> Hosts:
+        return Hosts.of(self.roster.facts if self.roster else {}, ranks)
 
     def tally(self, case: Case) -> CaseCounter:
         if case.op not in self.ops:

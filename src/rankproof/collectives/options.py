@@ -12,6 +12,7 @@ from rankproof.collectives.user_call import SPELLING, UserCall
 from rankproof.errors import UsageError, choose
 from rankproof.jobs.heartbeat import Timeouts
 from rankproof.model.cases import DTYPES, OPS, REDUCTIONS
+from rankproof.model.perf import Baseline, PerfSettings
 from rankproof.units import parse_duration, parse_size
 
 PROFILES = ("quick", "standard", "deep")
@@ -63,6 +64,19 @@ class Options:
     hostfile: str | None = None
     replay: tuple[Trial, ...] = ()
     """Calls to make in place of a plan."""
+    local: bool = False
+    """Whether to launch ranks here even in a job that a launcher started."""
+    perf: PerfSettings | None = None
+    """A table to time, in place of a plan."""
+    baseline: Baseline | None = None
+    """Only rank 0 needs it, since the hosts may share no files."""
+    baseline_error: str | None = None
+    """Why rank 0 of a job has none. It must join before it says so, or the others would wait for it."""
+
+    @property
+    def ranks_flag(self) -> str:
+        """The flag that sets `ranks`. To nccl-tests, -n means iterations."""
+        return "-g" if self.perf else "-n"
 
     @property
     def simulated(self) -> bool:
@@ -77,6 +91,10 @@ class Options:
     def traits(self) -> Traits:
         """The back end's. The simulator has the defaults, and so has "auto" until it is chosen."""
         return Traits() if self.simulated or self.backend == "auto" else traits_of(self.backend)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.traits.is_on_gpu(self.device)
 
     @property
     def timeouts(self) -> Timeouts:
@@ -182,6 +200,10 @@ def check_together(options: Options) -> Options:
         choose("value of --algorithms", check_text("value of --algorithms", options.algorithms), ("all",))
     if options.hostfile and (options.device or options.algorithms):
         raise UsageError("--hostfile runs MLX's transports, which take no --device or --algorithms")
+    if options.hostfile and options.local:
+        raise UsageError("--local tests this machine alone, and --hostfile names others: leave one out")
+    if options.perf and options.simulated:
+        raise UsageError("the simulator has no clock, so perf has nothing to time: choose another --backend")
     if options.backend != "auto":
         _check_against_traits(options)
     narrowest = min((DTYPES[name] for name in options.dtypes or DTYPES), key=lambda dtype: dtype.size)

@@ -6,7 +6,7 @@ Time is taken from the ranks' merged results and never from a clock, so that eve
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from rankproof.collectives.evidence import BatchResult, Failure, Trial
+from rankproof.collectives.evidence import BatchResult, CallTimes, Failure, Gap, TimingPlan, Trial
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.plan.profiles import in_offered_form, why_unsupported
 from rankproof.collectives.plan.skew import MEAN_DELAY
@@ -41,6 +41,7 @@ class Probe:
     failure: Failure | None
     raised: bool
     """Whether the failure is an exception, and so says nothing about the data."""
+    times: CallTimes | None = None
 
 
 class Prober:
@@ -76,6 +77,10 @@ class Prober:
     def has_time(self) -> bool:
         return self.seconds_left > 0 and not self.interrupted
 
+    @property
+    def why_out_of_time(self) -> Gap:
+        return Gap.INTERRUPTED if self.interrupted else Gap.NO_TIME
+
     def affordable_calls(self, case: Case, share: float) -> int:
         """How many calls of this case would take that share of the time left."""
         return int(share * self._bytes_left / self._cost(case))
@@ -83,9 +88,17 @@ class Prober:
     def can_afford(self, trials: Iterable[Trial]) -> bool:
         return not self.interrupted and self._cost_of(trials) <= self._bytes_left
 
-    def trial(self, case: Case, calls: int, *, seed: int | None = None, explain: bool | None = None) -> Trial:
+    def trial(
+        self,
+        case: Case,
+        calls: int,
+        *,
+        seed: int | None = None,
+        explain: bool | None = None,
+        timing: TimingPlan | None = None,
+    ) -> Trial:
         """A trial whose calls have serial numbers, and so data, that no earlier call had."""
-        trial = Trial(case, calls, self._seed if seed is None else seed, self._ledger.serial, explain)
+        trial = Trial(case, calls, self._seed if seed is None else seed, self._ledger.serial, explain, timing)
         self.reserve(trial)
         return trial
 
@@ -111,7 +124,10 @@ class Prober:
             ran, trials = trials[: result.done], trials[result.done :]
             for index, trial in enumerate(ran):
                 if index not in result.refusals:
-                    probes.append(Probe(trial.case, trial.calls, result.failures.get(index), index in result.errors))
+                    failure, raised = result.failures.get(index), index in result.errors
+                    probes.append(
+                        Probe(trial.case, trial.calls, failure, raised, None if raised else result.times.get(index))
+                    )
             self.last_seconds += result.seconds
             self.seconds_left -= result.seconds + _EXCHANGE_SECONDS
             self._ledger.explain_seconds += result.seconds + _EXCHANGE_SECONDS

@@ -4,7 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from rankproof.backends.protocol import ONE_GPU_PER_RANK, Backend
 from rankproof.collectives.evidence import Halt
@@ -20,7 +20,7 @@ _STEERING = re.compile(
 )
 _PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASS|PWD|AUTH|CRED|COOKIE|_RANK$|COORDINATOR|HOSTNAME|IBV_DEVICES$", re.I)
 _LOGIN = re.compile(r"//[^/\s]*@")
-_PER_RANK_OPTIONS = ("ranks", "timeout", "start_timeout")
+_PER_RANK_OPTIONS = ("ranks", "timeout", "start_timeout", "baseline", "baseline_error", "perf")
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ def introduce(backend: Backend, options: Options, usage_error: str | None) -> Ro
     facts["software:Python"] = platform.python_version()
     if usage_error:
         facts["usage error"] = usage_error
-    for option in fields(options):
-        if option.name not in _PER_RANK_OPTIONS:
-            facts[f"plan:--{option.name.replace('_', '-')}"] = _spell(getattr(options, option.name))
+    shared = {name: value for name, value in vars(options).items() if name not in _PER_RANK_OPTIONS}
+    for name, value in (shared | (vars(options.perf) if options.perf else {})).items():
+        facts[f"plan:--{name.replace('_', '-')}"] = _spell(value)
     for name, value in os.environ.items():
         if _STEERING.fullmatch(name) and not _PRIVATE.search(name):
             facts[f"variable:{name}"] = _LOGIN.sub("//", value)[:200].encode(errors="replace").decode()

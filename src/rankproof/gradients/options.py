@@ -1,13 +1,12 @@
 """What to run, checked before anything starts."""
 
-import os
-import sys
+import math
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from pathlib import Path
 
 from rankproof.errors import UsageError
+from rankproof.interception.private import check_patterns
+from rankproof.interception.script import require_script
 
 MAX_RANKS = 64
 MAX_STEPS = 10_000
@@ -24,6 +23,12 @@ class Options:
     replay: bool = True
     seed: int = 0
     timeout: float = 300.0
+    cpu: bool = False
+    """Run a script that is written for GPUs on gloo and the CPU, as happens anyway where there is no GPU."""
+    loss_scale: float | None = None
+    """The constant that the script means to multiply its mean loss by."""
+    private: tuple[str, ...] = ()
+    """Shell patterns for the parameters that each rank is meant to have its own of."""
 
     def __post_init__(self) -> None:
         if self.ranks is not None and not 1 <= self.ranks <= MAX_RANKS:
@@ -32,32 +37,9 @@ class Options:
             raise UsageError(f"--steps is {self.steps}: give from 1 to {MAX_STEPS:,} optimizer steps")
         if not 0 <= self.seed < 1 << 31:
             raise UsageError(f"--seed is {self.seed}: give a number from 0 to {(1 << 31) - 1}")
-        if self.module:
-            _find_module(self.script)
-        else:
-            _find_script(Path(self.script))
+        if self.loss_scale is not None and not 0 < self.loss_scale < math.inf:
+            raise UsageError(f"--loss-scale is {self.loss_scale:g}: give a finite number above 0")
+        check_patterns(self.private)
+        require_script(self.script, is_module=self.module)
         if find_spec("torch") is None:
             raise UsageError("grad runs PyTorch scripts, and this Python has no torch: `pip install torch`")
-
-
-def _find_script(path: Path) -> None:
-    if os.path.isdir(path):
-        raise UsageError(f"{path} is a folder: name the training script, or a package with -m")
-    if not os.path.exists(path):
-        raise UsageError(f"there is no script {path}")
-    if not os.access(path, os.R_OK):
-        raise UsageError(f"cannot read {path}: permission denied")
-
-
-def _find_module(name: str) -> None:
-    """Looks without importing: a package's own code belongs in the ranks."""
-    places: list[str] = [os.getcwd(), *sys.path]
-    parts = name.split(".")
-    for depth, part in enumerate(parts):
-        spec = PathFinder.find_spec(part, places) if part.isidentifier() else None
-        if spec is None and depth == 0 and part.isidentifier():
-            spec = find_spec(part)
-        if spec is None:
-            raise UsageError(f"there is no module {name!r} in this folder or on Python's path")
-        # A namespace package's path looks its parent up in sys.modules, where a bare name needs none.
-        places = list(spec.submodule_search_locations or ())

@@ -6,12 +6,14 @@ from typing import Literal, Self
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from rankproof.comm.framing import FrameReader, frame
 from rankproof.errors import InternalError, describe_internal_error
 
 Vector = NDArray[np.float64]
+Phase = Literal["forward", "backward", "step", "other"]
 Ending = Literal["finished", "stopped", "cut", "crashed", "broken"]
 """How a rank's run ended.
 
@@ -36,6 +38,8 @@ class Watcher(StrEnum):
     LOADERS = "the data loaders"
     FSDP = "FSDP's reductions"
     REPLAY_INPUTS = "the replay's inputs"
+    HAZARDS = "recomputations and inputs"
+    PROBE = "the derivative"
 
 
 ESSENTIAL: tuple[Watcher, ...] = (Watcher.SCRIPT, Watcher.COLLECTIVES, Watcher.STEPS)
@@ -82,6 +86,31 @@ class Term(msgspec.Struct, frozen=True, kw_only=True):
     """Coarser counts that a sum may rightly be divided by, such as the batch size."""
     mass: float = 0.0
     """The sum of its tokens' weights in this backward pass."""
+    is_square: bool = False
+    """Whether it is a squared error."""
+    target: int | None = None
+    """A checksum of its labels, if it is one of torch's own losses."""
+
+
+class Slope(msgspec.Struct, frozen=True):
+    """One piece of a gradient against the direction in which the derivative check moves that piece of the weights."""
+
+    product: float
+    """The gradient's inner product with the direction."""
+    gradient: float
+    direction: float
+    weights: float
+    """This and the two above are sums of squares, so that those of shards add up."""
+    elements: int
+
+
+class Hazard(msgspec.Struct, frozen=True):
+    """A sign that a backward pass did not see what its forward pass saw."""
+
+    kind: Literal["redrawn", "overwritten"]
+    """A module was recomputed with other random numbers, or its input changed."""
+    subject: str
+    """That module or input, in the words of a finding."""
 
 
 class Backward(TraceRecord, frozen=True, kw_only=True):
@@ -90,9 +119,17 @@ class Backward(TraceRecord, frozen=True, kw_only=True):
     index: int
     site: str
     loss: float | None
+    """None if the pass began at something other than one number, as a pipeline's inner stages do."""
+    objective: float | None
+    """The loss times the gradient that the pass began with. If `is_summand`, this rank's part of that."""
+    is_summand: bool
+    accumulates: bool
+    """False for `torch.autograd.grad`, which leaves nothing in `.grad`."""
     terms: tuple[Term, ...]
     inputs: int
     """A checksum of what the model was given."""
+    is_fed_data: bool
+    """Whether the model was given data, and not another stage's activations."""
     volume: float | None
     """The sum of the first input's magnitudes, which adds up when batches are joined."""
     forward_site: str
@@ -104,6 +141,9 @@ class Backward(TraceRecord, frozen=True, kw_only=True):
     ddp: Literal["", "synced", "no_sync", "bypassed", "late"]
     unrepeatable: str
     """Why a joined batch would not compute the same thing."""
+    hazard: Hazard | None
+    is_compiled: bool
+    """Whether the loss itself came out of torch.compile, which hides its terms."""
 
 
 class Gradient(msgspec.Struct, frozen=True, kw_only=True):
@@ -113,7 +153,20 @@ class Gradient(msgspec.Struct, frozen=True, kw_only=True):
     shape: tuple[int, ...]
     eps: float
     managed: Literal["", "ddp", "ignored", "fsdp", "dtensor"]
+    mesh: tuple[int, ...]
+    """The ranks that DDP or a device mesh declares it to be spread over."""
+    listings: int
+    """How many times the optimizer lists it."""
+    is_random: bool
+    """Whether its first values were varied, so that equal ones elsewhere are no accident."""
+    first_use: int
+    """The autograd sequence number of the first node that used it, or -1."""
+    settings: dict[str, tuple[float, ...]]
+    """Its optimizer's numeric settings, such as the learning rate."""
     value: Sketch
+    after: Sketch | None = None
+    """Its value when the step returned."""
+    slopes: tuple[Slope, ...] = ()
     final: Sketch | None
     """What the optimizer received."""
     reads: tuple[Sketch, ...]
@@ -125,6 +178,11 @@ class Gradient(msgspec.Struct, frozen=True, kw_only=True):
     scaled_at: str
     clipped_at: str
 
+    @property
+    def is_trained(self) -> bool:
+        """False for one that gets gradients here but is in no optimizer, as when ZeRO updates a copy of it."""
+        return self.listings > 0
+
 
 class Update(TraceRecord, frozen=True, kw_only=True):
     """One optimizer's step. Steps with no backward pass between them share a round."""
@@ -132,11 +190,19 @@ class Update(TraceRecord, frozen=True, kw_only=True):
     round: int
     mark: int
     """How many collectives of the whole job came before it."""
+    passes: int
+    """How many backward passes came before it."""
     distributed: bool
     site: str
     gradients: tuple[Gradient, ...]
     join: Literal["", "initial", "active"]
     """Under DDP's join, the number of ranks that it divides by."""
+
+
+class Stepped(TraceRecord, frozen=True, kw_only=True):
+    """The values that the last update's step left, in the order of its gradients."""
+
+    values: tuple[Sketch, ...]
 
 
 class CollectiveCall(TraceRecord, frozen=True, kw_only=True):
@@ -148,7 +214,11 @@ class CollectiveCall(TraceRecord, frozen=True, kw_only=True):
     site: str
     via: str
     """DDP, FSDP, DTensor and so on; empty for the script's own call."""
-    phase: Literal["forward", "backward", "other"]
+    phase: Phase
+    passes: int
+    """How many backward passes had begun."""
+    sequence: int
+    """The next autograd sequence number, which places the call among the nodes of a forward pass."""
     shapes: tuple[tuple[int, ...], ...]
     dtype: str
     layout: str
@@ -161,6 +231,8 @@ class CollectiveCall(TraceRecord, frozen=True, kw_only=True):
     """The parameters whose gradients it carries."""
     variables: tuple[str, ...] = ()
     zeros: bool = False
+    in_graph: bool = False
+    """Whether what it sends requires a gradient."""
     drops_graph: bool = False
     raising: str = ""
     """The traceback of an exception in flight, for a call in a `finally` block."""
@@ -174,8 +246,14 @@ class Wrapped(TraceRecord, frozen=True, kw_only=True):
 
 
 class Epoch(TraceRecord, frozen=True, kw_only=True):
-    """One pass over a training loader, with the batches that were still to come."""
+    """One pass over a loader, with the batches that were still to come."""
 
+    loader: int
+    """The same for passes over one dataset."""
+    trains: bool
+    shuffles: bool
+    calls: int
+    """How many collectives came before it."""
     site: str
     sampler: str
     dataset: int
@@ -205,16 +283,26 @@ class WatcherFault(TraceRecord, frozen=True, kw_only=True):
         return cls(watcher=watcher, error=InternalError(summary, tuple(details)))
 
 
+class Notice(TraceRecord, frozen=True, kw_only=True):
+    """Something that the report must say about how the script was run."""
+
+    text: str
+
+
 class End(TraceRecord, frozen=True, kw_only=True):
     """A rank's last record."""
 
     how: Ending
     text: str = ""
+    site: str = ""
+    """The script's innermost line in a crash."""
     time: float = 0.0
     model_bytes: int = 0
 
 
-_DECODER = msgspec.msgpack.Decoder(Backward | Update | CollectiveCall | Wrapped | Epoch | WatcherFault | End)
+_DECODER = msgspec.msgpack.Decoder(
+    Backward | Update | Stepped | CollectiveCall | Wrapped | Epoch | WatcherFault | Notice | End
+)
 
 
 def frame_record(record: TraceRecord) -> bytes:
@@ -231,7 +319,9 @@ class Trace:
     calls: list[CollectiveCall] = field(default_factory=list)
     wrapped: list[Wrapped] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)
+    evaluations: list[Epoch] = field(default_factory=list)
     faults: list[WatcherFault] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
     end: End | None = None
     _reader: FrameReader = field(default_factory=FrameReader)
 
@@ -246,17 +336,33 @@ class Trace:
                 self.backwards[record.index] = record
             case Update():
                 self.updates.append(record)
+            case Stepped():
+                pairs = zip(self.updates[-1].gradients, record.values, strict=True)
+                gradients = tuple(replace(gradient, after=value) for gradient, value in pairs)
+                self.updates[-1] = replace(self.updates[-1], gradients=gradients)
             case CollectiveCall():
                 self.calls.append(record)
             case Wrapped():
                 self.wrapped.append(record)
             case Epoch():
-                self.epochs.append(record)
+                (self.epochs if record.trains else self.evaluations).append(record)
             case WatcherFault() if self.end is None:
                 self.faults.append(record)
+            case Notice():
+                self.notices.append(record.text)
             case End():
                 self.end = self.end or record
 
     @property
     def ending(self) -> Ending:
         return self.end.how if self.end else "cut"
+
+    @property
+    def steps(self) -> int:
+        return len({update.round for update in self.updates})
+
+    @property
+    def training_passes(self) -> dict[int, Backward]:
+        """Those that fill `.grad`, if the losses are among them. The rest then serve other ends, such as a log."""
+        filling = {index: backward for index, backward in self.backwards.items() if backward.accumulates}
+        return filling if any(backward.objective is not None for backward in filling.values()) else self.backwards

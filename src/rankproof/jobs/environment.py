@@ -11,6 +11,7 @@ LOOPBACK = "127.0.0.1"
 # Left by a one-task srun or the like, these would make each new rank believe that it is that task.
 _OUTER_JOB = re.compile(
     r"(LOCAL_)?(RANK|WORLD_SIZE)|MLX_RANK|SLURM_STEP_ID|(PMI|PMIX|OMPI_COMM_WORLD|TORCHELASTIC)_\w+"
+    r"|MPI_LOCAL(RANKID|NRANKS)"
 )
 # The ranks share this machine's cores.
 _DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -19,6 +20,12 @@ _DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 def inherited_variables() -> dict[str, str]:
     """This process's environment, without the variables of the launcher that started it."""
     return _DEFAULTS | {name: value for name, value in os.environ.items() if not _OUTER_JOB.fullmatch(name)}
+
+
+def leave_job() -> None:
+    """Forget the launcher that started this process. A scheduler's job id stays, for the report."""
+    for name in filter(_OUTER_JOB.fullmatch, list(os.environ)):
+        del os.environ[name]
 
 
 def torchrun_variables(rank: int, ranks: int, port: int) -> dict[str, str]:

@@ -23,6 +23,8 @@ _ERROR_FIELDS, _ERROR_FIELDS_AT = struct.Struct("=iq"), 28
 _TICK_AT, _ERROR_AT, _TASK_AT = _HEADER.size, _HEADER.size + 1, 2 * KIB
 _PHASE_BITS = 3
 
+TICK_VALUES = 256
+"""A tick is one byte, so that a single store writes it."""
 OWN_WORK_SECONDS = 60.0
 """The timeout is for the library's calls. Importing, planning and diagnosing may take longer on a busy machine."""
 # After an error on one rank the others can only be stuck, so the full timeout need not pass.
@@ -92,7 +94,7 @@ class Heartbeat(Generic[Task]):
         self._words[0] = step << _PHASE_BITS | phase
 
     def ticker(self, number: int) -> Callable[[], None]:
-        """A function that shows progress within a step, in one store. `number` is from 0 to 255."""
+        """A function that shows progress within a step, in one store. `number` is below `TICK_VALUES`."""
         return partial(self._memory.__setitem__, _TICK_AT, number)
 
     def mark_error(self, message: str) -> None:

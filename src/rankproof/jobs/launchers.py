@@ -38,11 +38,11 @@ class Launcher:
         unset = "them" if len(self.variables) > 1 else "it"
         return f"{' and '.join(self.variables)} made this process join a job; unset {unset} to launch ranks here"
 
-    def contradiction(self, asked: int | None, size: int | None) -> str | None:
+    def contradiction(self, asked: int | None, size: int | None, flag: str = "-n") -> str | None:
         """What to say if -n asks for another number of ranks than the job's `size`."""
         if asked is None or size is None or asked == size:
             return None
-        return f"-n is {asked}, but this job has {plural(size, 'rank')}: leave -n out ({self.how_to_leave})"
+        return f"{flag} is {asked}, but this job has {plural(size, 'rank')}: leave {flag} out ({self.how_to_leave})"
 
 
 def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:

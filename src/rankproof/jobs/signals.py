@@ -4,7 +4,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 
@@ -45,6 +45,19 @@ def catch_interrupts(*, and_quit: bool = False) -> Iterator[Callable[[], int]]:
             signal.set_wakeup_fd(wakeup)
             for number, handler in handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def collect_signals(numbers: Iterable[signal.Signals]) -> Iterator[list[signal.Signals]]:
+    """Yields a list that these signals are appended to, for a caller that passes them on. Ignored ones stay so."""
+    received: list[signal.Signals] = []
+    caught = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda got, _: received.append(signal.Signals(got))) for number in caught}
+    try:
+        yield received
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
 
 
 def default_signals() -> AbstractContextManager[None]:

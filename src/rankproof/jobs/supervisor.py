@@ -14,7 +14,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -52,6 +52,8 @@ class Command:
     is_launcher: bool = False
     lingers: bool = False
     """Whether it is a launcher that may stay on after its ranks have gone, with nothing left to do."""
+    shares_input: bool = False
+    """Whether it reads our own standard input."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Printed:
     """A child has printed this line, given with its line end, on standard output or error."""
 
     line: bytes
+    stream: int = field(default=1, compare=False)
+    """The child's descriptor: 1 or 2."""
 
     @property
     def text(self) -> str:
@@ -144,7 +148,8 @@ class Supervisor:
                 environ[VARIABLE] = str(inherited[0])
             elif command.ranks:
                 environ[VARIABLE] = self._listen(len(command.ranks))
-            child = Child.spawn(command.argv, environ, self._open_streams(theirs, takes_input), inherited)
+            stdin, *outputs = self._open_streams(theirs, takes_input)
+            child = Child.spawn(command.argv, environ, (0 if command.shares_input else stdin, *outputs), inherited)
         return self._adopt(child, command)
 
     def fork(self, rank: int, environ: Mapping[str, str], body: Callable[[Lifeline], object]) -> Child:
@@ -265,8 +270,11 @@ class Supervisor:
         else:
             stdin = os.open(os.devnull, os.O_RDONLY)
         streams = [stdin]
-        for reader, writer in (os.pipe(), os.pipe()):
-            self._selector.register(reader, selectors.EVENT_READ, partial(self._read_output, reader, bytearray()))
+        for stream in (1, 2):
+            reader, writer = os.pipe()
+            self._selector.register(
+                reader, selectors.EVENT_READ, partial(self._read_output, reader, stream, bytearray())
+            )
             streams.append(writer)
         for descriptor in streams:
             theirs.callback(os.close, descriptor)
@@ -339,7 +347,7 @@ class Supervisor:
             self._processes[hello.rank] = psutil.Process(hello.pid)
             self._janitor.add(self._processes[hello.rank])
 
-    def _read_output(self, descriptor: int, unfinished: bytearray) -> None:
+    def _read_output(self, descriptor: int, stream: int, unfinished: bytearray) -> None:
         """`unfinished` holds the start of a line. A carriage return ends one too, as a progress bar's."""
         data = os.read(descriptor, 1 << 16)
         unfinished += data
@@ -351,7 +359,7 @@ class Supervisor:
         else:
             start = len(unfinished) - len(data)
             whole = max(unfinished.rfind(b"\n", start), unfinished.rfind(b"\r", start)) + 1
-        self._events += map(Printed, bytes(unfinished[:whole]).splitlines(keepends=True))
+        self._events += [Printed(line, stream) for line in bytes(unfinished[:whole]).splitlines(keepends=True)]
         del unfinished[:whole]
 
     def _close_descriptors(self) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rankproof.model.report import Finding, Report
+from rankproof.model.report import Finding, Report, Verdict
 from rankproof.text import some
 
 ShardKind = Literal[
@@ -11,6 +11,7 @@ ShardKind = Literal[
     "gap", "overlap", "overrun", "duplicate", "disagreement",
     "zeroed", "bit-flip", "corrupt", "misplaced", "copied", "stale", "leftover",
     "changed", "added", "seal", "non-finite",
+    "empty", "flattened", "config", "prefix",
 ]  # fmt: skip
 
 
@@ -33,6 +34,16 @@ class ShardFinding(Finding):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AuditedPath:
+    """One of several checkpoints that a report is about."""
+
+    path: str
+    step: int | None
+    verdict: Verdict
+    summary: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class AuditReport(Report):
     """The report on a checkpoint. `counts` counts tensors, and as failed also each finding that touches none."""
 
@@ -45,3 +56,9 @@ class AuditReport(Report):
     sealed: bool
     written: str | None = None
     """The file that `merge` or `seal` made."""
+    unread: tuple[str, ...] = ()
+    """The files whose content was not checked, other than against a seal."""
+    checkpoints: tuple[AuditedPath, ...] = ()
+    """Each step of a run, and each of several paths. With several, findings name their files by their whole paths."""
+    latest_good: str | None = None
+    """The newest step that can be resumed from."""

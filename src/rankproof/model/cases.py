@@ -27,6 +27,9 @@ REDUCTIONS = ("sum", "max", "min", "prod", "avg", "band", "bor", "bxor", "land",
 PIECED_OPS = frozenset({"all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"})
 """Those whose input or output has one piece per rank."""
 
+ONE_WAY_API = "one-way"
+"""A broadcast within a pair, made as one message, so that a link is timed one way and with no algorithm around it."""
+
 LAYOUTS = ("contiguous", "offset", "unaligned", "strided", "column", "transposed", "3d")
 DENSE_LAYOUTS = frozenset({"contiguous", "offset", "unaligned", "3d"})
 """Those whose logical order is the order in memory, with no gaps."""

@@ -1,18 +1,23 @@
 """What `grad` reports."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rankproof.model.report import Finding, Report
+from rankproof.model.report import Finding, Report, Table
+from rankproof.text import some
+from rankproof.units import name_ranks
 
 GradKind = Literal[
     "crash", "hang", "collective-mismatch", "collective-layout", "parameter-order", "different-parameters",
-    "not-reduced", "microbatch-not-reduced", "replicas-differ", "weights-differ", "taken-for-experts",
+    "not-reduced", "microbatch-not-reduced", "replicas-differ", "weights-differ",
+    "taken-for-experts",  # Only in stored reports.
     "mean-of-means", "uneven-weights", "dropped-microbatch", "not-zeroed", "finished-rank-counted",
     "not-divided", "divided-twice", "wrong-scale", "loss-scale", "scaled-unevenly", "parameter-scale", "expert-scale",
     "clipped-before-reduction", "clipped-by-local-norm", "clipped-by-wrong-norm", "clipped-unevenly",
-    "gather-without-gradient", "replay-differs",
-    "duplicate-samples", "overlapping-samples", "sampler-padding", "uneven-end",
+    "applied-twice", "gradient-discarded", "passes-differ",
+    "gather-without-gradient", "replay-differs", "derivative-differs", "not-finite", "settings-differ",
+    "duplicate-samples", "overlapping-samples", "sampler-padding", "uneven-end", "same-order", "evaluation-padding",
 ]  # fmt: skip
 
 
@@ -73,6 +78,18 @@ class Parameter:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ParameterPlacement:
+    """Parameters that the ranks hold in the same way."""
+
+    parameters: tuple[str, ...]
+    groups: tuple[tuple[int, ...], ...]
+    """Each set of ranks that holds one such parameter."""
+    role: str
+    """`replicated`, `sharded` or `private`."""
+    evidence: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class GradReport(Report):
     """The report of `grad`. `counts` counts checks."""
 
@@ -82,3 +99,18 @@ class GradReport(Report):
     checks: tuple[Check, ...] = ()
     weights: tuple[Weight, ...] = ()
     parameters: tuple[Parameter, ...] = ()
+    placements: tuple[ParameterPlacement, ...] = ()
+    batches: tuple[tuple[int, ...], ...] = ()
+    """The sets of ranks that work on one batch, as tensor-parallel ranks and a pipeline's stages do."""
+
+
+def topology_table(placements: Sequence[ParameterPlacement], batches: Sequence[Sequence[int]]) -> Table:
+    rows = [
+        (some(placed.parameters, 2), some(list(map(name_ranks, placed.groups)), 2), placed.role, placed.evidence)
+        for placed in placements
+    ]
+    if shared := [name_ranks(ranks) for ranks in batches if len(ranks) > 1]:
+        rows.append(("the batch", some(shared, 2), "shared", "the same inputs and loss, or one pipeline"))
+    elif placements:
+        rows.append(("the batch", "each rank", "private", "no two ranks have the same inputs and loss"))
+    return Table("Topology", ("what", "held by", "as", "evidence"), tuple(rows))

@@ -97,6 +97,17 @@ class Report:
         return EXIT_STATUS[self.verdict]
 
     @property
+    def job_status(self) -> int:
+        """What the command that made it exits with. `rankproof report` gives `exit_status`, which is the verdict's."""
+        return self.exit_status
+
+    @property
+    def culprit(self) -> str | None:
+        """The headline of the first finding that names anyone."""
+        blames = (getattr(finding, "blame", None) for finding in self.findings)
+        return next((blame.headline for blame in blames if blame and blame.ranks), None)
+
+    @property
     def heading(self) -> str:
         """The word that opens the last line."""
         return self.verdict.upper()

@@ -9,7 +9,7 @@ from rankproof.units import Spans, plural
 
 SweepKind = Literal[
     "unwritten", "zeroed", "misplaced", "stale", "miscounted", "wrong-op", "precision", "bit-flip", "overrun",
-    "input-changed", "overtaken", "value-changed", "unexplained", "hang", "crash", "error", "disagreement",
+    "input-changed", "overtaken", "value-changed", "unexplained", "hang", "crash", "error", "disagreement", "slow",
 ]  # fmt: skip
 
 
@@ -58,6 +58,12 @@ class Link:
     calls: int
     wrong_calls: int
     bytes_per_second: float | None = None
+    latency_us: float | None = None
+    """The time of a small message."""
+    slow: bool | None = None
+    """Whether it stayed far behind its like when it was timed again. None if it was not judged."""
+    share: float | None = None
+    """If it was judged, its speed as a share of a good link's of its kind, at the size that it was judged by."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +71,14 @@ class Blame:
     """Who is at fault for a finding, as far as probing the ranks and links could tell."""
 
     culprit: str
-    """"sender", "receiver", "rank", "host", "link", "library" or "undecided"."""
+    """"sender", "receiver", "rank", "late", "host", "link", "library" or "undecided"."""
     ranks: tuple[int, ...]
     """For a link, its sender and then its receiver."""
     lines: tuple[str, ...]
+    hosts: tuple[str, ...] = ()
+    """The hosts of those ranks, in their order, each once."""
+    headline: str = ""
+    """The culprit and what it does, in a few words. Empty if undecided."""
 
 
 @dataclass(frozen=True)
@@ -170,14 +180,23 @@ class SweepReport(Report):
     seconds: float = 0.0
     grid: tuple[Cell, ...] = ()
     links: tuple[Link, ...] = ()
+    untimed_links: dict[str, int] = field(default_factory=dict)
+    """If the links were timed: for each reason, how many were not."""
 
     def describe_run(self) -> str:
         """Say what was run, for the title: `quick sweep of mpi (MPICH 5.0.2), 4 ranks, seed 0`."""
         what = "replay" if self.command == "replay" else f"{self.profile} sweep"
+        ranks = plural(self.ranks, "rank")
+        return f"{what} of {self.describe_subject()}, {ranks}, seed {self.seed}{self._whose_view()}"
+
+    def describe_subject(self) -> str:
+        """Say what made the calls: `mpi (MPICH 5.0.2)`."""
         software = f" ({self.libraries[0].name} {self.libraries[0].version})" if self.libraries else ""
-        alone = "" if self.only_rank is None else f", as rank {self.only_rank} alone saw it"
         functions = f"{' and '.join(dict.fromkeys(self.functions.values()))} on " if self.functions else ""
-        return f"{what} of {functions}{self.backend}{software}, {plural(self.ranks, 'rank')}, seed {self.seed}{alone}"
+        return f"{functions}{self.backend}{software}"
+
+    def _whose_view(self) -> str:
+        return "" if self.only_rank is None else f", as rank {self.only_rank} alone saw it"
 
 
 @dataclass(frozen=True)

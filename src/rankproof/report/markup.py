@@ -13,7 +13,7 @@ class Multiline(str):
     """Text whose line breaks are meant, such as a script. In any other text they are spelled out."""
 
 
-def tag(spec: str, /, *content: Content, **attributes: str | int | None) -> Element:
+def tag(spec: str, /, *content: Content, **attributes: str | float | None) -> Element:
     """Build an element: `tag("td.number.wrong", "3", aria_label="three")`.
 
     Content and attributes that are None are left out, and so are empty class names.
@@ -42,7 +42,7 @@ def _append(parent: Element, content: Content) -> None:
             _append(parent, item)
 
 
-def _safe(value: str | int) -> str:
+def _safe(value: str | float) -> str:
     if isinstance(value, Multiline):
         return "\n".join(map(printable, value.split("\n")))
     return printable(str(value))

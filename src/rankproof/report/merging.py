@@ -48,6 +48,8 @@ def overview(runs: Sequence[StoredReport]) -> Report:
     summary += ", ".join(f"{count:,} {_VERDICT_WORDS[verdict]}" for verdict, count in verdicts.items())
     if merged.findings:
         summary += f"; {plural(len(merged.findings), 'finding')}"
+    if culprit := next(filter(None, (report.culprit for report in reports)), None):
+        summary = f"{culprit}; {summary}"
     rows = tuple((run.report.heading, run.name, run.report.command or "-", run.report.summary) for run in runs)
     launcher, job_id = _shared([(report.launcher, report.job_id) for report in reports]) or (None, None)
     return Report(

@@ -10,9 +10,10 @@ from pathlib import PurePath
 
 import msgspec
 
+from rankproof.model.hosts import Hosts
 from rankproof.model.merge import Mention, merge_reports, severity
 from rankproof.model.report import Counts
-from rankproof.model.sweep import Cell, Picture, SweepFinding, SweepReport
+from rankproof.model.sweep import Blame, Cell, Picture, SweepFinding, SweepReport
 from rankproof.report.saving import render_json, run_name
 from rankproof.report.stored import Document, StoredReport, parse_report
 from rankproof.units import Spans, merge_spans, name_ranks, plural
@@ -117,7 +118,16 @@ def _join(run: _Files) -> StoredReport:
         changes["title"] = replace(fullest.report, ranks=ranks, only_rank=None).describe_run()
     document = {name: value for file in (*run, fullest) for name, value in file.document.items()}
     document |= msgspec.json.decode(render_json(changes))
-    return parse_report(document, tuple(name for file in run for name in file.files))
+    return _with_culprit_first(parse_report(document, tuple(name for file in run for name in file.files)))
+
+
+def _with_culprit_first(stored: StoredReport) -> StoredReport:
+    """Open the last line with the culprit, which is known only once the findings are merged."""
+    report = stored.report
+    if not isinstance(report, SweepReport) or not report.culprit:
+        return stored
+    summary = f"{report.culprit}; {report.summary}"
+    return StoredReport(replace(report, summary=summary), stored.document | {"summary": summary}, stored.files)
 
 
 def _without_interim_report(reports: list[SweepReport]) -> list[SweepReport]:
@@ -188,7 +198,18 @@ def _describe(cause: _Cause, run: _Files, field: str) -> Document:
         "cases": max(finding.cases for finding in findings),
     }
     document |= {name: value for name, value in totals.items() if value}
+    if blame := _blame_for_absence(cause, run, missing):
+        document |= {"blame": blame, "title": f"{blame.headline}, {'in ' if first.op else ''}{first.title}"}
     return document | {"summary": summary, "details": details, "pictures": _join_pictures(same_case, run)}
+
+
+def _blame_for_absence(cause: _Cause, run: _Files, missing: list[int]) -> Blame | None:
+    """One rank alone cannot tell which side is cut off. Several that miss the same silent ranks can."""
+    first, heard = cause[0].finding, {file.report.only_rank for file in run}
+    if (first.blame and first.blame.ranks) or len(cause) < 2 or not missing or not heard.isdisjoint(missing):
+        return None
+    roster, ranks = _join_rosters(file.report for file in run), max(file.report.ranks for file in run)
+    return Hosts.of(roster, ranks).blame_missing(tuple(missing), died=first.kind == "crash")
 
 
 def _case(finding: SweepFinding) -> Hashable:

@@ -9,7 +9,11 @@ import msgspec
 
 from rankproof.model.audit import AuditReport, ShardFinding
 from rankproof.model.contract import ContractFinding, ContractReport, RecordReport
+from rankproof.model.diff import DiffFinding, DiffReport
+from rankproof.model.export import ExportReport
 from rankproof.model.grad import GradFinding, GradReport
+from rankproof.model.guard import GuardFinding, GuardReport
+from rankproof.model.perf import PerfReport
 from rankproof.model.report import Finding, Report
 from rankproof.model.sweep import SweepFinding, SweepReport
 from rankproof.report.saving import render_json
@@ -23,13 +27,17 @@ Document = dict[str, Any]
 # The views loop over the ranks and divide by the sizes, so a damaged number must not reach them.
 MAX_RANKS = 1 << 20
 _SIZE_BITS = 64
+_SHORTEST_US = 1e-6
 
 _MODELS: dict[str, tuple[type[Report], type[Finding]]] = {
     "audit": (AuditReport, ShardFinding),
     "merge": (AuditReport, ShardFinding),
     "seal": (AuditReport, ShardFinding),
+    "diff": (DiffReport, DiffFinding),
+    "export": (ExportReport, ShardFinding),
     "contract": (ContractReport, ContractFinding),
     "grad": (GradReport, GradFinding),
+    "guard": (GuardReport, GuardFinding),
 }
 
 # What stands for a field that a file lacks, where the model demands it or would take it from this process.
@@ -74,7 +82,11 @@ def parse_report(document: Document, files: tuple[str, ...]) -> StoredReport:
     if min(report.counts.passed, report.counts.failed, report.counts.unsupported) < 0:
         raise msgspec.ValidationError("a count is negative")
     # A report that names no command may be a sweep's. A stored plan is one too: it is no longer a dry run's success.
-    if report.command in ("sweep", "replay", "") or ("profile" in document and "grid" in document):
+    if report.command == "perf" and "settings" in document:
+        report = _convert(_mark_one_buffer(document), PerfReport, SweepFinding)
+        _check_ranges(report)
+        _check_rows(report)
+    elif report.command in ("sweep", "replay", "") or ("profile" in document and "grid" in document):
         report = _convert(document, SweepReport, SweepFinding)
         _check_ranges(report)
     elif report.command in _MODELS:
@@ -128,6 +140,27 @@ def _restore_nans(document: Document) -> Document:
         rows = msgspec.convert(document.get(table, ()), list[Document])
         restored[table] = [row | {name: math.nan for name in columns if row.get(name) is None} for row in rows]
     return restored
+
+
+def _mark_one_buffer(document: Document) -> Document:
+    """Give `has_one_buffer` to rows from before that field, which show it only by two equal halves."""
+    rows = msgspec.convert(document.get("rows", ()), list[Document])
+    marked = document | {
+        "rows": [{"has_one_buffer": row.get("in_place") == row.get("out_of_place")} | row for row in rows]
+    }
+    if isinstance(baseline := document.get("baseline"), dict):
+        marked["baseline"] = _mark_one_buffer(baseline)
+    return marked
+
+
+def _check_rows(report: PerfReport) -> None:
+    if not 0 <= (report.settings.min_busbw or 0) < 1 << _SIZE_BITS:
+        raise msgspec.ValidationError("min_busbw is no bandwidth")
+    for row in (*report.rows, *(report.baseline.rows if report.baseline else ())):
+        figures = [figure or 0 for timing in row.timings.values() for figure in vars(timing).values()]
+        times = [time for timing in row.timings.values() for time in (timing.time_us, timing.median_us)]
+        if not all(0 <= figure < 1 << _SIZE_BITS for figure in (row.size, *figures)) or min(times) < _SHORTEST_US:
+            raise msgspec.ValidationError("a row has a size, a time or a bandwidth that cannot have been measured")
 
 
 def _check_ranges(report: SweepReport) -> None:

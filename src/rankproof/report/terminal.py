@@ -31,6 +31,11 @@ def print_report(report: Report, file: TextIO | None = None, *, most_rows: int |
         console.print(Text(printable(report.title), "bold"))
     for table in report.tables:
         _print_table(console, _shorten(table, most_rows))
+    print_outcome(report, console)
+
+
+def print_outcome(report: Report, console: Console) -> None:
+    """Print the notes, the warnings, the findings and the verdict."""
     for note in report.notes:
         console.print(Text.assemble(("note: ", "dim"), printable(note)))
     for word, style, findings in (("WARN", "bold yellow", report.warnings), ("FAIL", "bold red", report.findings)):

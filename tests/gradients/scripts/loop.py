@@ -57,7 +57,7 @@ def loss_of(out, y):
     if on("checkpointed-loss"):
         return checkpoint(recomputed_loss, out, y, use_reentrant=False)
     if on("summed"):
-        return F.cross_entropy(out, y, reduction="sum") / (world if on("over-ranks") else 1)
+        return F.cross_entropy(out, y, reduction="sum") / (world if on("over-ranks") else 4.2 if on("fixed") else 1)
     if on("half-squares"):
         return (out - F.one_hot(y, 4)).pow(2).mean() / 2
     if on("batchmean"):
@@ -139,13 +139,17 @@ else:
     optimizers = [torch.optim.AdamW(parameters, lr=1e-2, fused=on("fused") or None)]
 scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19 if on("float16") else 1024.0, enabled=on("scaler"))
 source = batches()
-for _ in range(20):
+for step in range(20):
     for micro in range(DEPTH):
         x, y = next(source)
         if on("bug-zero-early"):
             model.zero_grad()
         if on("fsdp"):
-            net.set_requires_gradient_sync(micro == DEPTH - 1)
+            net.set_requires_gradient_sync(micro == (0 if on("bug-sync-first") else DEPTH - 1))
+        if on("bug-sync-off") and step >= on("later"):
+            (net if on("whole") else net.second).set_requires_gradient_sync(False)
+        if on("idle-steps"):
+            net.set_requires_gradient_sync(step % 2 == 1)
         quiet = on("no_sync") and (micro < DEPTH - 1 or on("bug-never-sync"))
         with model.no_sync() if quiet else contextlib.nullcontext():
             with torch.autocast("cpu", torch.float16 if on("float16") else torch.bfloat16, on("autocast")):

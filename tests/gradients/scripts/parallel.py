@@ -94,10 +94,12 @@ def adversarial():
     make, judge = torch.optim.Adam(maker.parameters()), torch.optim.Adam(critic.parameters())
     for real, _ in DataLoader(data, batch_size=4, sampler=DistributedSampler(data)):
         fake = maker(real.flip(1))
-        judge.zero_grad()
+        if "bug-leak" not in sys.argv:
+            judge.zero_grad()
         F.binary_cross_entropy_with_logits(critic(real), torch.ones(4, 1)).backward()
         F.binary_cross_entropy_with_logits(critic(fake.detach()), torch.zeros(4, 1)).backward()
         judge.step()
+        judge.zero_grad()
         make.zero_grad()
         F.binary_cross_entropy_with_logits(critic(fake), torch.ones(4, 1)).backward()
         make.step()

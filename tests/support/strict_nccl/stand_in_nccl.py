@@ -14,9 +14,11 @@ c10d/NCCLUtils.hpp and cuda/nccl.cpp in torch; enqueue.cc, group.cc and init.cc 
 It has no streams: every call has finished when it returns. `support.nccl.on_nccl` lists the settings.
 """
 
+import atexit
 import os
 import socket
 import time
+import weakref
 from contextlib import contextmanager
 from traceback import walk_stack
 from types import SimpleNamespace
@@ -43,6 +45,7 @@ _ALGORITHMS = {"ring": ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", 
 # Both are the process's own, as in NCCL, whichever group they came by.
 _open_groups = 0
 _communicators = 0
+_living = weakref.WeakSet()
 
 
 @contextmanager
@@ -119,6 +122,7 @@ class Communicator:
         if len(set(gpus)) < size:
             raise _nccl_error("invalid usage", f"Duplicate GPU detected : rank {rank} and another both on CUDA device")
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        _living.add(self)
 
     def launches(self, function, *tensors):
         """Whether the call will run. Connects, if it is the first of its kind to do so."""
@@ -370,7 +374,14 @@ def _makes_own_buffers():
     )
 
 
+def _end_gloos_threads():
+    """One that frees a tensor while Python finalises aborts the process. NCCL has no such threads."""
+    for communicator in _living:
+        del communicator._gloo
+
+
 def install():
+    atexit.register(_end_gloos_threads)
     make_group = c10d._new_process_group_helper
 
     def make_and_bind(*args, device_id=None, **keywords):

@@ -17,6 +17,7 @@ from rankproof.backends.jax.job import CoordinatorMailbox, join_job
 from rankproof.backends.protocol import (
     Backend,
     LibraryError,
+    Repeatable,
     Request,
     Steps,
     View,
@@ -69,6 +70,40 @@ class JaxBackend(JaxCapabilities, Backend):
         with jax.enable_x64(True):
             yield Steps(calls.make, calls.load, calls.store)
 
+    @contextmanager
+    def bind_repeatable(self, request: Request) -> Iterator[Repeatable]:
+        with jax.enable_x64(True):
+            yield self._repeat(*self._prepare([request]).as_function())
+
+    def repeatable(self, function: Callable[[Any], Any], view: View) -> Repeatable:
+        return self._repeat(function, self.to_array(view))
+
+    def _repeat(self, function: Callable[[Any], Any], array: Any) -> Repeatable:
+        result = None
+
+        def queue() -> None:
+            nonlocal array, result
+            if array.is_deleted():  # The last call was given it for its result.
+                array = result
+            result = None
+            with in_library:
+                result = function(array)
+
+        def wait() -> None:
+            with in_library:
+                jax.block_until_ready(result)
+
+        def call() -> None:
+            queue()
+            wait()
+
+        return Repeatable(queue, wait) if self.queues_calls else Repeatable(call)
+
+    @property
+    def queues_calls(self) -> bool:
+        # On the CPU, each call in the queue would hold an output of its own.
+        return bool(self._devices[0].platform != "cpu")
+
     def _prepare(self, requests: Sequence[Request]) -> "_CompiledCalls":
         case = requests[0].case
         devices = tuple(self._devices[rank] for rank in case.group or range(self.size))
@@ -117,11 +152,19 @@ class _CompiledCalls:
         with in_library:
             self._results = program(*inputs) if self._case.mode == "lazy-batch" else [program(x)[0] for x in inputs]
 
+    def as_function(self) -> tuple[Callable[[Any], Any], Any]:
+        """The first request's program, and its input."""
+        program = self._program
+        return lambda array: program(array)[0], self._shard(_stored(self._requests[0]))
+
     def store(self) -> None:
         for request, given, result in reversed(list(zip(self._requests, self._inputs, self._results, strict=True))):
-            assert request.target is not None
-            _store(result, request.target, "JAX")
-            if not self._case.in_place:
+            if request.target is None:
+                with in_library:
+                    result.block_until_ready()
+            else:
+                _store(result, request.target, "JAX")
+            if request.source is not None and not self._case.in_place:
                 _stored(request)[...] = np.asarray(given.addressable_data(0))[0]
         self._inputs, self._results = [], []
 
@@ -140,8 +183,9 @@ def _store(result: Any, target: View, maker: str) -> None:
 
 def _stored(request: Request) -> Array:
     """The input as it lies in memory. A transposed one is turned inside the program, where XLA picks its layout."""
-    assert request.source is not None
-    return request.source.numpy().T if request.case.input_layout == "transposed" else request.source.numpy()
+    view = request.source or request.target  # A rank that only receives must give an array too.
+    assert view is not None
+    return view.numpy().T if request.case.input_layout == "transposed" else view.numpy()
 
 
 @lru_cache(maxsize=8)
@@ -162,6 +206,8 @@ def _collective(case: Case, x: Any, size: int) -> Any:
         return getattr(lax, ALL_REDUCE[case.reduce or ""])(x, _AXIS)
     if case.op == "send_recv":
         return lax.ppermute(x, _AXIS, [(place, neighbours(case, place, size)[0]) for place in range(size)])
+    if case.op == "broadcast":
+        return lax.ppermute(x, _AXIS, [(case.root, 1 - case.root)])
     tiled = case.api == "plain"
     if case.op == "all_gather":
         return lax.all_gather(x, _AXIS, tiled=tiled)

@@ -1,6 +1,6 @@
 """Which collectives JAX has. Imports no JAX, so that a plan needs none."""
 
-from rankproof.backends.protocol import why_malformed
+from rankproof.backends.protocol import as_exchange, why_malformed
 from rankproof.model.cases import Case
 
 ALL_REDUCE = {"sum": "psum", "max": "pmax", "min": "pmin", "avg": "pmean"}
@@ -19,6 +19,7 @@ class JaxCapabilities:
         return ("blocking", "in-flight", "lazy-batch")
 
     def why_unsupported(self, case: Case) -> str | None:
+        case = as_exchange(case)
         if case.op not in _OPS:
             return f"no {case.op}"
         if case.reduce not in (None, "sum") and (case.op != "all_reduce" or case.reduce not in ALL_REDUCE):

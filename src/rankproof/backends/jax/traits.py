@@ -6,6 +6,7 @@ from rankproof.backends.jax.capabilities import JaxCapabilities
 from rankproof.backends.jax.script import DIALECT
 from rankproof.backends.traits import Traits
 from rankproof.jobs.launchers import Launcher
+from rankproof.units import MIB
 
 
 class JaxTraits(Traits):
@@ -14,6 +15,7 @@ class JaxTraits(Traits):
     module = "rankproof.backends.jax.backend"
     dialect = DIALECT
     buffer_copies = 2
+    base_memory = 250 * MIB
     case_seconds = 0.04  # Each case is compiled.
     start_advice = ("check that every host reaches the coordinator's address, which JAX_COORDINATOR_ADDRESS sets",)
 

@@ -15,9 +15,11 @@ from rankproof.backends.mlx.rendezvous import await_mlx_ranks
 from rankproof.backends.mlx.transport import JACCL_CHECKS, launched_transport, mlx_address, select_transport
 from rankproof.backends.protocol import (
     Backend,
+    Repeatable,
     Request,
     Steps,
     View,
+    as_exchange,
     check_array,
     check_result,
     in_library,
@@ -77,6 +79,30 @@ class MlxBackend(MlxCapabilities, Backend):
         calls = _LazyCalls([request], self._collective(request.case), self._producer)
         yield Steps(calls.make, calls.load, calls.store)
 
+    @contextmanager
+    def bind_repeatable(self, request: Request) -> Iterator[Repeatable]:
+        case, collective, view = request.case, self._collective(request.case), request.source or request.target
+        assert view is not None
+        mx.clear_cache()  # Or the buffers of every size so far would stay.
+        with mx.stream(mx.cpu):
+            arrays = [_to_mlx(view)]
+
+            def call() -> None:
+                with in_library:
+                    if case.in_place:
+                        arrays.append(collective(arrays.pop()))  # Nothing else refers to the input, so it is reused.
+                        mx.eval(arrays)
+                    else:
+                        mx.eval(collective(arrays[0]))
+
+            yield Repeatable(call)
+        arrays.clear()
+        mx.clear_cache()
+
+    def repeatable(self, function: Callable[[Any], Any], view: View) -> Repeatable:
+        array = self.to_array(view)
+        return Repeatable(lambda: self.hold(function(array)))
+
     def to_array(self, view: View) -> Any:
         with mx.stream(mx.cpu):
             return _produce(view, self._producer)
@@ -100,12 +126,15 @@ class MlxBackend(MlxCapabilities, Backend):
         keywords = {"group": self._groups[case.group if self._splits else None]}
         if case.mode == "own-stream":
             keywords["stream"] = self._stream = self._stream or mx.new_stream(mx.cpu)
-        if case.op == "send_recv":
+        if case.op in ("send_recv", "broadcast"):
             place = case.place_of(self.rank) or 0
-            to, origin = neighbours(case, place, case.group_size(self.size))
+            to, origin = neighbours(as_exchange(case), place, case.group_size(self.size))
             # Without subgroups a pair of ranks can still talk, by their world ranks.
             peers = (to, origin) if self._splits else (case.world_rank(to), case.world_rank(origin))
             collective: Callable[[Any], Any] = partial(_send_recv, case, *peers, keywords)
+            if case.op == "broadcast":
+                half = mx.distributed.send if place == case.root else mx.distributed.recv_like
+                collective = lambda array: half(array, peers[0], **keywords)  # noqa: E731
         else:
             name = {"all_gather": "all_gather", "reduce_scatter": "sum_scatter"}.get(case.op)
             function = getattr(mx.distributed, name or ALL_REDUCE[case.reduce or ""])
@@ -130,7 +159,8 @@ class _LazyCalls:
 
     def __init__(self, requests: Sequence[Request], collective: Callable[[Any], Any], producer: Any) -> None:
         self._case, self._collective, self._producer = requests[0].case, collective, producer
-        self._sources = [request.source for request in requests if request.source is not None]
+        # One that only receives needs an array all the same, for its shape.
+        self._sources = [view for request in requests if (view := request.source or request.target) is not None]
         self._targets = [request.target for request in requests if request.target is not None]
         self._blocks: list[Any] = []
         self._results: list[Any] = []
@@ -154,10 +184,10 @@ class _LazyCalls:
 
     def store(self) -> None:
         with mx.stream(mx.cpu):
-            for result, target in zip(self._results, self._targets, strict=True):
-                _from_mlx(result, target)
             for block, source in zip(self._blocks, self._sources, strict=False):
                 _from_mlx(block, _block(source))
+            for result, target in zip(self._results, self._targets, strict=bool(self._targets)):
+                _from_mlx(result, target)
         self._blocks, self._results = [], []
 
 

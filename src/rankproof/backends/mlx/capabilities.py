@@ -1,6 +1,6 @@
 """Which calls mlx.distributed can make over each transport. Imports no MLX, so that a plan needs none."""
 
-from rankproof.backends.protocol import why_malformed
+from rankproof.backends.protocol import as_exchange, why_malformed
 from rankproof.model.cases import Case
 from rankproof.model.meaning import exceeds_int32
 
@@ -25,6 +25,7 @@ class MlxCapabilities:
         return modes if op == "send_recv" else (*modes, "lazy-batch")
 
     def why_unsupported(self, case: Case) -> str | None:
+        case = as_exchange(case)
         if case.group is not None and not self._splits and (case.op != "send_recv" or len(case.group) != 2):
             return "no subgroups"
         scatters = case.op == "reduce_scatter" and "jaccl" in self._name

@@ -13,6 +13,10 @@ from rankproof.errors import UsageError
 from rankproof.jobs.environment import LOOPBACK, free_ports, inherited_variables
 from rankproof.jobs.launchers import Launcher
 from rankproof.jobs.supervisor import Command
+from rankproof.units import KIB
+
+# From this size, half of each piece goes round the other way (mlx/distributed/ring/ring.cpp).
+_BOTH_WAYS = 512 * KIB
 
 
 class _MlxTraits(Traits):
@@ -32,13 +36,22 @@ class _MlxTraits(Traits):
 
 class _RingTraits(_MlxTraits):
     name = "mlx-ring"
+    sums_alike = True
     start_advice = ("check that each host reaches the next one at the host file's ips",)
 
+    def ring_step(self, op: str, piece_bytes: int) -> int | None:
+        return -1 if op in ("all_gather", "all_reduce") and piece_bytes < _BOTH_WAYS else None
+
     def local_commands(self, ranks: int, argv: Sequence[str], folder: Path) -> list[Command]:
-        hosts = folder / "hosts.json"
-        hosts.write_text(json.dumps([[f"{LOOPBACK}:{port}"] for port in free_ports(ranks)]))
-        shared = inherited_variables() | {"MLX_HOSTFILE": str(hosts)}
-        return [Command(tuple(argv), shared | {"MLX_RANK": str(rank)}, (rank,)) for rank in range(ranks)]
+        variables = enumerate(ring_variables(free_ports(ranks), folder))
+        return [Command(tuple(argv), inherited_variables() | own, (rank,)) for rank, own in variables]
+
+
+def ring_variables(ports: Sequence[int], folder: Path) -> list[dict[str, str]]:
+    """What mlx.launch would set for each rank of a ring on loopback. It writes the host file into `folder`."""
+    hosts = folder / "hosts.json"
+    hosts.write_text(json.dumps([[f"{LOOPBACK}:{port}"] for port in ports]))
+    return [{"MLX_HOSTFILE": str(hosts), "MLX_RANK": str(rank)} for rank in range(len(ports))]
 
 
 class _OverMpiTraits(_MlxTraits):

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import mpi4py
@@ -15,7 +15,7 @@ from rankproof.backends.mpi.capabilities import MpiCapabilities
 from rankproof.backends.mpi.library import MPI, start_mpi
 from rankproof.backends.mpi.names import DATATYPES
 from rankproof.backends.mpi.shared_memory import unlink_own_segments
-from rankproof.backends.protocol import Backend, Request, in_library
+from rankproof.backends.protocol import Backend, Repeatable, Request, in_library
 from rankproof.comm.framing import unwrap, wrap
 from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import UsageError
@@ -62,6 +62,15 @@ class MpiBackend(MpiCapabilities, Backend):
         binding = Binding(requests, self._groups[requests[0].case.group])
         yield binding.call
         binding.free()
+
+    @contextmanager
+    def bind_repeatable(self, request: Request) -> Iterator[Repeatable]:
+        binding = Binding([request], self._groups[request.case.group])
+        yield Repeatable(binding.bare_call)
+        binding.free()
+
+    def bind_barrier(self, group: tuple[int, ...] | None) -> AbstractContextManager[Callable[[], None]]:
+        return nullcontext(self._groups[group].Barrier)
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
         if isinstance(error, NotImplementedError):

@@ -10,7 +10,7 @@ from typing import Any
 from rankproof.backends.mpi.library import MPI
 from rankproof.backends.mpi.names import RUN_LAYOUTS, function_name, in_mode, type_name
 from rankproof.backends.protocol import LibraryError, Request, View, in_library, sends_first
-from rankproof.model.cases import ROOTED_OPS, Case
+from rankproof.model.cases import ONE_WAY_API, ROOTED_OPS, Case
 from rankproof.model.meaning import neighbours
 
 
@@ -46,6 +46,11 @@ class Binding:
         except Exception as error:
             raise LibraryError(error) from error
 
+    @property
+    def bare_call(self) -> Callable[[], object]:
+        """`call`; or mpi4py's function with nothing of ours around it, if that is all that `call` runs."""
+        return self._starts[0] if len(self._starts) == 1 and self._case.mode == "blocking" else self.call
+
     def free(self) -> None:
         # MPI lets a finished send wait in its sender's queue until the next call, and ours may be a long way off.
         may_linger = self._case.mode != "blocking" or not self._case.layouts <= RUN_LAYOUTS
@@ -71,6 +76,9 @@ class Binding:
             send = partial(function, source, to, 0)
             receive = partial(getattr(comm, in_mode("Recv", case.mode)), target, origin, 0)
             return [send, receive] if sends_first(comm.rank, to) else [receive, send]
+        if case.api == ONE_WAY_API:
+            half = getattr(comm, in_mode("Send" if comm.rank == case.root else "Recv", case.mode))
+            return [partial(half, source or target, 1 - comm.rank, 0)]
         arguments: list[Any] = [source or target] if case.op == "broadcast" else [source, target]
         if shared:
             kept = source if case.op in ("scatter", "reduce_scatter") else target

@@ -6,7 +6,7 @@ Decided here and not by trying: older libraries abort on a pair of datatype and 
 from collections.abc import Collection
 
 from rankproof.backends.mpi.names import DATATYPES, RUN_LAYOUTS, type_name
-from rankproof.backends.protocol import why_malformed
+from rankproof.backends.protocol import as_exchange, why_malformed
 from rankproof.model.cases import Case
 from rankproof.model.meaning import exceeds_int32
 
@@ -35,6 +35,7 @@ class MpiCapabilities:
         return ("blocking", "non-blocking", "in-flight", "polled", "waited-twice", "persistent")
 
     def why_unsupported(self, case: Case) -> str | None:
+        case = as_exchange(case)
         if type_name(case) not in self._datatypes:
             return "only integers have two names" if case.api == "c-type" else f"no {case.dtype}"
         if case.reduce == "avg":

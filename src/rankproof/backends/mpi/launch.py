@@ -1,6 +1,7 @@
 """Finds the mpiexec that belongs to an MPI library, and makes its command for ranks on this machine."""
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -16,6 +17,16 @@ from rankproof.jobs.supervisor import Command
 
 OPEN_MPI = "Open MPI"
 
+# An mpiexec that sees an allocation or an outer mpiexec spreads the ranks over its hosts, or tries to join it.
+# These are the variables by which it sees one. Any other, such as SLURM_JOB_ID or HYDRA_IFACE, is the user's.
+_ALLOCATION = re.compile(
+    r"SLURM_(JOBID|(JOB_)?NODELIST)"
+    r"|PBS_(ENVIRONMENT|NODEFILE)|COBALT_(JOBID|NODEFILE)|LOADL_(STEP_ID|HOSTFILE)|PE_HOSTFILE"
+    r"|LSB_(JOBID|(MCPU_)?HOSTS|\w+_HOSTFILE)"
+    r"|HYDRA_(HOST_FILE|RMK|(BOOTSTRAP|LAUNCHER)(_EXEC|_EXTRA_ARGS)?)|HYDI_CONTROL_FD"
+    r"|PRTE_LAUNCHED|(OMPI_MCA_orte|PRTE_MCA_prte)_default_hostfile"
+    r"|OMPI_MCA_(ess(_\w+)?|orte_(ess_\w+|hnp_uri|local_daemon_uri|launch))"
+)
 _ASK_VENDOR = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.get_vendor()[0])"
 
 
@@ -49,7 +60,8 @@ class Mpiexec:
             defaults = {"UCX_TLS": "self,sm"}  # Otherwise UCX listens on every interface.
             if ranks > _cores():
                 defaults["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # Spinning ranks that share a core starve each other.
-        environ = {**defaults, **(more or {}), **inherited_variables()}
+        inherited = {name: value for name, value in inherited_variables().items() if not _ALLOCATION.fullmatch(name)}
+        environ = {**defaults, **(more or {}), **inherited}
         line = (str(self.path), *flags, "-n", str(ranks), *argv)
         # Unless gforker has reaped every rank when their output closes, it spins for up to 2 s (MPIE_WaitForProcesses).
         return Command(line, environ, tuple(range(ranks)), is_launcher=True, lingers=self._is_gforker)

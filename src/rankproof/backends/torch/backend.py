@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -34,7 +35,7 @@ from rankproof.backends.torch.device import (
     libraries_by_device,
     programs_gpu,
 )
-from rankproof.backends.torch.store import StoreMailbox, meet, open_store
+from rankproof.backends.torch.store import StoreMailbox, meet, open_store, own_connection
 from rankproof.backends.traits import JOB_FOLDER
 from rankproof.comm.mailbox import Mailbox
 from rankproof.errors import UsageError
@@ -49,6 +50,8 @@ _REFUSAL = re.compile(
 )
 # Seen only where torch gives no UUID, by which the roster would have told.
 _SHARED_GPU = re.compile(r"duplicate gpu detected|multiple ranks are using the same gpu", re.IGNORECASE)
+# The plain calls copy through lists of tensors, and send before they receive.
+_FASTEST_APIS = {"all_gather": "single", "reduce_scatter": "single", "all_to_all": "single", "send_recv": "batch"}
 _REORDERS = "sort_ranks" in inspect.signature(dist.new_group).parameters
 
 
@@ -101,6 +104,9 @@ class TorchBackend(TorchCapabilities, Backend):
     def bind_steps(self, request: Request) -> AbstractContextManager[Steps]:
         starts = [prepare_call(request, self._group_of(request.case))]
         return nullcontext(Steps(partial(self._make_calls, starts, request.case.mode)))
+
+    def fastest_form(self, case: Case) -> Case:
+        return replace(case, api=_FASTEST_APIS.get(case.op, case.api))
 
     def free_memory(self) -> int:
         if not self._on_gpu:
@@ -156,7 +162,7 @@ class TorchBackend(TorchCapabilities, Backend):
     def mailbox(self) -> Mailbox | None:
         store = dist.distributed_c10d._get_default_store()
         self._session = self._session or meet(store, self.rank, self.size, self._arrival)
-        return StoreMailbox(store, self._session, self.rank)
+        return StoreMailbox(own_connection(store), self._session, self.rank)
 
     def close(self) -> None:
         if self._owns_group:

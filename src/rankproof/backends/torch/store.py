@@ -5,8 +5,8 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -52,17 +52,20 @@ def open_store(rank: int, size: int, seconds: float) -> Any:
         raise UsageError(f"{failure}: check MASTER_ADDR and MASTER_PORT ({first_line(error)})") from error
 
 
-def meet(store: Any, rank: int, size: int, seconds: float) -> str:
+def meet(store: Any, rank: int, size: int, seconds: float, *, owns_stderr: bool = True) -> str:
     """Wait for every rank, and return a prefix for keys that no earlier use of this store has had.
 
     torchrun keeps its store when it restarts the ranks, and its count of restarts differs from host to host. So rank 0
     posts a random name, and each other rank signs in under it. A name that a rank has signed before is an old one, and
     only a living rank 0 declares the list complete. Raises `JoinError` if it is not complete within `seconds`.
+
+    `owns_stderr` is false beside a running script, whose output would be muted along with torch's warnings.
     """
+    muted = _without_torchs_warnings if owns_stderr else nullcontext
     try:
-        with _without_torchs_warnings():
+        with muted():
             store.set(f"rankproof/size/{rank}", str(size))
-        session, hosts = _lead(store, size, seconds) if rank == 0 else _follow(store, rank, size, seconds)
+        session, hosts = _lead(store, size, seconds) if rank == 0 else _follow(store, rank, size, seconds, muted)
         if hosts:
             raise JoinError(hosts, set(range(size)) - hosts.keys(), size, seconds, *_clues(store, session, size))
     except dist.DistError as error:
@@ -90,13 +93,15 @@ def _lead(store: Any, size: int, seconds: float) -> tuple[str, dict[int, str]]:
     return session, hosts
 
 
-def _follow(store: Any, rank: int, size: int, seconds: float) -> tuple[str, dict[int, str]]:
+def _follow(
+    store: Any, rank: int, size: int, seconds: float, muted: Callable[[], AbstractContextManager[None]]
+) -> tuple[str, dict[int, str]]:
     notice, session, signed, was_over = _NOTICE.format(size), "", False, False
     hosts: dict[int, str] | None = None
     clues: list[str] = []
     deadline = time.monotonic() + seconds
     for _ in _polls(float("inf")):
-        with _without_torchs_warnings():
+        with muted():
             if store.check([notice]) and (posted := store.get(notice).decode()) != session:
                 session, hosts = posted, None
                 was_over = store.check([f"{session}/outcome"])
@@ -173,18 +178,27 @@ def _polls(seconds: float) -> Iterator[float]:
         yield deadline - time.monotonic()
 
 
-class StoreMailbox:
-    """Messages as keys in the store, by a connection of their own.
+def without_prefix(store: Any) -> Any:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def own_connection(store: Any) -> Any:
+    """The same store with no prefix, by a client of its own.
 
     A client serves one request at a time, and NCCL waits in the group's client for a peer's id. A rank that shared that
     client could not answer a roll call, and would be taken for the one that is lost.
     """
+    if isinstance(store := without_prefix(store), dist.TCPStore):
+        return dist.TCPStore(store.host, store.port, timeout=store.timeout, wait_for_workers=False)
+    return store
+
+
+class StoreMailbox:
+    """Messages as keys in a store, which should be an `own_connection`."""
 
     def __init__(self, store: Any, session: str, rank: int) -> None:
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
-        if isinstance(store, dist.TCPStore):
-            store = dist.TCPStore(store.host, store.port, timeout=store.timeout, wait_for_workers=False)
         self._store, self._session, self._rank = store, session, rank
 
     def put(self, to: int, topic: str, message: bytes) -> None:

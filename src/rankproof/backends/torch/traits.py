@@ -7,6 +7,7 @@ from rankproof.backends.torch.capabilities import TorchCapabilities
 from rankproof.backends.torch.script import DIALECT
 from rankproof.backends.traits import Traits
 from rankproof.jobs.launchers import Launcher
+from rankproof.units import MIB
 
 
 class _TorchTraits(Traits):
@@ -14,6 +15,8 @@ class _TorchTraits(Traits):
     module = "rankproof.backends.torch.backend"
     dialect = DIALECT
     counts_arrivals = True
+    sums_alike = True
+    base_memory = 250 * MIB
 
     def capabilities(self, size: int, device: str | None) -> TorchCapabilities:
         return TorchCapabilities(self.name, size, on_gpu=self.is_on_gpu(device))
@@ -25,6 +28,9 @@ class GlooTraits(_TorchTraits):
     devices = ("cpu", "cuda")
     start_advice = ("check that the hosts reach each other, on the interface that gloo chose (GLOO_SOCKET_IFNAME)",)
     connect_advice = start_advice
+
+    def ring_step(self, op: str, piece_bytes: int) -> int | None:
+        return {"all_gather": 1, "all_reduce": -1}.get(op)
 
     def is_default_under(self, launcher: Launcher, environ: Mapping[str, str]) -> bool:
         if launcher.name == "srun":

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from rankproof.checkpoints.casts import as_numbers, has_numbers
 from rankproof.checkpoints.description import Checkpoint, Record, Shard, Tensor, row_major
 from rankproof.checkpoints.results import DamageError, finding
 from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader, reach
@@ -122,8 +123,8 @@ def _find_flip(difference: int, length: int) -> tuple[int, int] | None:
 def _longest_zeros(checkpoint: Checkpoint, record: Record) -> tuple[int, int]:
     """The start and length of the longest run of zero bytes in a record, which is read again."""
     best, last, at = (0, 0), -1, 0
-    with suppress(DamageError), checkpoint.folder.descriptor(record.file) as descriptor:
-        for block in BlockReader(descriptor).blocks(record, memoryview(bytearray(BLOCK // 4))):
+    with suppress(DamageError), checkpoint.folder.stream(record.file) as file:
+        for block in BlockReader(file).blocks(record, memoryview(bytearray(BLOCK // 4))):
             marks = np.concatenate([[last], at + np.flatnonzero(np.frombuffer(block, np.uint8)), [at + len(block)]])
             widest = int(np.diff(marks).argmax())
             if (length := int(marks[widest + 1] - marks[widest]) - 1) > best[1]:
@@ -138,7 +139,15 @@ def check_finite(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
         shards = [
             shard for shard in tensor.shards if (tensor, shard) in scan.non_finite and scan.is_sound(shard.record)
         ]
-        if shards:
+        if shards and not _is_running_extreme(scan, tensor):
             count, first = sum(scan.non_finite[tensor, shard] for shard in shards), shards[0]
             summary = f"{tensor.name} has NaN or infinite values: {count:,} in {len(shards):,} of its shards"
             yield finding("non-finite", summary, file=first.file, tensor=tensor.name, box=first.box)
+
+
+def _is_running_extreme(scan: Scan, tensor: Tensor) -> bool:
+    """Whether a tensor is one infinite number, as a best score or an observer's minimum starts out."""
+    content = scan.scalars.get(record) if (record := tensor.shards[0].record) and not tensor.shape else None
+    if not content or len(content) != tensor.dtype.size or not has_numbers(tensor.dtype):
+        return False
+    return bool(np.isinf(as_numbers(tensor.dtype, np.frombuffer(content, f"V{tensor.dtype.size}"))).all())

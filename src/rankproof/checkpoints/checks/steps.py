@@ -1,7 +1,8 @@
 """Finds a file from another step by the optimizer's step counters, which DCP spreads over the ranks' files.
 
 Counters may differ by right: a parameter that was frozen for a while, or an expert that got no tokens, lags behind.
-They point at a stale file only if they differ between files, never within one, and that cannot be chance.
+They point at a stale file only if they differ between files, never within one, and that cannot be chance. Counters
+that differ within one rank only warn.
 """
 
 import re
@@ -9,27 +10,68 @@ import struct
 from collections import Counter, defaultdict
 from math import isfinite, prod
 
+from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.description import Checkpoint, Tensor
-from rankproof.checkpoints.results import finding
+from rankproof.checkpoints.results import finding, stale_files, uneven_steps
 from rankproof.checkpoints.stream.scan import Scan
 from rankproof.text import some
 
-_COUNTER = re.compile(r"((?:.*?\.)??state\.)(.+)\.step")
+_COUNTER = re.compile(r"((?:.*?[./])??state\.)(.+)\.step")
+_TRAINER_STATE = "trainer_state.json"
 _LAYOUTS = {"float32": "<f", "float64": "<d", "int64": "<q", "int32": "<i"}
 _CHANCE = 1e-3
 """A split of the counters by file that is less likely than this to be chance is a finding, and not a warning."""
 
 
-def check_steps(checkpoint: Checkpoint, scan: Scan) -> None:
-    """Collect each optimizer's step counters with the files that hold them, and judge each optimizer."""
+def check_steps(checkpoint: Checkpoint, scan: Scan, *, is_sealed: bool) -> None:
+    """Collect each optimizer's step counters with the files that hold them, and judge each optimizer.
+
+    A seal shows that the files are those that were saved, but not that the save was of one step.
+    """
     optimizers: dict[str, dict[str, tuple[str, float]]] = defaultdict(dict)
-    writers: dict[str, set[str]] = defaultdict(set)
-    for tensor in checkpoint.tensors:
-        writers[tensor.name.rpartition(".")[0]].update(_writer(shard.file) for shard in tensor.shards)
-        if (name := _COUNTER.fullmatch(tensor.name)) and (step := _read_counter(scan, tensor)) is not None:
+    tensors = (*checkpoint.tensors, *checkpoint.beside)
+    for tensor in tensors:
+        name = _COUNTER.fullmatch(tensor.name) if tensor.name.endswith(".step") else None
+        if name and (step := _read_counter(scan, tensor)) is not None:
             optimizers[name[1]][name[1] + name[2]] = (tensor.shards[0].file, step)
+    _compare_rank_files(checkpoint, optimizers)
+    _compare_with_trainer(checkpoint, [counter for counters in optimizers.values() for counter in counters.values()])
     for counters in optimizers.values():
-        _judge_counters(checkpoint, counters, writers)
+        steps_of: dict[str, set[float]] = defaultdict(set)
+        for file, step in counters.values():
+            steps_of[_writer(file)].add(step)
+        if uneven := [name for name, (file, _) in counters.items() if len(steps_of[_writer(file)]) > 1]:
+            steps = [step for _, step in counters.values()]
+            checkpoint.warnings.append(uneven_steps(counters[uneven[0]][0], steps, f"{uneven[0]}.step"))
+        elif not is_sealed and len({step for _, step in counters.values()}) > 1:
+            writers: dict[str, set[str]] = {name: set() for name in counters}
+            for tensor in tensors:
+                if (owner := tensor.name.rpartition(".")[0]) in writers:
+                    writers[owner].update(_writer(shard.file) for shard in tensor.shards)
+            _judge_counters(checkpoint, counters, writers)
+
+
+def _compare_with_trainer(checkpoint: Checkpoint, counters: list[tuple[str, float]]) -> None:
+    """Warn if the optimizer has made other steps than a Trainer's own state says."""
+    if not counters or _TRAINER_STATE not in checkpoint.companions:
+        return
+    declared = values.peek_object(checkpoint.folder, _TRAINER_STATE).get("global_step")
+    file, step = max(counters, key=lambda counter: counter[1])
+    # A loss scaler skips the steps that overflow.
+    if type(declared) is int and step != declared and (step > declared or not checkpoint.folder.has("scaler.pt")):
+        summary = f"{file} is from optimizer step {step:g}, but {_TRAINER_STATE} from step {declared}"
+        advice = "unless the run was once resumed without its optimizer, prefer an earlier checkpoint"
+        checkpoint.warnings.append(finding("stale", summary, file=file, advice=advice))
+
+
+def _compare_rank_files(checkpoint: Checkpoint, optimizers: dict[str, dict[str, tuple[str, float]]]) -> None:
+    """Where each rank saved an optimizer into a file of its own, report the files from another step."""
+    steps: dict[str, float] = {}
+    for counters in optimizers.values():
+        for file, step in counters.values():
+            steps[file] = max(step, steps.get(file, step))
+    for files in checkpoint.rank_sets:
+        checkpoint.findings += stale_files({file: steps[file] for file in files if file in steps}, "optimizer step")
 
 
 def _writer(file: str) -> str:
@@ -48,7 +90,7 @@ def _read_counter(scan: Scan, tensor: Tensor) -> float | None:
         or tensor.dtype.name not in _LAYOUTS
     ):
         return None
-    (step,) = struct.unpack(_LAYOUTS[tensor.dtype.name], scan.openings[record])
+    (step,) = struct.unpack(_LAYOUTS[tensor.dtype.name], scan.scalars[record])
     return float(step) if isfinite(step) else None
 
 
@@ -63,8 +105,6 @@ def _judge_counters(
     for file, step in counters.values():
         by_rank[_writer(file)].append(step)
     votes = Counter(step for _, step in counters.values())
-    if len(votes) < 2 or any(len(set(steps)) > 1 for steps in by_rank.values()):
-        return
     step_of = {rank: steps[0] for rank, steps in by_rank.items()}
     # The stages of a pipeline share no parameter, and may well have made different numbers of steps.
     if not any(len({step_of[rank] for rank in writers[name] if rank in step_of}) > 1 for name in counters):

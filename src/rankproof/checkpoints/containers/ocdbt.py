@@ -40,22 +40,19 @@ class OcdbtStore:
             import tensorstore
         except ImportError:
             raise UsageError(
-                f"{checkpoint.folder.path} is an Orbax checkpoint in OCDBT, which needs tensorstore: "
+                f"{checkpoint.folder.location} is an Orbax checkpoint in OCDBT, which needs tensorstore: "
                 'run `pip install tensorstore`, or `pip install ".[orbax]"` in rankproof\'s folder'
             ) from None
         self._checkpoint, self._home, self._dump = checkpoint, home, tensorstore.ocdbt.dump
-        path = f"{(checkpoint.folder.path / home).resolve()}/"
-        try:
-            self._base = tensorstore.KvStore.open({"driver": "file", "path": path}).result()
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"tensorstore cannot open {path}: {_reason(error)}") from None
+        # Tensorstore is handed one node at a time, so that it opens no file or URL itself.
+        self._nodes = tensorstore.KvStore.open({"driver": "memory"}).result()
         self._seen: set[str] = set()
 
     def read_keys(self, *, history: bool = False) -> dict[str, StoredValue]:
         """The keys of the latest version. With `history`, the nodes of the earlier versions are checked too."""
         keys: dict[str, StoredValue] = {}
-        self._checkpoint.folder.size(self._home + MANIFEST)
-        versions = self._decode(None, self._home + MANIFEST).get("versions", [])
+        manifest = StoredValue(self._home + MANIFEST, 0, self._checkpoint.folder.size(self._home + MANIFEST))
+        versions = self._decode(None, manifest).get("versions", [])
         for place, version in enumerate(reversed(versions if history else versions[-1:])):
             if location := version["root"].get("location"):
                 self._walk(location, {} if place else keys)
@@ -74,7 +71,7 @@ class OcdbtStore:
                 raise DamageError(
                     f"has {size:,} bytes, but {node.start + node.length:,} are needed", "truncated", node.file
                 )
-            for entry in self._decode(location, node.file)["entries"]:
+            for entry in self._decode(location, node)["entries"]:
                 key = (prefix + entry["key"]).decode(errors="replace")
                 if "location" in entry:
                     pending.append((entry["location"], prefix + entry["subtree_common_prefix"], node.file))
@@ -92,14 +89,21 @@ class OcdbtStore:
         except DamageError as damage:
             raise DamageError(damage.what, damage.kind, parent) from None
 
-    def _decode(self, location: str | None, file: str) -> Any:
+    def _decode(self, location: str | None, node: StoredValue) -> Any:
         """Have tensorstore decode a node, or the manifest if `location` is None."""
+        file, key = node.file, MANIFEST
+        limits.check_size("OCDBT index", node.length, limits.PICKLE_BYTES, file)
+        if location is not None:
+            kind, base, path, _, length = location.split(":")
+            key, location = unquote(base + path), f"{kind}:{base}:{path}:0:{length}"
+        content = node.read(self._checkpoint.folder, 0, node.length)
         try:
-            return self._dump(self._base, location).result()
+            self._nodes.write(key, content).result()
+            return self._dump(self._nodes, location).result()
         except ValueError as error:
             if (status := str(error).partition(":")[0]) in _UNREADABLE:
                 why = status.lower().replace("_", " ")
-                raise UsageError(f"cannot read {self._checkpoint.folder.path / file}: {why}") from None
+                raise UsageError(f"cannot read {self._checkpoint.folder.location / file}: {why}") from None
             raise DamageError(f"holds a damaged part of the OCDBT index ({_reason(error)})", "corrupt", file) from None
 
 

@@ -10,12 +10,17 @@ but `DamageError` and `BeyondLimit` is therefore a bug here, and is not taken fo
 import pickle
 import re
 import struct
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rankproof.checkpoints import limits
+from rankproof.checkpoints.folder import ReadAt
 from rankproof.checkpoints.results import BeyondLimit, DamageError
 from rankproof.progress import Progress
+from rankproof.units import KIB, MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +38,8 @@ class PickledCall:
     maker: Any
     args: tuple[Any, ...]
     state: Any = None
+    items: dict[Any, Any] | list[Any] | None = None
+    """What was put into it, if it is a subclass of dict or list."""
 
     @property
     def name(self) -> str:
@@ -41,10 +48,16 @@ class PickledCall:
 
 @dataclass(frozen=True, slots=True)
 class Pickle:
-    """A pickle's value, and every global that it names."""
+    """A pickle's value, every global that it names, its persistent ids, and its length in bytes."""
 
     value: Any
     names: frozenset[Global]
+    references: list[Any]
+    length: int
+
+
+Condensers = Mapping[str, Callable[[PickledCall], object]]
+"""By the name of a class, a function that gives a smaller stand-in for each finished object of it."""
 
 
 # Only the opcodes are taken from `pickle`, as integers, which is what indexing bytes gives.
@@ -113,30 +126,63 @@ _TWO_LINES = re.compile(rb"([^\n]*)\n([^\n]*)\n")
 _NEWEST_PROTOCOL = 5
 _OPCODES_PER_CHECK = 1 << 14
 """How often the stack's size is checked and progress is reported. Doing so for each opcode would be slow."""
+_WINDOW = MIB
+"""How much of a pickle is in memory at a time."""
+_LONGEST_OPERATION = 4 * KIB
+"""The window moves on while this much is left, which holds any opcode but a long string."""
 _GARBLED = "holds a pickle that is cut short or garbled"
 
 
-def load(data: bytes, progress: Progress | None = None) -> Pickle:
-    """Read a pickle of protocol 2 to 5.
+def load(data: bytes) -> Pickle:
+    """Read a pickle of protocol 2 to 5."""
+    return read_pickle(lambda start, length: data[start : start + length], len(data))
+
+
+def has_end(read: ReadAt, size: int) -> bool:
+    return size > 0 and read(size - 1, 1) == pickle.STOP
+
+
+def read_pickle(
+    read: ReadAt,
+    size: int,
+    *,
+    is_followed: bool = False,
+    condensers: Condensers | None = None,
+    progress: Progress | None = None,
+) -> Pickle:
+    """Read the pickle that takes `size` bytes, or only the first of them if it `is_followed` by other data.
 
     An operation that lacks what it needs matches no branch, and is reported as garbled.
     """
-    if not data or data[-1] != _STOP:
+    if not is_followed and not has_end(read, size):
         raise DamageError(_GARBLED)
+    recalled = _find_recalled(read, size) if condensers and size > _WINDOW else None
     stack: list[Any] = []
     marks: list[list[Any]] = []
     memo: dict[int, Any] = {}
     names: set[Global] = set()
-    at = frame_end = 0
-    end = len(data)
+    references = []
+    # `data` is the window, and starts at byte `base`. `at`, `end` and `move_at` count within it.
+    data = b""
+    base = at = end = move_at = frame_end = memoized = 0
     while True:
         for _ in range(_OPCODES_PER_CHECK):
-            if at >= end or len(stack) < _STACK_NEEDED[op := data[at]]:
+            if at >= move_at:
+                base, at = base + at, 0
+                if base >= size:
+                    raise DamageError(_GARBLED)
+                move_at = end = min(_WINDOW, size - base)
+                data = read(base, end) + b"\0"  # So that the last opcode's operand can be looked at.
+                if base + end < size:
+                    move_at -= _LONGEST_OPERATION
+            if len(stack) < _STACK_NEEDED[op := data[at]]:
                 raise DamageError(_GARBLED)
             at += 1
             # The commonest come first.
             if op == _MEMOIZE:
-                memo[len(memo)] = stack[-1]
+                if recalled is None or recalled[memoized]:
+                    memo[memoized] = stack[-1]
+                memoized += 1
             elif op == _BINGET and data[at] in memo:
                 stack.append(memo[data[at]])
                 at += 1
@@ -162,6 +208,8 @@ def load(data: bytes, progress: Progress | None = None) -> Pickle:
                 state = stack.pop()
                 if type(stack[-1]) is PickledCall:
                     stack[-1].state = state
+                    if condensers and (condense := condensers.get(stack[-1].name)):
+                        stack[-1] = condense(stack[-1])
             elif op == _SETITEMS and marks and marks[-1]:
                 items, stack = stack, marks.pop()
                 _set_items(stack[-1], items)
@@ -174,7 +222,10 @@ def load(data: bytes, progress: Progress | None = None) -> Pickle:
             elif op in _COUNTED:
                 start = at + _COUNTED[op]
                 at = start + int.from_bytes(data[at:start], "little")
-                stack.append(_counted(op, data[start:at]))
+                if base + at > size:
+                    raise DamageError(_GARBLED)
+                limits.check_size("one string", at - start, limits.PICKLE_BYTES)
+                stack.append(_counted(op, data[start:at] if at <= end else read(base + start, at - start)))
             elif op in (_TUPLE, _FROZENSET) and marks:
                 items, stack = stack, marks.pop()
                 stack.append(tuple(items))
@@ -198,6 +249,7 @@ def load(data: bytes, progress: Progress | None = None) -> Pickle:
                 stack.append(Global(module, name))
                 names.add(stack[-1])
             elif op == _BINPERSID:
+                references.append(stack[-1])
                 stack[-1] = PickledCall(None, (stack[-1],))
             elif op == _NEWOBJ_EX:
                 _, args = stack.pop(), stack.pop()
@@ -208,19 +260,38 @@ def load(data: bytes, progress: Progress | None = None) -> Pickle:
                 stack = marks.pop()
             elif op == _PROTO and data[at] <= _NEWEST_PROTOCOL:
                 at += 1
-            elif op == _FRAME and at > frame_end:
-                frame_end = at + 8 + int.from_bytes(data[at : at + 8], "little")
+            elif op == _FRAME and base + at > frame_end:
+                frame_end = base + at + 8 + int.from_bytes(data[at : at + 8], "little")
                 at += 8
-            elif op == _STOP and at == end >= frame_end and len(stack) == 1 and not marks:
-                return Pickle(stack[0], frozenset(names))
+            elif op == _STOP and (is_followed or base + at == size) and base + at >= frame_end and len(stack) == 1:
+                if marks:
+                    raise DamageError(_GARBLED)
+                return Pickle(stack[0], frozenset(names), references, base + at)
             else:
-                raise DamageError(f"holds a pickle that is garbled at byte {at - 1:,}")
+                raise DamageError(f"holds a pickle that is garbled at byte {base + at - 1:,}")
         if len(stack) > limits.PICKLE_STACK:
             raise BeyondLimit(
                 f"holds a pickle with more loose values than rankproof's limit of {limits.PICKLE_STACK:,}"
             )
         if progress:
-            progress.update("reading the metadata", min(at, end), end)
+            progress.update("reading the metadata", min(base + at, size), size)
+
+
+def _find_recalled(read: ReadAt, size: int) -> memoryview:
+    """For each number in the memo, whether the pickle may ask for that object again.
+
+    Pickle memoizes every object and recalls few, so a full memo would keep everything alive that has been condensed.
+    Any byte that looks like the opcode for a recall is taken for one, which errs only by keeping too much.
+    """
+    recalled = np.zeros(size, np.bool_)
+    recalled[:256] = True  # These are recalled by another opcode.
+    for start in range(0, size, _WINDOW):
+        window = read(start, min(_WINDOW + 4, size - start))
+        if len(window) > 4:
+            operands = np.ndarray((len(window) - 4,), "<u4", window, 1, (1,))
+            numbers = operands[np.frombuffer(window, np.uint8)[:-4] == _LONG_BINGET]
+            recalled[numbers[numbers < size]] = True
+    return recalled.data
 
 
 def _counted(op: int, content: bytes) -> object:
@@ -244,25 +315,44 @@ def _call(maker: object, args: object) -> object:
         if maker.name == "Size" and maker.module == "torch":
             return args[0] if args else ()
         if maker.name in ("OrderedDict", "defaultdict") and maker.module == "collections":
-            return {}
+            return _from_pairs(args[0]) if args and type(args[0]) is list else {}
     return PickledCall(maker, args)
 
 
+def _from_pairs(pairs: list[Any]) -> dict[Any, Any]:
+    """Python 2 pickled an ordered dict as the list of its items."""
+    made: dict[Any, Any] = {}
+    for pair in pairs:
+        if type(pair) not in (list, tuple):
+            raise DamageError(_GARBLED)
+        _set_items(made, list(pair))
+    return made
+
+
+def as_text(value: object) -> str | None:
+    """A pickled string, which Python 2 wrote as bytes. None for anything else."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, str) else None
+
+
 def _extend(target: object, items: list[Any]) -> None:
-    if type(target) is list:
-        target += items
-    elif type(target) is not PickledCall:
+    if isinstance(call := target, PickledCall):
+        target = call.items = call.items or []
+    if type(target) is not list:
         raise DamageError(_GARBLED)
+    target += items
 
 
 def _set_items(target: object, items: list[Any]) -> None:
-    if type(target) is dict and not len(items) % 2:
-        for place in range(0, len(items), 2):
-            if type(items[place]) in (tuple, list, dict):
-                _check_key(items[place])
-            target[items[place]] = items[place + 1]
-    elif type(target) is not PickledCall:
+    if isinstance(call := target, PickledCall):
+        target = call.items = call.items or {}
+    if type(target) is not dict or len(items) % 2:
         raise DamageError(_GARBLED)
+    for place in range(0, len(items), 2):
+        if type(items[place]) in (tuple, list, dict):
+            _check_key(items[place])
+        target[items[place]] = items[place + 1]
 
 
 def _check_key(key: object) -> None:

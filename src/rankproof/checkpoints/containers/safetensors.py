@@ -32,7 +32,7 @@ class StoredTensor:
 
     def whole(self) -> Tensor:
         """This entry as a tensor of one shard."""
-        if self.dtype.code in PACKED_BITS:
+        if self.dtype.is_packed:
             shard = Shard((0,), (self.record.length,), self.record.file, self.record)
             return Tensor(self.name, self.dtype, self.shape, (shard,), flat=self.record.length)
         return Tensor(self.name, self.dtype, self.shape, (self.at((0,) * len(self.shape)),))
@@ -54,7 +54,7 @@ class Header:
             raise DamageError(f"has {some(odd)} in only one of its header and its {SHARDING_KEY}")
         offsets = {name: values.point(values.take(places[name], "saved_offsets", list), "offset") for name in places}
         for name, stored in self.tensors.items():
-            if len(offsets[name]) != len(stored.shape) or stored.dtype.code in PACKED_BITS:
+            if len(offsets[name]) != len(stored.shape) or stored.dtype.is_packed:
                 raise DamageError(f"has offsets for {name} that do not fit its shape and dtype")
         return offsets
 
@@ -76,7 +76,7 @@ def read_header(folder: Folder, file: str, start: int = 0) -> Header:
         values.expect(value, str, "__metadata__")
     base = start + 8 + length
     tensors = {name: _stored(name, entry, file, base) for name, entry in entries.items()}
-    return Header(tensors, metadata, _check_tiling(list(tensors.values()), file, base, size))
+    return Header(tensors, metadata, check_tiling(list(tensors.values()), file, base, size))
 
 
 def _refuse_long_header(read: ReadAt, start: int, length: int, size: int) -> NoReturn:
@@ -106,12 +106,18 @@ def _stored(name: str, entry: object, file: str, base: int) -> StoredTensor:
     return StoredTensor(name, BY_CODE[code], shape, Record(file, base + span[0], span[1] - span[0], label=name))
 
 
-def _check_tiling(tensors: list[StoredTensor], file: str, reached: int, size: int) -> tuple[ShardFinding, ...]:
-    """Findings for bytes from `reached` to `size` that no entry claims, or two do, and for entries cut off."""
+def check_tiling(
+    tensors: list[StoredTensor], file: str, reached: int, size: int, alignment: int = 1
+) -> tuple[ShardFinding, ...]:
+    """Findings for bytes from `reached` to `size` that no entry claims, or two do, and for entries cut off.
+
+    Each entry starts at the next multiple of `alignment`, and the file may be padded to one.
+    """
     found, previous = [], ""
     tensors.sort(key=lambda stored: (stored.record.start, stored.record.length))
     for stored in tensors:
         start, name = stored.record.start, stored.name
+        reached += -reached % alignment
         if start > reached:
             summary = f"no tensor in the header of {file} claims bytes {reached:,}..{start - 1:,}, before {name}"
             found.append(finding("gap", summary, file=file, tensor=name))
@@ -124,7 +130,7 @@ def _check_tiling(tensors: list[StoredTensor], file: str, reached: int, size: in
         summary = f"{file} has {size:,} bytes, but its header needs {reached:,}"
         lost = f"cut off: {some([stored.name for stored in cut])}"
         found.append(finding("truncated", summary, lost, file=file, tensor=cut[0].name, box=_box(cut[0])))
-    elif reached < size:
+    elif reached + -reached % alignment < size:
         summary = f"{file} has {size:,} bytes, but its header accounts for only {reached:,}"
         found.append(finding("extra-bytes", summary, file=file))
     return tuple(found)

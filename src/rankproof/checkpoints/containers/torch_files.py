@@ -6,19 +6,13 @@ from math import prod
 from typing import Any
 
 from rankproof.checkpoints import limits
-from rankproof.checkpoints.containers import pickles, values
+from rankproof.checkpoints.containers import legacy_torch, pickles, values, zips
 from rankproof.checkpoints.containers.pickles import Global, PickledCall
-from rankproof.checkpoints.containers.zips import read_archive
-from rankproof.checkpoints.description import Checkpoint, Record, Shape, Shard, Wrapping, row_major
-from rankproof.checkpoints.dtypes import BY_NAME, DType
+from rankproof.checkpoints.description import Checkpoint, Record, Shape, Shard, Tensor, Wrapping, row_major
+from rankproof.checkpoints.dtypes import BY_NAME, DType, storage_dtype
 from rankproof.checkpoints.folder import ReadAt
 from rankproof.checkpoints.results import BeyondLimit, DamageError
 
-_STORAGES = {
-    "Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16",
-    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Bool": "bool",
-    "ComplexFloat": "complex64", "ComplexDouble": "complex128", "Untyped": "uint8",
-}  # fmt: skip
 _SMALL_PICKLE = 1024
 _MOST_WRAPPERS = 8
 """Parameters and subclasses wrap a tensor a few levels deep. The bound ends a pickle that wraps itself."""
@@ -45,6 +39,10 @@ class StorageView:
     def at(self, offsets: Shape) -> Shard:
         """This view as the shard at `offsets` of a tensor."""
         return Shard(offsets, self.shape, self.record.file, self.record, self.first, self.strides)
+
+    def whole(self, name: str) -> Tensor:
+        """This view as a tensor of one shard."""
+        return Tensor(name, self.dtype, self.shape, (self.at((0,) * len(self.shape)),))
 
     def stretch(self, first: int, count: int, offset: int) -> Shard:
         """Some elements of a flat view, placed at `offset` of a flat tensor."""
@@ -88,11 +86,13 @@ class TorchFile:
         """Read the arguments of `_rebuild_tensor`, and check them against the storage."""
         storage, first, sizes, strides, *rest = call.args
         reference = storage.args[0] if isinstance(storage, PickledCall) and storage.args else None
-        if type(reference) is not tuple or len(reference) != 5:
+        if type(reference) is not tuple or len(reference) < 5:
             raise DamageError("has a tensor without a storage")
-        _, kind, key, _, count = reference
-        stored = BY_NAME.get(_STORAGES.get(values.expect(kind, Global, "storage").name.removesuffix("Storage"), ""))
-        record = self.records.get(f"data/{values.expect(key, str, 'storage key')}")
+        _, kind, key, _, count, *window = reference
+        if any(window):
+            return None  # A view of a storage, which torch stopped writing with 0.4.
+        stored = storage_dtype(values.expect(kind, Global, "storage").name)
+        record = self.records.get(f"data/{values.expect(pickles.as_text(key), str, 'storage key')}")
         if stored is None or record is None or record.length != values.whole(count, "storage size") * stored.size:
             raise DamageError("has a tensor whose storage is absent, or not of the size that it declares")
         typed = call.name.endswith("v3") and len(rest) > 2
@@ -130,23 +130,25 @@ def read_saved(
     read: ReadAt, file: str, start: int, length: int, label: str = "", wrapping: Wrapping | None = None
 ) -> TorchFile:
     """Read the framing and the pickle of a torch zip that lies at a range of `file`."""
-    archive = read_archive(read, start, length)
+    return _from_archive(zips.read_archive(read, start, length), file, label, wrapping)
+
+
+def _from_archive(archive: zips.Archive, file: str, label: str = "", wrapping: Wrapping | None = None) -> TorchFile:
     records = {name: Record(file, *entry, label or name, wrapping) for name, entry in archive.entries.items()}
     return TorchFile(file, archive.folder, archive.pickle, records)
 
 
 def open_saved(checkpoint: Checkpoint, file: str) -> TorchFile:
-    """Read a whole file as a torch zip, and list its entries so that their CRCs will be checked."""
+    """Read a whole file in either of torch's layouts, and list its entries so that their CRCs will be checked."""
     with checkpoint.folder.open(file) as (read, size):
-        saved = read_saved(read, file, 0, size)
+        if not size:
+            raise DamageError("is empty", "truncated")
+        if legacy_torch.has_magic(read(0, min(size, legacy_torch.MAGIC_WITHIN))):
+            saved = _from_archive(legacy_torch.read_archive(read, size), file)
+        else:
+            saved = read_saved(read, file, 0, size)
     checkpoint.records += saved.records.values()
     return saved
-
-
-def is_before_zips(checkpoint: Checkpoint, file: str) -> bool:
-    """Whether the file has the layout of torch before 1.6, which starts with a pickled magic number."""
-    with checkpoint.folder.open(file) as (read, size):
-        return bytes.fromhex("6cfc9c46f9206aa85019") in read(0, min(size, 32))
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,8 @@ Each function raises `DamageError` for anything else. `what` names the value in 
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from math import prod
 from typing import Any, TypeVar
 
@@ -22,17 +23,33 @@ def read_json(folder: Folder, name: str) -> dict[str, Any]:
     return parse_json(folder.read(name, limits.JSON_BYTES))
 
 
+def read_any_json(folder: Folder, name: str) -> object:
+    """Read JSON as loaders read a config or a vocabulary: of any type, and with keys that may repeat."""
+    return _parse(folder.read(name, limits.JSON_BYTES), "JSON", None)
+
+
+def peek_object(folder: Folder, name: str) -> dict[str, Any]:
+    """The object in a JSON file, as evidence about other files. Empty if there is none, which is reported elsewhere."""
+    with suppress(DamageError, BeyondLimit):
+        if folder.has(name) and isinstance(content := read_any_json(folder, name), dict):
+            return content
+    return {}
+
+
 def parse_json(content: bytes | str, what: str = "JSON") -> dict[str, Any]:
     """Parse a JSON object. A repeated key is damage, since loaders would silently keep only one."""
+    return expect(_parse(content, what, _without_repeats), dict, "top level")
+
+
+def _parse(content: bytes | str, what: str, make_object: Callable[[list[tuple[str, Any]]], object] | None) -> object:
     try:
-        parsed = json.loads(content, object_pairs_hook=_without_repeats, parse_int=_parse_integer)
+        return json.loads(content, object_pairs_hook=make_object, parse_int=_parse_integer)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise DamageError(f"has unreadable {what} ({error})") from None
     except RecursionError:
         if content.rstrip()[-1:] not in ("}", b"}"):
             raise DamageError(f"has unreadable {what} (it does not end as an object does)") from None
         raise BeyondLimit(f"has {what} that is nested beyond Python's recursion limit") from None
-    return expect(parsed, dict, "top level")
 
 
 def _parse_integer(digits: str) -> int:

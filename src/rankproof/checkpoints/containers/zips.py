@@ -11,11 +11,10 @@ from zlib_ng.zlib_ng import crc32
 
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.folder import ReadAt
-from rankproof.checkpoints.results import DamageError
-from rankproof.errors import UsageError
+from rankproof.checkpoints.results import DamageError, Unsupported
 from rankproof.model.audit import ShardKind
 
-MAGIC = b"PK\3\4"
+MAGIC, END_MAGIC = b"PK\3\4", b"PK\5\6"
 _LOCAL = struct.Struct("<4s10s3L2H")
 _CENTRAL = struct.Struct("<4s2s10s3L3H8sL")
 _END = struct.Struct("<4s4H2LH")
@@ -85,7 +84,7 @@ def read_archive(read: ReadAt, base: int, length: int) -> Archive:
             pickle = content
         elif name == "byteorder" and content != b"little":
             if content == b"big":
-                raise UsageError("this checkpoint was saved on a big-endian machine, which rankproof cannot read")
+                raise Unsupported("it was saved on a big-endian machine, which rankproof cannot read")
             raise _garbled(read, start, "byte order")
     if pickle is None:
         raise DamageError("holds a zip without data.pkl", "corrupt")
@@ -99,10 +98,10 @@ def _read_directory(read: ReadAt, base: int, length: int) -> tuple[list[_Directo
         raise DamageError(f"has only {length} bytes where a zip should be", "truncated")
     tail = read(base + length - longest, longest)
     magic, disk, first_disk, here, count, size, start, comment = _END.unpack_from(tail, longest - _END.size)
-    if magic != b"PK\5\6" and any(tail[-_END.size :]) and read(base, 4) == MAGIC:
+    if magic != END_MAGIC and any(tail[-_END.size :]) and read(base, 4) == MAGIC:
         raise DamageError(f"holds a zip that does not end at byte {base + length:,}, where it should", "truncated")
     stop = length - _END.size
-    sound = magic == b"PK\5\6" and not (disk or first_disk or comment) and here == count
+    sound = magic == END_MAGIC and not (disk or first_disk or comment) and here == count
     if tail.startswith(b"PK\6\6"):
         stop = length - longest
         short = (count, size, start)
@@ -159,7 +158,7 @@ def _read_entry(read: ReadAt, base: int, entry: _DirectoryEntry, stop: int, want
     if not sound or not _is_padding(head[fixed:start], extra):
         raise _garbled(read, at, "entry header", len(head))
     if method[4:6] != b"\0\0":
-        raise UsageError("this checkpoint holds a compressed zip, which torch.save never writes; save it again")
+        raise Unsupported("it is a compressed zip, as TorchScript writes and torch.save never does")
     if not trailed:
         sound = room == start and crc == entry.crc and {stored, plain} <= {entry.length, _WIDE}
     elif sound := room - start in _TRAILERS:

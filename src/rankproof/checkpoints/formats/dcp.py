@@ -1,14 +1,21 @@
 """PyTorch's distributed checkpoint, with one metadata file or one per rank, and Megatron's torch_dist on top."""
 
 import re
-from collections import defaultdict
+from itertools import groupby
+from operator import attrgetter
 
 from rankproof.checkpoints.containers import values
-from rankproof.checkpoints.containers.torch_files import is_before_zips, open_saved
+from rankproof.checkpoints.containers.torch_files import open_saved
 from rankproof.checkpoints.description import Checkpoint, Format, Shape, Shard, Tensor
 from rankproof.checkpoints.folder import Folder, missing_numbers
 from rankproof.checkpoints.formats.dcp_files import StoredChunk, read_files
-from rankproof.checkpoints.formats.dcp_metadata import DeclaredTensor, Metadata, read_metadata
+from rankproof.checkpoints.formats.dcp_metadata import (
+    ChunkLocation,
+    DeclaredChunk,
+    DeclaredTensor,
+    Metadata,
+    read_metadata,
+)
 from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
 from rankproof.text import some
 
@@ -59,12 +66,12 @@ def read(checkpoint: Checkpoint) -> None:
     for file in local if is_local else [_GLOBAL]:
         with checkpoint.reading(file):
             metadata = read_metadata(checkpoint.folder, file)
-            ranks = {rank_of(place.file) for _, place in metadata.places} - {None, rank_of(file)}
+            ranks = {rank_of(place.file) for place in metadata.places.values()} - {None, rank_of(file)}
             if is_local and ranks:
                 raise DamageError(f"describes the files of rank {ranks.pop()}, not those of its own", "misplaced")
             metadatas.append(metadata)
     complete = len(checkpoint.findings) == before
-    used = {place.file for metadata in metadatas for _, place in metadata.places}
+    used = {place.file for metadata in metadatas for place in metadata.places.values()}
     checkpoint.members |= used
     _read_tensors(checkpoint, metadatas, complete=complete)
     if complete:
@@ -93,8 +100,7 @@ def _read_megatron(checkpoint: Checkpoint, names: list[str]) -> None:
         if backend is not None and not values.take(backend, "sharded_backend", str).endswith("torch_dist"):
             raise DamageError("does not name torch_dist as the back end of these files")
     with checkpoint.reading(_COMMON):
-        expected = _COMMON in names or not _holds_common_state(checkpoint)
-        if expected and not is_before_zips(checkpoint, _COMMON):
+        if _COMMON in names or not _holds_common_state(checkpoint):
             open_saved(checkpoint, _COMMON)
 
 
@@ -121,36 +127,50 @@ def _check_ranks(checkpoint: Checkpoint, names: list[str]) -> None:
     checkpoint.blind_spots.append("the loss of the last ranks if they held only replicas or tensors of their own")
 
 
-def _match(checkpoint: Checkpoint, metadata: Metadata) -> list[StoredChunk]:
-    """Pair each declared chunk with its storage entry, and report whatever is left over on either side."""
-    file, items = metadata.file, []
-    chunks: dict[tuple[str, Shape | None], Shape] = {(name, None): () for name in metadata.others}
-    for name, declared in metadata.tensors.items():
-        for offsets, sizes in declared.chunks:
-            if 0 in chunks.get((name, offsets), (0,)):
-                chunks[name, offsets] = sizes
-            elif 0 not in sizes:
-                box = Shard(offsets, sizes, file).box
-                summary = f"{file} declares two chunks of {name} at {list(offsets)}"
-                checkpoint.findings.append(finding("duplicate", summary, file=file, tensor=name, box=box))
+def _match(checkpoint: Checkpoint, metadata: Metadata) -> dict[str, tuple[StoredChunk, ...]]:
+    """The stored chunks by name, each paired with its declaration. The metadata's `places` are used up."""
+    keys = sorted(metadata.places, key=attrgetter("name"))
+    others, matched = set(metadata.others), {}
+    for name, own in groupby(keys, attrgetter("name")):
+        places = [(key.offsets, metadata.places.pop(key)) for key in own]
+        matched[name] = tuple(_match_name(checkpoint, metadata, name, name in others, places))
+    metadata.places.clear()
+    for name in (*metadata.others, *metadata.tensors):
+        if name not in matched:
+            _match_name(checkpoint, metadata, name, name in others, [])
+    return matched
+
+
+def _match_name(
+    checkpoint: Checkpoint,
+    metadata: Metadata,
+    name: str,
+    is_other: bool,
+    places: list[tuple[Shape | None, ChunkLocation]],
+) -> list[StoredChunk]:
+    """Pair each declared chunk of one name with its storage entry, and report whatever is left over on either side."""
+    file, declared, items = metadata.file, metadata.tensors.get(name), []
+    chunks: dict[Shape | None, Shape] = {None: ()} if is_other else {}
+    for offsets, sizes in declared.chunks if declared else ():
+        if 0 in chunks.get(offsets, (0,)):
+            chunks[offsets] = sizes
+        elif 0 not in sizes:
+            box = Shard(offsets, sizes, file).box
+            summary = f"{file} declares two chunks of {name} at {list(offsets)}"
+            checkpoint.findings.append(finding("duplicate", summary, file=file, tensor=name, box=box))
     stored = set()
-    for key, place in metadata.places:
-        name, at = key
-        if key in chunks and key not in stored:
-            items.append(
-                StoredChunk(name, place, at, chunks[key], None if at is None else metadata.tensors[name].dtype)
-            )
+    for at, place in places:
+        if at in chunks and at not in stored:
+            items.append(StoredChunk(name, place, at, chunks[at], declared.dtype if declared else None))
         else:
             items.append(StoredChunk(name, place, at))
             what = name if at is None else f"a chunk of {name} at {list(at)}"
-            problem = "stores twice" if key in stored else "stores but does not declare, so that no loader reads it"
+            problem = "stores twice" if at in stored else "stores but does not declare, so that no loader reads it"
             summary = f"{place.file} holds {what}, which {file} {problem}"
-            checkpoint.findings.append(
-                finding("duplicate" if key in stored else "gap", summary, file=file, tensor=name)
-            )
-        stored.add(key)
-    for (name, at), sizes in chunks.items():
-        if (name, at) not in stored and 0 not in sizes:
+            checkpoint.findings.append(finding("duplicate" if at in stored else "gap", summary, file=file, tensor=name))
+        stored.add(at)
+    for at, sizes in chunks.items():
+        if at not in stored and 0 not in sizes:
             box = Shard(at or (), sizes, file).box
             summary = f"{file} declares {name}{box}, but does not say where it is stored"
             checkpoint.findings.append(finding("missing", summary, file=file, tensor=name, box=box))
@@ -158,38 +178,44 @@ def _match(checkpoint: Checkpoint, metadata: Metadata) -> list[StoredChunk]:
 
 
 def _read_tensors(checkpoint: Checkpoint, metadatas: list[Metadata], *, complete: bool) -> None:
-    """Describe the tensors. A box that several metadata files declare is one shard and its replicas.
-
-    Unless the metadata is `complete`, gaps are to be expected, and are not reported again.
-    """
+    """Describe the tensors. Unless the metadata is `complete`, gaps are to be expected, and are not reported again."""
     matched = [_match(checkpoint, metadata) for metadata in metadatas]
-    contents = read_files(checkpoint, [item for items in matched for item in items])
-    first: dict[str, tuple[DeclaredTensor, str]] = {}
-    shards: dict[str, dict[tuple[Shape, Shape], Shard]] = defaultdict(dict)
-    replicas: dict[str, list[tuple[Shard, Shard]]] = defaultdict(list)
-    for metadata, items in zip(metadatas, matched, strict=True):
-        found = {
-            (item.name, item.offsets, item.sizes): contents.shards.get(item) or item.unread()
-            for item in items
-            if item.dtype
-        }
-        for name, declared in metadata.tensors.items():
-            agreed, source = first.setdefault(name, (declared, metadata.file))
-            if (declared.dtype, declared.shape) != (agreed.dtype, agreed.shape):
-                summary = f"{name} is {_kind(declared)} in {metadata.file}, but {_kind(agreed)} in {source}"
-                checkpoint.findings.append(finding("disagreement", summary, file=metadata.file, tensor=name))
-                continue
-            for box in dict.fromkeys(box for box in declared.chunks if 0 not in box[1]):
-                shard = found.get((name, *box)) or Shard(*box, metadata.file)
-                if shards[name].setdefault(box, shard) is not shard:
-                    replicas[name].append((shards[name][box], shard))
-    for name, (declared, _) in first.items():
-        own, copies = tuple(shards[name].values()), tuple(replicas[name])
-        checkpoint.tensors.append(
-            Tensor(name, declared.dtype, declared.shape, own, replicas=copies, has_holes=not complete)
-        )
+    contents = read_files(checkpoint, [item for by_name in matched for items in by_name.values() for item in items])
+    for number, metadata in enumerate(metadatas):
+        for name in list(metadata.tensors):
+            # Each is dropped once it is described, so that the two forms are never both in memory.
+            sources = [
+                (other.file, other.tensors.pop(name), by_name.pop(name, ()))
+                for other, by_name in zip(metadatas[number:], matched[number:], strict=True)
+                if name in other.tensors
+            ]
+            checkpoint.tensors.append(_join(checkpoint, name, sources, complete))
     checkpoint.anonymous = not contents.is_safetensors
     _note_limits(checkpoint, {name for metadata in metadatas for name in metadata.others}, sorted(contents.exotic))
+
+
+def _join(
+    checkpoint: Checkpoint,
+    name: str,
+    sources: list[tuple[str, DeclaredTensor, tuple[StoredChunk, ...]]],
+    complete: bool,
+) -> Tensor:
+    """One tensor, from each metadata file that declares it. A box that several declare is a shard and its replicas."""
+    first_file, agreed, _ = sources[0]
+    shards: dict[DeclaredChunk, Shard] = {}
+    replicas = []
+    for file, declared, items in sources:
+        if (declared.dtype, declared.shape) != (agreed.dtype, agreed.shape):
+            summary = f"{name} is {_kind(declared)} in {file}, but {_kind(agreed)} in {first_file}"
+            checkpoint.findings.append(finding("disagreement", summary, file=file, tensor=name))
+            continue
+        found = {(item.offsets, item.sizes): item.shard or item.unread() for item in items if item.dtype}
+        for box in dict.fromkeys(box for box in declared.chunks if 0 not in box.sizes):
+            shard = found.get(box) or Shard(*box, file)
+            if shards.setdefault(box, shard) is not shard:
+                replicas.append((shards[box], shard))
+    own = tuple(shards.values())
+    return Tensor(name, agreed.dtype, agreed.shape, own, replicas=tuple(replicas), has_holes=not complete)
 
 
 def _kind(declared: DeclaredTensor) -> str:

@@ -23,7 +23,7 @@ _MOST_GUESSES = 16
 """For how many damaged files a rightful owner is looked for, and how many are tried for each."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class StoredChunk:
     """One stored chunk. Without a dtype it is not a tensor, or not one that the metadata declares."""
 
@@ -32,6 +32,8 @@ class StoredChunk:
     offsets: Shape | None = None
     sizes: Shape = ()
     dtype: DType | None = None
+    shard: Shard | None = None
+    """Set by `read_files`, if the chunk's values are where they should be."""
 
     def unread(self) -> Shard:
         """This chunk as a shard whose values cannot be read."""
@@ -55,8 +57,10 @@ class Contents:
 def read_files(checkpoint: Checkpoint, items: list[StoredChunk]) -> Contents:
     """Read the chunks' headers in every data file, and add the findings and records to the checkpoint."""
     by_file: dict[str, list[StoredChunk]] = defaultdict(list)
-    for item in sorted(items, key=lambda item: (item.place.start, item.place.length)):
+    for item in items:
         by_file[item.place.file].append(item)
+    for held in by_file.values():
+        held.sort(key=lambda item: (item.place.start, item.place.length))
     everything, done, guessed = Contents(), 0, 0
     for file in sorted(by_file):
         contents = Contents()
@@ -69,7 +73,8 @@ def read_files(checkpoint: Checkpoint, items: list[StoredChunk]) -> Contents:
                 contents = Contents(findings=[finding("misplaced", summary, file=file)])
         checkpoint.findings += contents.findings
         checkpoint.records += contents.records
-        everything.shards |= contents.shards
+        for item, shard in contents.shards.items():
+            item.shard = shard
         everything.exotic |= contents.exotic
         everything.is_safetensors |= contents.is_safetensors
         done += len(by_file[file])
@@ -169,7 +174,7 @@ def _read_item(read: ReadAt, file: str, item: StoredChunk, contents: Contents) -
         contents.exotic.add(item.name)
     elif view.count or prod(item.sizes):
         _compare(item, view.dtype, view.shape)
-        contents.shards[item] = view.at(item.offsets)
+        contents.shards[item] = Shard(item.offsets, item.sizes, file, view.record, view.first, view.strides)
 
 
 def _looks_like_zip(read: ReadAt, start: int, length: int) -> bool:
@@ -177,7 +182,7 @@ def _looks_like_zip(read: ReadAt, start: int, length: int) -> bool:
     if length < _SHORTEST_ZIP:
         return False
     head = read(start, 64)
-    return head.startswith(zips.MAGIC) or not any(head) or read(start + length - 22, 4) == b"PK\5\6"
+    return head.startswith(zips.MAGIC) or not any(head) or read(start + length - 22, 4) == zips.END_MAGIC
 
 
 def _compare(item: StoredChunk, dtype: DType, sizes: Shape) -> None:

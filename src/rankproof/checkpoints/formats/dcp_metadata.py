@@ -1,7 +1,9 @@
 """The pickle in which PyTorch DCP declares its tensors, their chunks, and where each chunk was stored."""
 
+from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from rankproof.checkpoints import limits
 from rankproof.checkpoints.containers import pickles, values
@@ -13,17 +15,20 @@ from rankproof.checkpoints.folder import Folder, check_name
 from rankproof.checkpoints.results import DamageError
 from rankproof.errors import UsageError
 
-Key = tuple[str, Shape | None]
-"""A name and a chunk's offsets; None for state that is not a tensor."""
-
+_T = TypeVar("_T")
 _WORDS = (
     "torch.distributed.checkpoint.metadata torch.distributed.checkpoint.filesystem torch.serialization torch pathlib "
     "torch.distributed.checkpoint.planner PosixPath StorageMeta TensorProperties MetadataIndex _StorageInfo "
     "_get_layout _MEM_FORMAT_ENCODING SavePlan WriteItem WriteItemType TensorWriteData"
 ).split()
 """The modules and classes that such a pickle names, by which a changed letter in one is noticed."""
-_GROWTH = 24
-"""Bytes of memory at the peak for each byte of the pickle, as measured on one of 200,000 chunks."""
+_GROWTH = 6
+"""Bytes of memory that the whole audit takes for each byte of the pickle, which has 132 for a chunk."""
+
+
+class DeclaredChunk(NamedTuple):
+    offsets: Shape
+    sizes: Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +37,7 @@ class DeclaredTensor:
 
     dtype: DType
     shape: Shape
-    chunks: tuple[tuple[Shape, Shape], ...]
+    chunks: tuple[DeclaredChunk, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,14 @@ class ChunkLocation:
     zstd: bool
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class ChunkKey:
+    """A name and a chunk's offsets; None for state that is not a tensor. Equal ones stay apart, to be reported."""
+
+    name: str
+    offsets: Shape | None
+
+
 @dataclass(frozen=True)
 class Metadata:
     """The content of one metadata file. `others` names the state that is not a tensor."""
@@ -52,27 +65,105 @@ class Metadata:
     file: str
     tensors: dict[str, DeclaredTensor]
     others: tuple[str, ...]
-    places: tuple[tuple[Key, ChunkLocation], ...]
+    places: dict[ChunkKey, ChunkLocation]
 
 
 def read_metadata(folder: Folder, file: str) -> Metadata:
-    pickle = pickles.load(folder.read(file, limits.DCP_METADATA_BYTES, growth=_GROWTH), folder.progress)
+    parts = _PartReader()
+    with folder.open_metadata(file, limits.DCP_METADATA_BYTES) as (read, size):
+        limits.check_memory(_GROWTH * size, file)
+        pickle = pickles.read_pickle(read, size, condensers=parts.condensers(), progress=folder.progress)
     top = _fields(pickle.value, "Metadata")
     values.check_spelling(sorted({word for name in pickle.names for word in (name.module, name.name)}), _WORDS)
     values.check_spelling(top, ("planner_data", "storage_meta"))
+    entries = values.named(top.get("state_dict_metadata"), "state_dict_metadata")
+    _check_paths(top.pop("planner_data", None), entries)
     tensors, others = {}, []
-    for name, entry in values.named(top.get("state_dict_metadata"), "state_dict_metadata").items():
+    for name, entry in entries.items():
         if isinstance(entry, PickledCall) and entry.name == "BytesStorageMetadata":
             others.append(name)
             continue
         try:
-            tensors[name] = _declared(_fields(entry, "TensorStorageMetadata"))
+            tensors[name] = parts.tensor(entry)
         except DamageError as damage:
             raise DamageError(f"{damage.what} for {name}") from None
-    _check_paths(top.get("planner_data"), {*tensors, *others})
-    files: dict[str, str] = {}
-    places = tuple((_key(index), _place(info, files)) for index, info in values.take(top, "storage_data", dict).items())
+    entries.clear()
+    places = {parts.key(index): parts.place(info) for index, info in values.take(top, "storage_data", dict).items()}
     return Metadata(file, tensors, tuple(others), places)
+
+
+class _PartReader:
+    """Reads the objects that there is one of for each chunk, and keeps one copy of whatever they repeat.
+
+    Each method takes a pickled object, or what it has made of one already.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Any] = {}
+        self._files: dict[str, str] = {}
+
+    def condensers(self) -> pickles.Condensers:
+        """Have the objects read as soon as they are unpickled, when each takes a tenth of the memory."""
+        readers: dict[str, Callable[[object], object]] = {
+            "TensorStorageMetadata": self.tensor,
+            "ChunkStorageMetadata": self._chunk,
+            "MetadataIndex": self.key,
+            "_StorageInfo": self.place,
+        }
+        return {name: partial(_unless_damaged, read) for name, read in readers.items()}
+
+    def tensor(self, entry: object) -> DeclaredTensor:
+        if isinstance(entry, DeclaredTensor):
+            return entry
+        fields = _fields(entry, "TensorStorageMetadata")
+        dtype = _read_dtype(values.take(fields, "properties", PickledCall).state)
+        shape = values.shape(fields.get("size"))
+        chunks = tuple(map(self._chunk, values.take(fields, "chunks", list)))
+        if any(0 not in sizes and not len(offsets) == len(sizes) == len(shape) for offsets, sizes in chunks):
+            raise DamageError("has a chunk with another number of dimensions than its tensor")
+        return self._once(DeclaredTensor(dtype, shape, chunks))
+
+    def _chunk(self, chunk: object) -> DeclaredChunk:
+        if isinstance(chunk, DeclaredChunk):
+            return chunk
+        fields = _fields(chunk, "ChunkStorageMetadata")
+        offsets, sizes = values.point(fields.get("offsets"), "chunk offset"), values.shape(fields.get("sizes"))
+        return self._once(DeclaredChunk(self._once(offsets), self._once(sizes)))
+
+    def key(self, index: object) -> ChunkKey:
+        if isinstance(index, ChunkKey):
+            return index
+        fields = _fields(index, "MetadataIndex")
+        offset = fields.get("offset")
+        offsets = None if offset is None else self._once(values.point(offset, "chunk offset"))
+        return ChunkKey(values.take(fields, "fqn", str), offsets)
+
+    def place(self, info: object) -> ChunkLocation:
+        if isinstance(info, ChunkLocation):
+            return info
+        fields = _fields(info)
+        path = values.take(fields, "relative_path", str)
+        if path not in self._files:
+            self._files[path] = check_name(path)
+        transforms = values.sequence(fields.get("transform_descriptors") or (), "transform_descriptors")
+        names = [values.expect(transform, str, "transform_descriptors") for transform in transforms]
+        if names and (len(names) > 1 or not names[0].startswith("stream.zstd/1")):
+            how = ", ".join(names)[:200]
+            raise UsageError(f"{path} was written through {how}; rankproof can undo only stream.zstd/1")
+        start, length = values.whole(fields.get("offset"), "offset"), values.whole(fields.get("length"), "length")
+        return ChunkLocation(self._files[path], start, self._once(length), bool(names))
+
+    def _once(self, value: _T) -> _T:
+        known: _T = self._known.setdefault(value, value)
+        return known
+
+
+def _unless_damaged(read: Callable[[object], object], call: PickledCall) -> object:
+    """What cannot be read stays as it is, and raises again later, when its name is known and the pickle is whole."""
+    try:
+        return read(call)
+    except (DamageError, UsageError):
+        return call
 
 
 def _fields(value: object, name: str = "") -> dict[str, Any]:
@@ -82,46 +173,17 @@ def _fields(value: object, name: str = "") -> dict[str, Any]:
     return value.state
 
 
-def _declared(entry: dict[str, Any]) -> DeclaredTensor:
-    properties = values.take(entry, "properties", PickledCall).state
+def _read_dtype(properties: object) -> DType:
     dtype = properties.get("dtype") if isinstance(properties, dict) else None
     if isinstance(properties, tuple) and properties:
         dtype = properties[0]
         layouts = [part.args[0] for part in properties[1:2] if isinstance(part, PickledCall) and part.args]
         values.check_spelling(layouts, ("torch.strided",))
-    shape = values.shape(entry.get("size"))
-    chunks = []
-    for chunk in values.take(entry, "chunks", list):
-        fields = _fields(chunk, "ChunkStorageMetadata")
-        offsets, sizes = values.point(fields.get("offsets"), "chunk offset"), values.shape(fields.get("sizes"))
-        if 0 not in sizes and not len(offsets) == len(sizes) == len(shape):
-            raise DamageError("has a chunk with another number of dimensions than its tensor")
-        chunks.append((offsets, sizes))
-    return DeclaredTensor(torch_dtype(dtype), shape, tuple(chunks))
+    return torch_dtype(dtype)
 
 
-def _check_paths(paths: object, names: set[str]) -> None:
+def _check_paths(paths: object, names: Container[str]) -> None:
     """Check that each name is its path joined with dots, since the converter nests the state by these paths."""
     for name, path in paths.items() if isinstance(paths, dict) else ():
         if name in names and type(path) is tuple and all(type(part) is str for part in path) and ".".join(path) != name:
             raise DamageError(f"files {name} under another name, {'.'.join(path)[:200]}")
-
-
-def _key(index: object) -> Key:
-    fields = _fields(index, "MetadataIndex")
-    offset = fields.get("offset")
-    return values.take(fields, "fqn", str), None if offset is None else values.point(offset, "chunk offset")
-
-
-def _place(info: object, checked: dict[str, str]) -> ChunkLocation:
-    """Read a storage entry. `checked` caches the file names, which repeat for every chunk."""
-    fields = _fields(info)
-    path = values.take(fields, "relative_path", str)
-    if path not in checked:
-        checked[path] = check_name(path)
-    transforms = values.sequence(fields.get("transform_descriptors") or (), "transform_descriptors")
-    names = [values.expect(transform, str, "transform_descriptors") for transform in transforms]
-    if names and (len(names) > 1 or not names[0].startswith("stream.zstd/1")):
-        raise UsageError(f"{path} was written through {', '.join(names)[:200]}; rankproof can undo only stream.zstd/1")
-    start, length = values.whole(fields.get("offset"), "offset"), values.whole(fields.get("length"), "length")
-    return ChunkLocation(checked[path], start, length, bool(names))

@@ -43,6 +43,7 @@ def read(checkpoint: Checkpoint) -> None:
     for name, parts in held.items():
         with checkpoint.reading(parts[0][1].file, tensor=name):
             checkpoint.tensors.append(_join(name, parts, complete))
+    checkpoint.model = checkpoint.tensors
     _find_earlier_save(checkpoint)
     _check_numbers(checkpoint, [match for file in files if (match := _NAME.fullmatch(file))])
     for file in files:
@@ -132,7 +133,7 @@ def _check_other_file(checkpoint: Checkpoint, file: str, names: set[str]) -> Non
         summary = f"{file} holds {what} of {some(shared)}, which DCP's loader mixes with the shards"
         checkpoint.findings.append(finding("leftover", summary, file=file, tensor=shared[0]))
     else:
-        checkpoint.notes.append(f"{file} holds other tensors than the shards, and was not audited")
+        checkpoint.other_sets.append(file)
 
 
 FORMAT = Format(
@@ -140,5 +141,6 @@ FORMAT = Format(
     recognise=recognise,
     read=read,
     is_part=lambda name: name.endswith(".safetensors"),
+    infers_shapes=True,
     loads_every_part=True,
 )

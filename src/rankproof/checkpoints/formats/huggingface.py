@@ -6,11 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from rankproof.checkpoints.containers import values
-from rankproof.checkpoints.containers.pickles import PickledCall
 from rankproof.checkpoints.containers.safetensors import read_header
-from rankproof.checkpoints.containers.torch_files import is_before_zips, open_saved
 from rankproof.checkpoints.description import Checkpoint, Format, Tensor
 from rankproof.checkpoints.folder import Folder, check_name, missing_numbers
+from rankproof.checkpoints.formats import torch_save
 from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
 from rankproof.errors import UsageError
 from rankproof.text import some
@@ -19,9 +18,12 @@ _NAME = "Hugging Face"
 _WEIGHTS = re.compile(r".*\.safetensors|(adapter_model|(diffusion_)?pytorch_model).*\.bin", re.IGNORECASE)
 _INDEX = re.compile(r"(.*\.(?:safetensors|bin))((?:\.\w+)?)\.index((?:\.\w+)?)\.json")
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})(\..*)")
+_MLX_READS = re.compile(r"model.*\.safetensors")
 _PREFERRED = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
 """The names of whole models, in the order in which loaders look for them."""
 _PREFERRED_LAST = ("diffusion_pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+_WHOLE_MODEL = re.compile(r"(model|(diffusion_)?pytorch_model)(\.\w+)?\.(safetensors|bin)")
+"""With or without a variant, such as `fp16`."""
 
 
 @dataclass(frozen=True)
@@ -86,19 +88,29 @@ def read(checkpoint: Checkpoint) -> None:
         used |= _read_set(checkpoint, sets[name])
     if len(chosen) > 1:
         checkpoint.unmergeable = f"it holds several sets of weights ({some(chosen)}); give the file or index of one"
+    elif _WHOLE_MODEL.fullmatch(chosen[0]):
+        checkpoint.model = checkpoint.tensors
     others = [weights for weights in sets.values() if weights.name not in chosen]
     others = [weights for weights in others if not used >= ({weights.name} if weights.single else {*weights.numbered})]
     for weights in others:
-        if weights.name.endswith(".safetensors"):
-            aside = Checkpoint(checkpoint.folder)
-            try:
-                _read_set(aside, weights)
-            except BeyondLimit as limit:
-                checkpoint.notes.append(f"{limit}, so its header was not checked")
-            checkpoint.warnings += aside.findings[:3]
-    if others:
-        names = some([weights.index or weights.name for weights in others])
-        checkpoint.notes.append(f"other weights lie beside these; give their own path to audit them: {names}")
+        entry = weights.name if weights.single else weights.index
+        checkpoint.other_sets += [entry] if entry else weights.numbered
+    if _is_for_mlx(checkpoint):
+        _check_for_mlx(checkpoint, used)
+
+
+def _is_for_mlx(checkpoint: Checkpoint) -> bool:
+    return (checkpoint.header_metadata or {}).get("format") == "mlx"
+
+
+def _check_for_mlx(checkpoint: Checkpoint, used: set[str]) -> None:
+    """mlx_lm reads no index. It takes every `model*.safetensors`, in whatever order the file system lists them."""
+    strays = [name for name in checkpoint.folder.names() if _MLX_READS.fullmatch(name) and name not in used]
+    # Shards beside a single file are compared with it by their values.
+    if strays and not checkpoint.shadowed and any(map(_MLX_READS.fullmatch, used)):
+        checkpoint.warnings = [found for found in checkpoint.warnings if found.kind != "leftover"]
+        summary = f"{some(strays)}: no part of this save, but mlx_lm reads every model*.safetensors, and mixes them"
+        checkpoint.findings.append(finding("leftover", summary, file=strays[0]))
 
 
 def read_file(checkpoint: Checkpoint, name: str) -> None:
@@ -114,14 +126,21 @@ def read_file(checkpoint: Checkpoint, name: str) -> None:
     _note_format(checkpoint, files)
 
 
+def set_name(name: str) -> str:
+    """The name that the weights of an index would have as a single file. Any other name stays."""
+    if index := _INDEX.fullmatch(name):
+        stem, _, ending = index[1].rpartition(".")
+        return f"{stem}{index[2]}{index[3]}.{ending}"
+    return name
+
+
 def _find_sets(folder: Folder) -> dict[str, _Weights]:
     singles, indexes, numbered = set(), {}, defaultdict(list)
     for name in folder.names():
         if not is_weights_file(name) or folder.is_folder(name):
             continue
-        if index := _INDEX.fullmatch(name):
-            stem, _, ending = index[1].rpartition(".")
-            indexes[f"{stem}{index[2]}{index[3]}.{ending}"] = name
+        if _INDEX.fullmatch(name):
+            indexes[set_name(name)] = name
         elif part := _NUMBERED.fullmatch(name):
             numbered[part[1] + part[4]].append(name)
         else:
@@ -144,9 +163,9 @@ def _read_set(checkpoint: Checkpoint, weights: _Weights) -> set[str]:
         for file in weights.numbered:
             tensors += _read_tensors(checkpoint, file) or []
         index = f"{weights.name}.index.json"
-        lost = DamageError("is missing, and without it no loader finds the numbered files", "missing").found_in(index)
+        lost = DamageError("is missing, and from_pretrained finds the numbered files by it", "missing").found_in(index)
         alone = len(files) == 1 and re.search(r"-of-0*1\.", weights.numbered[0])
-        (checkpoint.warnings if alone else checkpoint.findings).append(lost)
+        (checkpoint.warnings if alone or _is_for_mlx(checkpoint) else checkpoint.findings).append(lost)
     checkpoint.tensors += tensors
     checkpoint.members |= files
     _note_format(checkpoint, files)
@@ -184,22 +203,16 @@ def _read_tensors(checkpoint: Checkpoint, file: str) -> list[Tensor] | None:
             return _read_torch_file(checkpoint, file)
         header = read_header(checkpoint.folder, file)
         checkpoint.findings += header.findings
+        shared = header.metadata if checkpoint.header_metadata is None else checkpoint.header_metadata
+        checkpoint.header_metadata = {key: text for key, text in shared.items() if header.metadata.get(key) == text}
         return None if header.findings else [stored.whole() for stored in header.tensors.values()]
     return None
 
 
 def _read_torch_file(checkpoint: Checkpoint, file: str) -> list[Tensor]:
-    if is_before_zips(checkpoint, file):
-        raise UsageError(f"{file} has the layout of torch before 1.6, which rankproof cannot read; save it again")
-    saved = open_saved(checkpoint, file)
-    tensors = []
-    for name, value in values.named(saved.load(), "state dict").items():
-        if isinstance(value, PickledCall) and value.name.startswith("_rebuild"):
-            if view := saved.view(value):
-                tensors.append(Tensor(name, view.dtype, view.shape, (view.at((0,) * len(view.shape)),)))
-            else:
-                raise UsageError(f"{name} in {file} is not a plain array, and rankproof cannot read it")
-    return tensors
+    state = torch_save.read_state(checkpoint, file)
+    torch_save.note_exotic(checkpoint, [*state.exotic, *state.parts], are_merged=True)
+    return list(state.tensors.values())
 
 
 def _read_indexed(checkpoint: Checkpoint, index: str, on_disk: tuple[str, ...]) -> tuple[list[Tensor], set[str]]:
@@ -276,7 +289,7 @@ def _check_series(checkpoint: Checkpoint, files: set[str], on_disk: tuple[str, .
                 checkpoint.findings.append(finding("gap", summary, file=file).costing([tensor.name for tensor in held]))
     for file in on_disk:
         if file not in files and file not in lacking:
-            summary = f"{file} is not in the index, and from_pretrained does not read it"
+            summary = f"{file} is not in the index: from_pretrained does not read it, and mlx_lm would mix it in"
             checkpoint.warnings.append(finding("leftover", summary, file=file))
 
 
@@ -302,4 +315,5 @@ FORMAT = Format(
     recognise=recognise,
     read=read,
     is_part=lambda name: "/" not in name and is_weights_file(name),
+    holds_only_weights=True,
 )

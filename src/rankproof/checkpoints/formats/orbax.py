@@ -59,7 +59,7 @@ def read(checkpoint: Checkpoint) -> None:
     folder = checkpoint.folder
     checkpoint.format_name, checkpoint.anonymous = "Orbax", True
     homes = [""] if _is_tree(folder, "") else [f"{name}/" for name in folder.names() if _is_tree(folder, name)]
-    if ".orbax-checkpoint-tmp" in folder.path.resolve().name:
+    if ".orbax-checkpoint-tmp" in folder.store.resolve().name:
         checkpoint.findings.append(
             finding("unfinished", "this is the temporary folder of a save that was not committed")
         )
@@ -85,7 +85,7 @@ def _read_tree(checkpoint: Checkpoint, tree: _Tree, prefix: str) -> None:
     """Read one tree's arrays, and hold them against its list of leaves. `prefix` goes before their names."""
     folder, home = checkpoint.folder, tree.home
     if not folder.has(home + _TREE) and folder.has(f"{home}checkpoint"):
-        raise UsageError(f"{folder.path / home} is from an Orbax too old to write {_TREE}; load and save it again")
+        raise UsageError(f"{folder.location / home} is from an Orbax too old to write {_TREE}; load and save it again")
     for name in folder.names(home):
         if folder.is_folder(home + name):
             checkpoint.members.update(folder.walk(home + name, limits.DIMENSIONS + 2))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 
 from rankproof.checkpoints.containers.pickles import PickledCall
-from rankproof.checkpoints.containers.torch_files import StorageView, open_saved
+from rankproof.checkpoints.containers.torch_files import open_saved
 from rankproof.checkpoints.description import Checkpoint, Format, Shard, Tensor
 from rankproof.checkpoints.dtypes import BY_NAME, WIDENS
 from rankproof.checkpoints.folder import Folder, check_name, missing_numbers
@@ -331,14 +331,14 @@ def _read_untrained(
     tensors = {}
     for name in model.buffers:
         if name in model.module:
-            tensor = _whole(name, model.saved.plain_view(model.module[name]))
+            tensor = model.saved.plain_view(model.module[name]).whole(name)
             tensors[name] = replace(tensor, widen=tensor.dtype.name in WIDENS)
     for name, shape in model.frozen.items():
         view = model.saved.plain_view(model.frozen_parts.get(name))
         if not cut_among:
             if view.shape != shape:
                 raise DamageError(f"holds {list(view.shape)} of the frozen {name}, which it declares as {list(shape)}")
-            tensors[name] = _whole(name, view)
+            tensors[name] = view.whole(name)
             continue
         shards, total = [], prod(shape)
         share = share_of(total, cut_among)
@@ -360,11 +360,7 @@ def _add_module(checkpoint: Checkpoint, model: ModelStates, prefix: str) -> None
     checkpoint.format_name = "DeepSpeed without ZeRO"
     for name, value in model.module.items():
         if isinstance(value, PickledCall) and value.name.startswith("_rebuild"):
-            checkpoint.tensors.append(_whole(prefix + name, model.saved.plain_view(value)))
-
-
-def _whole(name: str, view: StorageView) -> Tensor:
-    return Tensor(name, view.dtype, view.shape, (view.at((0,) * len(view.shape)),))
+            checkpoint.tensors.append(model.saved.plain_view(value).whole(prefix + name))
 
 
 FORMAT = Format(

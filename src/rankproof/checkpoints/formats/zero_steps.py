@@ -6,7 +6,7 @@ from collections import Counter
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.formats.zero_files import ModelStates, OptimizerStates, sample
 from rankproof.checkpoints.formats.zero_layout import Fragment
-from rankproof.checkpoints.results import finding
+from rankproof.checkpoints.results import finding, uneven_steps
 
 _FRAGMENTS, _ELEMENTS = 16, 64
 """About how many of a rank's fragments are sampled, and how many elements of each."""
@@ -24,10 +24,12 @@ def check_steps(
 
     The first of `models` speaks for the save. `held` has each rank's optimizer file with its fragments.
     """
-    tag = re.fullmatch(r"global_step([0-9]{1,18})", (checkpoint.folder.path / checkpoint.home).resolve().name)
+    tag = re.fullmatch(r"global_step([0-9]{1,18})", checkpoint.folder.store.at(checkpoint.home).resolve().name)
     tagged = int(tag[1]) if tag else None
     optimizers = [optimizer for optimizer, _ in held]
     steps = {optimizer.file: max(optimizer.steps) for optimizer in optimizers if optimizer.steps}
+    for optimizer in [optimizer for optimizer in optimizers if len(set(optimizer.steps)) > 1][:1]:
+        checkpoint.warnings.append(uneven_steps(optimizer.file, optimizer.steps))
     before = len(checkpoint.findings)
     _compare(checkpoint, steps, models[0].updates, "optimizer step")
     _compare(

@@ -1,7 +1,6 @@
 """Reads records as blocks in one reused buffer, and finds the parts of a shard that lie in a block."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from rankproof.checkpoints.containers import zstd
 from rankproof.checkpoints.description import Record, Shape, Shard, Wrapping, row_major
 from rankproof.checkpoints.results import DamageError
+from rankproof.checkpoints.storage.store import OpenFile
 from rankproof.units import MIB
 
 BLOCK = MIB
@@ -22,8 +22,8 @@ class BlockReader:
     Records should be read in the file's order, so that no byte is read twice. `tick` is told the size of each read.
     """
 
-    def __init__(self, descriptor: int, *, digest: bool = False, tick: Callable[[int], None] = lambda _: None) -> None:
-        self._descriptor, self._tick = descriptor, tick
+    def __init__(self, file: OpenFile, *, digest: bool = False, tick: Callable[[int], None] = lambda _: None) -> None:
+        self._file, self._tick = file, tick
         self._hash = hashlib.sha256() if digest else None
         self._hashed = 0
 
@@ -40,7 +40,7 @@ class BlockReader:
     def digest(self) -> str:
         """The whole file's SHA-256, after reading whatever the records left out."""
         assert self._hash is not None
-        self._catch_up(os.fstat(self._descriptor).st_size)
+        self._catch_up(self._file.size)
         return self._hash.hexdigest()
 
     def _unwrapped(self, record: Record, wrapping: Wrapping, buffer: memoryview) -> Iterator[memoryview]:
@@ -78,7 +78,7 @@ class BlockReader:
             self._catch_up(start)
         filled = 0
         while filled < len(block):
-            if not (count := os.preadv(self._descriptor, [block[filled:]], start + filled)):
+            if not (count := self._file.read_into(block[filled:], start + filled)):
                 raise DamageError(f"ends before byte {start + len(block):,}, which is needed", "truncated")
             filled += count
         if self._hash is not None and start + filled > self._hashed:

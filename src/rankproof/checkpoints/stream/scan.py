@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ from rankproof.checkpoints.description import Checkpoint, Record, Shard, Tensor
 from rankproof.checkpoints.dtypes import count_non_finite
 from rankproof.checkpoints.results import DamageError
 from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader, pieces, reach
-from rankproof.checkpoints.stream.output import MergedFile
+from rankproof.checkpoints.stream.output import SafetensorsWriter
 from rankproof.units import KIB, MIB, rough_size
 
 _MOST_THREADS = 8
@@ -24,47 +24,84 @@ _BATCH = 16 * MIB
 """How much of one file a thread takes at a time. A file whose digest is wanted is not split."""
 _STRIDED_BLOCK = 4 * MIB
 """The block for transposed shards, which are written in runs that grow with the block."""
-_OPENING = 128
-"""How many of each record's first bytes are kept, for the checks of step counters and of copied files."""
+_SCALAR = 8
+"""A record of up to this many bytes is kept, for the check of step counters."""
+
+
+class Holdings:
+    """Every record that is read, with the shards that lie in it.
+
+    Nearly all hold one shard, and there may be millions, so such a record costs one pair and no list.
+    """
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._first: dict[Record, tuple[Tensor, Shard] | None] = dict.fromkeys(records)
+        self._further: dict[Record, list[tuple[Tensor, Shard]]] = defaultdict(list)
+
+    def add_record(self, record: Record) -> None:
+        self._first.setdefault(record)
+
+    def add_shard(self, record: Record, tensor: Tensor, shard: Shard) -> None:
+        if self._first.get(record) is None:
+            self._first[record] = (tensor, shard)
+        else:
+            self._further[record].append((tensor, shard))
+
+    def __getitem__(self, record: Record) -> list[tuple[Tensor, Shard]]:
+        first = self._first[record]
+        return [first, *self._further.get(record, ())] if first else []
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self._first)
+
+    def __contains__(self, record: Record) -> bool:
+        return record in self._first
+
+    def __len__(self) -> int:
+        return len(self._first)
 
 
 @dataclass
 class Scan:
     """What one pass over the data has learned."""
 
-    holds: dict[Record, list[tuple[Tensor, Shard]]]
-    """Every record that is read, with the shards that lie in it."""
+    holds: Holdings
     crcs: dict[Record, int] = field(default_factory=dict)
-    openings: dict[Record, bytes] = field(default_factory=dict)
-    """The first bytes of each record."""
+    """The CRC of each record that has none of its own, or another. Those that are right need no memory."""
+    scalars: dict[Record, bytes] = field(default_factory=dict)
+    """The bytes of each record that is no longer than one number."""
     unreadable: dict[Record, DamageError] = field(default_factory=dict)
     non_finite: dict[tuple[Tensor, Shard], int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
 
     def is_sound(self, record: Record | None) -> bool:
         """Whether a record was read in full and has the CRC that it was written with, if any."""
-        return record is not None and record in self.crcs and record.crc in (None, self.crcs[record])
+        if record is None or record not in self.holds or record in self.unreadable:
+            return False
+        return record.crc is None or record not in self.crcs
 
 
-def scan(checkpoint: Checkpoint, digested: dict[str, int], output: MergedFile | None = None) -> Scan:
+def scan(checkpoint: Checkpoint, digested: dict[str, int], output: SafetensorsWriter | None = None) -> Scan:
     """Read every record, and write the shards to `output` if there is one.
 
     `digested` gives the sizes of the files whose SHA-256 is wanted.
     """
-    holds: dict[Record, list[tuple[Tensor, Shard]]] = {record: [] for record in checkpoint.records}
+    holds = Holdings(checkpoint.records)
     for tensor in (*checkpoint.tensors, *checkpoint.beside, *checkpoint.shadowed):
         for _, copy in tensor.replicas:
             if copy.record is not None:
-                holds.setdefault(copy.record, [])
+                holds.add_record(copy.record)
         for shard in tensor.shards:
             if shard.record is not None and shard.count:
-                holds.setdefault(shard.record, []).append((tensor, shard))
+                holds.add_shard(shard.record, tensor, shard)
     batches = list(_batches(holds, digested))
     total = sum(digested.values())
     total += sum(_stored_length(record) for record in holds if record.file not in digested)
     work = _Scanner(checkpoint, Scan(holds), digested, output)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(cores, _MOST_THREADS) if total > _SMALL_RECORD * len(holds) else 1
+    if checkpoint.folder.store.is_remote:
+        threads = _MOST_THREADS  # They mostly wait.
     queue = iter(batches)
     with ThreadPoolExecutor(threads) as pool:
         running = {pool.submit(work.run, queue) for _ in range(threads)}
@@ -83,7 +120,11 @@ def _stored_length(record: Record) -> int:
     return record.length if record.wrapping is None else record.wrapping.length
 
 
-def _batches(records: Collection[Record], digested: Collection[str]) -> Iterator[tuple[str, list[Record]]]:
+def _stored_end(record: Record) -> int:
+    return (record.wrapping or record).start + _stored_length(record)
+
+
+def _batches(records: Iterable[Record], digested: Collection[str]) -> Iterator[tuple[str, list[Record]]]:
     """Split the records into units of work, each a stretch of one file in its order."""
     by_file: dict[str, list[Record]] = defaultdict(list, {file: [] for file in digested})
     for record in records:
@@ -111,8 +152,8 @@ class _Scanner:
 
     checkpoint: Checkpoint
     result: Scan
-    digested: Collection[str]
-    output: MergedFile | None
+    digested: dict[str, int]
+    output: SafetensorsWriter | None
     done: int = 0
     stopped: threading.Event = field(default_factory=threading.Event)
 
@@ -120,8 +161,9 @@ class _Scanner:
         """Take batches from the shared queue until it is empty."""
         buffer = np.empty(_STRIDED_BLOCK, np.uint8).data
         for file, records in queue:
-            with self.checkpoint.folder.descriptor(file) as descriptor:
-                reader = BlockReader(descriptor, digest=file in self.digested, tick=self._tick)
+            upto = self.digested.get(file) or max(map(_stored_end, records), default=0)
+            with self.checkpoint.folder.stream(file, upto) as opened:
+                reader = BlockReader(opened, digest=file in self.digested, tick=self._tick)
                 for record in records:
                     try:
                         self._read(reader, record, buffer)
@@ -144,15 +186,16 @@ class _Scanner:
         crc = at = 0
         for block in reader.blocks(record, buffer if strided else buffer[:BLOCK]):
             crc = crc32(block, crc)
-            if not at:
-                self.result.openings[record] = bytes(block[:_OPENING])
+            if record.length <= _SCALAR:
+                self.result.scalars[record] = bytes(block)
             while waiting and waiting[-1][1].first * waiting[-1][0].dtype.size < at + len(block):
                 active.append(waiting.pop())
             for tensor, shard in active:
                 self._take(tensor, shard, block, at)
             at += len(block)
             active = [(tensor, shard) for tensor, shard in active if reach(shard) * tensor.dtype.size > at]
-        self.result.crcs[record] = crc
+        if record.crc != crc:
+            self.result.crcs[record] = crc
         if record.crc not in (None, crc):
             self.output = None  # The audit will fail, so there is no use in writing on.
 

@@ -6,12 +6,11 @@ from itertools import combinations
 
 from rankproof.collectives.probe import Probe
 from rankproof.model.cases import ROOTED_OPS, Case
+from rankproof.model.hosts import Edge
 from rankproof.model.meaning import has_output
 from rankproof.model.sweep import Link
 from rankproof.units import members
 
-Edge = tuple[int, int]
-"""A sender and a receiver."""
 Links = dict[Edge, Link]
 
 
@@ -51,8 +50,7 @@ def count_links(links: Links, probes: Iterable[Probe], ranks: int) -> None:
 
 
 def add_link(links: Links, link: Link) -> None:
-    """Add a link's calls to those counted before. A newer bandwidth replaces an older one."""
+    """Add a link's calls to those counted before. A newer timing replaces an older one."""
     old = links.get((link.sender, link.receiver), Link(link.sender, link.receiver, 0, 0))
     calls, wrong = old.calls + link.calls, old.wrong_calls + link.wrong_calls
-    rate = link.bytes_per_second or old.bytes_per_second
-    links[link.sender, link.receiver] = Link(link.sender, link.receiver, calls, wrong, rate)
+    links[link.sender, link.receiver] = replace(link if link.bytes_per_second else old, calls=calls, wrong_calls=wrong)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from rankproof.collectives.blame.judge import Hosts
+from rankproof.model.hosts import Hosts
 
 Group = tuple[int, ...]
 PANEL = 8

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rankproof.collectives.blame.judge import Hosts, is_settled, judge, undecided
+from rankproof.collectives.blame.judge import is_settled, judge
 from rankproof.collectives.blame.links import Links, count_links, on_group, on_pair, on_pairs
 from rankproof.collectives.blame.narrowing import PANEL, Group, Narrowed, choose_panel, narrow
 from rankproof.collectives.diagnose.causes import Cause, pace_order, varied_axes
@@ -11,6 +11,8 @@ from rankproof.collectives.evidence import Failure
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.probe import BATCH_SECONDS, Prober
 from rankproof.model.cases import ROOTED_OPS, Case
+from rankproof.model.culprit import undecided
+from rankproof.model.hosts import Hosts
 from rankproof.model.sweep import Blame
 from rankproof.units import KIB, members, name_ranks, plural
 

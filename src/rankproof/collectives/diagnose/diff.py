@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankproof.collectives.diagnose.wrong_call import WrongCall
 from rankproof.collectives.payload.stream import Segment, read_joined
-from rankproof.model.cases import Array, DType
+from rankproof.model.cases import DTYPES, Array, DType
 from rankproof.model.sweep import Example
 from rankproof.units import KIB, Spans, merge_spans
 
@@ -103,3 +104,11 @@ class BufferDiff:
 
     def first_ranges(self) -> Spans:
         return self.ranges[:_RANGES_KEPT]
+
+
+def count_wrong_elements(call: WrongCall) -> int:
+    """Count the wrong elements of a call's output. It is at least 1, even if the call only changed other memory."""
+    if call.output is None:
+        return 1
+    right = call.payload.output(call.serial, call.rank)
+    return max(1, BufferDiff(call.output, right, DTYPES[call.payload.case.dtype]).wrong_elements)

@@ -12,7 +12,7 @@ from rankproof.units import name_ranks, spans_of, spell_seconds
 States = Mapping[int, RankState[Trial]]
 """By rank."""
 
-INTERRUPTED = Halt("interrupt", "the sweep was interrupted")
+INTERRUPTED = Halt("interrupt", "the run was interrupted")
 _WAIT_LONGER = "--start-timeout sets how long to wait (in Python, start_timeout)"
 _LONGEST_QUOTE = 200
 

@@ -46,6 +46,10 @@ def sweep_hosts(options: Options, progress: Progress) -> SweepReport:
     if len(file.hosts) == 1:
         return lone_rank(options)
     backends = choose_transports(file, options.backend)
+    if options.perf and len(backends) > 1:
+        # A parser reads one table.
+        progress.say(f"timing {backends[0]}: these hosts have {backends[1]} too, which --backend chooses")
+        backends = backends[:1]
     share = options.duration and options.duration / len(backends)
     reports: list[SweepReport] = []
     with catch_interrupts() as interrupts:
@@ -170,8 +174,9 @@ class _HostfileSweep:
         self._halt = self._halt or message.halt
         if message.label is not None:
             self._progress.update(f"{self._options.backend}: {message.label}", message.fraction, 1)
-        if message.report is not None and not message.final:
-            self._interim = message.report
-            self._progress.keep(combine_transports([*self._before, message.report]))
-        elif message.report is not None and (self._final is None or self._final.only_rank is not None):
-            self._final = message.report
+        report = message.report or message.perf_report
+        if report is not None and not message.final:
+            self._interim = report
+            self._progress.keep(combine_transports([*self._before, report]))
+        elif report is not None and (self._final is None or self._final.only_rank is not None):
+            self._final = report

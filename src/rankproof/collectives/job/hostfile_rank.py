@@ -16,6 +16,7 @@ from rankproof.collectives.options import Options
 from rankproof.comm.framing import from_word, to_word
 from rankproof.errors import UsageError
 from rankproof.jobs.launchers import find_launcher
+from rankproof.model.perf import PerfReport
 from rankproof.model.report import EXIT_STATUS, EXIT_USAGE, Report
 from rankproof.model.sweep import SweepReport
 from rankproof.progress import Progress
@@ -35,6 +36,8 @@ class StatusMessage:
     label: str | None = None
     fraction: float = 0.0
     report: SweepReport | None = None
+    perf_report: PerfReport | None = None
+    """In place of `report`, whose type would drop its fields."""
     final: bool = False
     usage_error: str | None = None
     halt: Halt | None = None
@@ -51,15 +54,21 @@ class _ToStandardOutput(Progress):
             _send(StatusMessage(label=label, fraction=done / total))
 
     def keep(self, report: Report) -> None:
-        assert isinstance(report, SweepReport)
-        _send(StatusMessage(report=report))
+        _send_report(report, final=False)
 
     def finish(self, report: Report) -> None:
-        assert isinstance(report, SweepReport)
-        _send(StatusMessage(report=report, final=True))
+        _send_report(report, final=True)
 
     def finish_alone(self, report: Report, rank: int) -> None:
         self.finish(report)
+
+
+def _send_report(report: Report, *, final: bool) -> None:
+    assert isinstance(report, SweepReport)
+    if isinstance(report, PerfReport):
+        _send(StatusMessage(perf_report=report, final=final))
+    else:
+        _send(StatusMessage(report=report, final=final))
 
 
 def _send(message: StatusMessage) -> None:

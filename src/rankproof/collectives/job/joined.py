@@ -14,6 +14,7 @@ from rankproof.collectives.job.reporter import Reporter
 from rankproof.collectives.job.watched import WatchedRank
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
+from rankproof.collectives.perf.flags import check_for_ranks
 from rankproof.collectives.plan.footprint import check_fits
 from rankproof.collectives.verdict.conclude import conclude, lone_rank
 from rankproof.errors import UsageError
@@ -39,7 +40,9 @@ class _Reported:
 def join(launcher: Launcher, options: Options, progress: Progress) -> SweepReport:
     """Every rank returns the same report, and rank 0 gives it to `progress`. A hang ends the process."""
     # A rank that must connect shares its usage error with the others, once it has.
-    if not options.traits.must_all_connect and (reason := launcher.contradiction(options.ranks, launcher.size)):
+    if not options.traits.must_all_connect and (
+        reason := launcher.contradiction(options.ranks, launcher.size, options.ranks_flag)
+    ):
         raise UsageError(reason)
     for name, value in options.forced:
         os.environ.setdefault(name, value)
@@ -129,9 +132,10 @@ def _report_absence(error: JoinError, launcher: Launcher, options: Options, repo
 
 def _usage_error(launcher: Launcher, options: Options, size: int) -> str | None:
     """Why this rank cannot run the sweep. It is shared and not raised, or the others would wait for this one."""
-    if reason := launcher.contradiction(options.ranks, size):
+    if reason := launcher.contradiction(options.ranks, size, options.ranks_flag):
         return reason
     try:
+        check_for_ranks(options, size)
         check_fits(options, size, launcher.local_size, available_memory())
     except UsageError as error:
         return str(error)

@@ -6,6 +6,8 @@ from rankproof.backends.protocol import Backend
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
+from rankproof.collectives.perf.flags import why_placed_differently
+from rankproof.collectives.plan.footprint import why_device_is_too_small
 from rankproof.collectives.roster import Roster, find_disagreement, introduce
 from rankproof.collectives.run.rank import Monitor, RankRunner
 from rankproof.collectives.run.runner import HaltError
@@ -15,6 +17,7 @@ from rankproof.collectives.user.loading import load_function
 from rankproof.comm.exchange import Exchange
 from rankproof.errors import UsageError
 from rankproof.jobs.heartbeat import Phase
+from rankproof.model.perf import Baseline
 from rankproof.units import plural
 
 
@@ -51,6 +54,8 @@ def participate(
         except UsageError as error:
             usage_error = f"--call: {error}"
             monitor.cannot_run(usage_error)
+    if options.perf and usage_error is None:
+        usage_error = why_device_is_too_small(options, backend)
     mine = introduce(backend, options, usage_error)
     monitor.heartbeat.mark(0, Phase.EXCHANGING)
     ledger.roster = roster = exchange.combine(mine, Roster.merge)
@@ -61,6 +66,14 @@ def participate(
     if (halt := find_disagreement(roster)) is not None:
         ledger.add_halt(halt)
         return
+    if options.perf and options.perf.baseline:
+        monitor.heartbeat.mark(0, Phase.EXCHANGING)
+        ledger.baseline = exchange.combine(
+            options.baseline or Baseline(), lambda one, other: one if one.rows else other
+        )
+        monitor.heartbeat.mark(0, Phase.WORKING)
+        if (reason := why_placed_differently(ledger.baseline, roster)) is not None:
+            raise SharedUsageError(reason)
     if functions:
         if options.reductions is None and not any("reduce" in function.keywords for function in functions.values()):
             options = replace(options, reductions=("sum",))  # Thousands of others would be counted as unsupported.

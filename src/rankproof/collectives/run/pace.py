@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
 
-from rankproof.backends.protocol import Backend, LibraryError, library_exception
+from rankproof.backends.protocol import Backend, as_library_error
 from rankproof.collectives.evidence import Trial
 from rankproof.collectives.plan.skew import lateness
 from rankproof.collectives.run.buffers import CallBuffers
@@ -45,10 +45,7 @@ def bind_paced(
                 for step in every_step:
                     step()
             except Exception as error:
-                # Judged here, since one frame further up every exception has passed through our code.
-                if (cause := library_exception(error)) is None:
-                    raise
-                raise LibraryError(cause) from error
+                raise as_library_error(error) from error.__cause__
 
         yield make_round
 

@@ -8,13 +8,15 @@ from typing import NoReturn, TypeVar
 
 from rankproof.backends.protocol import Backend, Capabilities, LibraryError, library_exception
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
-from rankproof.collectives.evidence import BatchResult, Explanation, Failure, Halt, Observation, Trial
+from rankproof.collectives.diagnose.diff import count_wrong_elements
+from rankproof.collectives.evidence import BatchResult, CallTimes, Explanation, Failure, Halt, Observation, Trial
 from rankproof.collectives.payload.messages import Payload
 from rankproof.collectives.plan.skew import LONGEST_DELAY
 from rankproof.collectives.run.buffers import CallBuffers
 from rankproof.collectives.run.device import open_memory
 from rankproof.collectives.run.pace import bind_paced
 from rankproof.collectives.run.runner import HaltError, OutOfStepError
+from rankproof.collectives.run.timing import TimedCalls
 from rankproof.comm.exchange import Exchange
 from rankproof.errors import first_line
 from rankproof.jobs.heartbeat import Heartbeat, Phase
@@ -29,6 +31,8 @@ T = TypeVar("T")
 _MOST_SUBGROUPS = 2
 # A rate that even a crowded machine keeps up.
 _SLOWEST_BYTES_A_SECOND = 16 * MIB
+# A device keeps up this many times as much.
+_DEVICE_SPEEDUP = 16
 # More than this would say nothing new of a halt's cause, and sending them takes time.
 _MOST_PENDING = 8
 # In these, another root means other peers. A ring or a tree is the same from any root.
@@ -93,7 +97,7 @@ class RankRunner:
         mine = BatchResult(len(trials))
         step, self._connect_seconds = self._step, 0.0
         for index, trial in enumerate(trials):
-            self._heartbeat.begin(trial, step, self._allowance(trial.case))
+            self._heartbeat.begin(trial, step, self._allowance(trial))
             try:
                 self._run_trial(trial, step, index, mine)
             except _CallError as raised:
@@ -121,18 +125,21 @@ class RankRunner:
         self._groups.clear()
         self._connected = {route for route in self._connected if route.group is None}
 
-    def _allowance(self, case: Case) -> float:
+    def _allowance(self, trial: Trial) -> float:
         """Seconds beyond the timeout for one round. A new size may bring another algorithm, which must connect."""
-        delays = case.depth * LONGEST_DELAY if case.is_skewed else 0
-        return round_bytes(case, self._backend.size) / _SLOWEST_BYTES_A_SECOND + delays + self._slowest_connect
+        case, timing = trial.case, trial.timing
+        delays = case.depth * LONGEST_DELAY if case.is_skewed else timing.head_start if timing else 0
+        moving = round_bytes(case, self._backend.size) / _SLOWEST_BYTES_A_SECOND
+        if timing and self._backend.queues_calls:
+            moving *= max(1, (trial.calls + timing.warmup) / _DEVICE_SPEEDUP)  # One wait covers all the calls.
+        return moving + delays + self._slowest_connect
 
     def _run_trial(self, trial: Trial, step: int, index: int, mine: BatchResult) -> None:
         backend, case, mark = self._backend, trial.case, self._heartbeat.mark
-        serial = trial.serial
         if case.group is not None:
             self._make_room_for(case.group, step)
             entering = Phase.CALLING if case.group in self._groups else Phase.CONNECTING
-            self._call(lambda: backend.enter_group(case.group or ()), case, serial, step, entering)
+            self._call(lambda: backend.enter_group(case.group or ()), case, trial.serial, step, entering)
             self._groups.add(case.group)
             mark(step - 1, Phase.WORKING)
         place = case.place_of(backend.rank)
@@ -141,12 +148,40 @@ class RankRunner:
         routes = {_route_of(case), _route_of(case.swapped())} if backend.connects_lazily else set()
         connects = not routes <= self._connected
         phase = Phase.CONNECTING if connects else Phase.CALLING
+        if trial.timing and trial.timing.new_buffers:
+            self._memory = open_memory(backend.device)
         call_buffers = self._lay_out(trial, place)
-        self._diagnoser.remember(trial)
+        self._diagnoser.remember(replace(trial, calls=1, timing=None) if trial.timing else trial)
+        if trial.timing is None:
+            self._check_calls(trial, call_buffers, step, phase, index, mine)
+        elif (times := self._time_calls(trial, call_buffers[0], step, phase)) is not None:
+            mine.times[index] = times
+        if case.count:
+            self._accepted.add(_kind_of(case))
+            # An empty call returns before the library connects anything.
+            self._connected |= routes
+
+    def _time_calls(self, trial: Trial, buffers: CallBuffers, step: int, phase: Phase) -> CallTimes | None:
+        case, serial, request = trial.case, trial.serial, buffers.open()
+        buffers.fill(serial)
+        barrier = Case("barrier", "", 0, group=case.group)
+        if self._backend.connects_lazily and barrier not in self._connected:
+            phase = Phase.CONNECTING
+        timed = TimedCalls(self._backend, trial, self._heartbeat)
+        self._call(lambda: timed.prepare(request), case, serial, step, phase)
+        self._connected.add(barrier)
+        times = self._call(lambda: timed.run(step), case, serial, step, Phase.CALLING)
+        self._heartbeat.mark(step + trial.calls - 1, Phase.WORKING)
+        return times
+
+    def _check_calls(
+        self, trial: Trial, call_buffers: list[CallBuffers], step: int, phase: Phase, index: int, mine: BatchResult
+    ) -> None:
+        backend, case, serial, mark = self._backend, trial.case, trial.serial, self._heartbeat.mark
         if case.pace == "steady":
             binding = backend.bind([buffers.open() for buffers in call_buffers])
         else:
-            binding = bind_paced(backend, trial, place, call_buffers, self._heartbeat)
+            binding = bind_paced(backend, trial, case.place_of(backend.rank) or 0, call_buffers, self._heartbeat)
         call = self._call(binding.__enter__, case, serial, step, phase)
         calling, working = Phase.CALLING, Phase.WORKING  # Looking an enum's member up is slow beside a small call.
         for number in range(trial.calls):
@@ -169,10 +204,6 @@ class RankRunner:
         last = step + trial.calls - 1
         self._call(lambda: binding.__exit__(None, None, None), case, serial - len(call_buffers), last, Phase.WORKING)
         mine.checked += sum(buffers.output_bytes for buffers in call_buffers) * trial.calls
-        if case.count:
-            self._accepted.add(_kind_of(case))
-            # An empty call returns before the library connects anything.
-            self._connected |= routes
 
     def _make_room_for(self, group: tuple[int, ...], step: int) -> None:
         """Free the subgroups if one more would put a rank in too many. Every rank sees every group, so all agree."""
@@ -223,6 +254,8 @@ class RankRunner:
 
     def _note_wrong(self, trial: Trial, index: int, serial: int, wrong: list[CallBuffers], mine: BatchResult) -> None:
         """Record a round's wrong calls, each under its own case."""
+        if trial.counts_elements and index not in mine.wrong_elements:
+            mine.wrong_elements[index] = count_wrong_elements(wrong[0].wrong_call())
         for case in dict.fromkeys(buffers.case for buffers in wrong):
             failures = mine.failures if case == trial.case else mine.partner_failures
             struck, own = [buffers for buffers in wrong if buffers.case == case], replace(trial, case=case)

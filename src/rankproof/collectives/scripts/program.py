@@ -8,7 +8,7 @@ from rankproof.collectives.evidence import Trial
 from rankproof.collectives.scripts import data
 from rankproof.collectives.tokens import Replay
 from rankproof.model import meaning
-from rankproof.model.cases import PATTERN_VALUES, Case
+from rankproof.model.cases import ONE_WAY_API, PATTERN_VALUES, Case
 from rankproof.model.layout import place
 from rankproof.model.sweep import Library
 from rankproof.units import MIB
@@ -31,7 +31,7 @@ def compare(name, got, right, start={_FENCE}):
 
 def can_be_written(case: Case, dialect: Dialect) -> bool:
     """Whether a script can do what this case does. It prepares each call's data between calls, so it has no bursts."""
-    return case.pace == "steady" and case.values not in PATTERN_VALUES and case.api not in dialect.lacks
+    return case.pace == "steady" and case.values not in PATTERN_VALUES and case.api not in (*dialect.lacks, ONE_WAY_API)
 
 
 def write_script(heading: str, replay: Replay, library: Library, dialect: Dialect, planted: data.Planted) -> str:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from rankproof.backends.protocol import Backend, LibraryError, Request, Steps, View
+from rankproof.backends.protocol import Backend, LibraryError, Repeatable, Request, Steps, View
 from rankproof.collectives.options import Options
 from rankproof.collectives.payload.markers import POISON
 from rankproof.collectives.user.capabilities import UserCapabilities
@@ -43,11 +44,38 @@ class UserBackend(UserCapabilities, Backend):
             return self._backend.bind_steps(request)
         return nullcontext(self._steps(request))
 
-    def _steps(self, request: Request) -> Steps:
-        case, backend = request.case, self._backend
+    def bind_repeatable(self, request: Request) -> AbstractContextManager[Repeatable]:
+        if request.case.op not in self._functions:
+            return self._backend.bind_repeatable(request)
+        given = request.source or self._stand_in_for_input(request)
+        return nullcontext(self._backend.repeatable(self._invoker(request.case), given))
+
+    def bind_barrier(self, group: tuple[int, ...] | None) -> AbstractContextManager[Callable[[], None]]:
+        return self._backend.bind_barrier(group)
+
+    @property
+    def queues_calls(self) -> bool:
+        return self._backend.queues_calls
+
+    def fastest_form(self, case: Case) -> Case:
+        return case if case.op in self._functions else self._backend.fastest_form(case)
+
+    def _invoker(self, case: Case) -> Callable[[Any], Any]:
+        """The case's function, of the input alone. Whatever it raises is its own failure."""
         function = self._functions[case.op]
         keywords = {name: getattr(case, name) for name in function.keywords}
-        invoke = partial(function.call, **keywords) if keywords else function.call
+        bound = partial(function.call, **keywords) if keywords else function.call
+
+        def invoke(array: Any) -> Any:
+            try:
+                return bound(array)
+            except (Exception, SystemExit) as error:
+                raise LibraryError(_with_its_line(error)) from None
+
+        return invoke
+
+    def _steps(self, request: Request) -> Steps:
+        case, backend, invoke = request.case, self._backend, self._invoker(request.case)
         given = request.source or self._stand_in_for_input(request)
         # A broadcast's root returns its own input, and putting that back lets the check of the input judge it.
         output = request.target or (request.source if case.op == "broadcast" else None)
@@ -60,10 +88,7 @@ class UserBackend(UserCapabilities, Backend):
 
         def call() -> None:
             nonlocal held
-            try:
-                result = invoke(array)
-            except (Exception, SystemExit) as error:
-                raise LibraryError(_with_its_line(error)) from None
+            result = invoke(array)
             if backend.has_immutable_arrays:
                 held = backend.hold(result)
             else:
@@ -88,6 +113,9 @@ class UserBackend(UserCapabilities, Backend):
 
     def works_in_place(self, case: Case) -> bool:
         return case.op not in self._functions and self._backend.works_in_place(case)
+
+    def has_one_buffer(self, case: Case) -> bool:
+        return case.op not in self._functions and self._backend.has_one_buffer(case)
 
     def is_refusal(self, case: Case, error: Exception) -> bool:
         # The library's words for a refusal, such as "not supported", also occur in a kernel's real failures.

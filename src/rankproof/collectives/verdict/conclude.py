@@ -11,6 +11,8 @@ from rankproof.collectives.scripts.attach import attach_scripts
 from rankproof.collectives.verdict.coverage import count_cases, coverage_grid, coverage_table
 from rankproof.collectives.verdict.findings import SweepContext, describe_cause, describe_halts
 from rankproof.collectives.verdict.known import mark_known
+from rankproof.collectives.verdict.perf import as_perf_report
+from rankproof.collectives.verdict.speed import describe_slowness, timing_notes
 from rankproof.model.cases import DTYPES, PACES, Case
 from rankproof.model.meaning import round_bytes
 from rankproof.model.report import Counts, Finding, Verdict
@@ -29,27 +31,32 @@ _OPEN_RESULTS = {
 
 def lone_rank(options: Options) -> SweepReport:
     """Make the report of a job of one rank, which can check nothing."""
-    return SweepReport(
+    summary = f"one rank exchanges nothing, so nothing was checked: run at least 2 ({options.ranks_flag} 2)"
+    report = SweepReport(
         command="replay" if options.replay else "sweep",
         verdict="inconclusive",
-        summary="one rank exchanges nothing, so nothing was checked: run at least 2 (-n 2)",
+        summary=summary,
         counts=Counts(),
         backend=options.backend,
         ranks=1,
         profile=options.profile,
         seed=options.seed,
     )
+    return as_perf_report(report, Ledger(), options, summary) if options.perf else report
 
 
 def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | None = None) -> SweepReport:
     """Make a report from what the ledger holds so far. `only_rank` marks it as that rank's own."""
     libraries = ledger.roster.libraries if ledger.roster else ()
-    context = SweepContext(options, ranks, ledger)
+    context = SweepContext(options, ranks, ledger, is_alone=only_rank is not None)
     causes = find_causes(ledger.failures.values()) if ledger.causes is None else ledger.causes
     halts = [halt for halt in ledger.halts if halt.kind not in UNDECIDED]
-    findings = (*(describe_cause(cause, context) for cause in causes), *describe_halts(halts, context))
+    slow_findings, slow_warnings = describe_slowness(ledger, options)
+    findings = (*(describe_cause(cause, context) for cause in causes), *describe_halts(halts, context), *slow_findings)
     counts = count_cases(list(ledger.ops.values()))
-    skipped = max(0, ledger.planned - counts.passed - counts.failed - counts.unsupported)
+    # perf plans rows, each of which is up to two cases.
+    done = ledger.position if options.perf else counts.passed + counts.failed + counts.unsupported
+    skipped = max(0, ledger.planned - done)
     undecided = [halt for halt in ledger.halts if halt.kind in UNDECIDED]
     # A replay asks only whether its own calls still go wrong, and an empty call may be the one that crashed.
     has_checked = counts.passed > 0 and (ledger.checked > 0 or bool(options.replay))
@@ -61,8 +68,8 @@ def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | N
         summary="",
         counts=counts,
         findings=findings,
-        warnings=tuple(_warnings(ledger)),
-        notes=tuple(_notes(ledger, options, skipped, bool(findings))),
+        warnings=(*slow_warnings, *_warnings(ledger)),
+        notes=(*_notes(ledger, options, skipped, bool(findings)), *timing_notes(ledger, ranks)),
         tables=(coverage_table(ledger),) if ledger.ops else (),
         backend=options.backend,
         ranks=ranks,
@@ -80,10 +87,13 @@ def conclude(ledger: Ledger, options: Options, ranks: int, *, only_rank: int | N
         bytes_checked=ledger.checked,
         seconds=round(ledger.seconds, 3),
         links=tuple(ledger.links),
+        untimed_links={gap.value: count for gap, count in ledger.untimed_links.items()},
         grid=coverage_grid(ledger, libraries[0].name if libraries else "", ranks),
     )
     report = mark_known(attach_scripts(report), options, verdict, ledger)
     trouble = undecided[0].text if undecided else None
+    if options.perf:
+        return as_perf_report(report, ledger, options, trouble)
     return replace(report, title=report.describe_run(), summary=summarize(report, trouble, ledger.complete))
 
 
@@ -93,13 +103,14 @@ def summarize(report: SweepReport, trouble: str | None = None, complete: bool = 
     cases = f"{plural(counts.passed, 'case')} passed, {counts.failed:,} failed, {counts.unsupported:,} unsupported"
     work = f"{rough_size(report.bytes_checked)} checked in {plural(report.calls, 'call')}, {report.seconds:.1f} s"
     if report.findings:
-        return f"{plural(len(report.findings), 'finding')}; {cases}"
+        return "; ".join(filter(None, (report.culprit, plural(len(report.findings), "finding"), cases)))
     if report.verdict == "pass":
-        return f"{cases}; {work}"
+        slow = [warning.title for warning in report.warnings if warning.kind == "slow"]
+        return f"{cases}; {work}" + (f"; but {slow[0]}" if slow else "")
     if trouble and not report.calls:
         return trouble
     if trouble or not complete:
-        return f"{trouble or 'the sweep was interrupted'}; until then {cases}; {work}"
+        return f"{trouble or 'the run was interrupted'}; until then {cases}; {work}"
     if counts.passed:
         return f"no byte was checked, since every call was empty: give --sizes above 0; {cases}"
     if counts.unsupported:
@@ -134,7 +145,7 @@ def _notes(ledger: Ledger, options: Options, skipped: int, failed: bool) -> Iter
     for size in options.sizes or ():
         if left_out := [name for name in options.dtypes or DTYPES if size % DTYPES[name].size]:
             yield f"{size} B is no whole number of {', '.join(left_out)}, which did not run at that size"
-    if ledger.complete and ledger.calls and not options.replay:
+    if ledger.complete and ledger.calls and not options.replay and not options.perf:
         yield from _paces_left_out(ledger, options)
         accounts = [ledger.ops[call.op] for call in options.calls if call.op in ledger.ops]
         if options.reductions is None and any(account.reductions == {"sum"} for account in accounts):
@@ -145,7 +156,7 @@ def _notes(ledger: Ledger, options: Options, skipped: int, failed: bool) -> Iter
             f"{rough_size(ledger.memory)} that a rank has free"
         )
     if skipped > too_large:
-        yield f"{plural(skipped - too_large, 'planned case')} did not run"
+        yield f"{plural(skipped - too_large, 'planned row' if options.perf else 'planned case')} did not run"
     for (values, reduction), failure in ledger.open_results.items():
         seen = failure.observations[0].examples[0]
         yield (

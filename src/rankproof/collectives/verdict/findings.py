@@ -12,7 +12,8 @@ from rankproof.collectives.tokens import Replay, encode
 from rankproof.collectives.verdict.advice import usual_cause, usual_cause_of_halt
 from rankproof.collectives.verdict.pictures import draw_pictures
 from rankproof.model.cases import DTYPES, OPS, ROOTED_OPS, Case
-from rankproof.model.sweep import SweepFinding, SweepKind
+from rankproof.model.culprit import undecided
+from rankproof.model.sweep import Blame, SweepFinding, SweepKind
 from rankproof.units import KIB, MIB, exact_size, format_spans, members, name_ranks, plural
 
 _MOST_REPLAYED_CALLS, _MOST_SKEWED_CALLS, _MOST_REPLAYED_BYTES = 50_000, 800, 4096 * MIB
@@ -29,6 +30,8 @@ class SweepContext:
     options: Options
     ranks: int
     ledger: Ledger
+    is_alone: bool = False
+    """Whether this is the view of one rank that could not reach the others."""
 
 
 def name_case(case: Case) -> str:
@@ -62,7 +65,7 @@ def describe_cause(cause: Cause, context: SweepContext) -> SweepFinding:
     first, *more = explanation.text.split("\n") if explanation else [_unexplained(observation)]
     finding = SweepFinding(
         kind=cast(SweepKind, cause.kind),
-        title=f"{name_case(case)}  {plural(context.ranks, 'rank')}",
+        title=_title(case, cause.blame, context),
         summary=f"rank {observation.rank}, {first}",
         details=(
             *more,
@@ -90,7 +93,7 @@ def describe_cause(cause: Cause, context: SweepContext) -> SweepFinding:
             **(cause.shape.facts if cause.shape else {}),
         },
         blame=cause.blame,
-        pictures=draw_pictures(example, cause.kind, context.ranks),
+        pictures=draw_pictures(example, cause.kind, context.ranks, cause.blame.ranks if cause.blame else ()),
     )
     return finding.with_details()
 
@@ -110,17 +113,19 @@ def _describe_halt(group: list[Halt], context: SweepContext) -> SweepFinding:
     if roster and len(roster.holders("host")) > 1 and (suspects := missing or members(halt.ranks)):
         details.append(f"look at {roster.name(suspects)}")
     ranks = tuple(sorted({rank for member in group for rank in members(member.ranks)}))
-    kind = cast(SweepKind, halt.kind)
-    finding = SweepFinding(kind=kind, summary=halt.text, details=tuple(details), ranks=ranks, missing=missing)
+    kind, blame = cast(SweepKind, halt.kind), _blame_for_halt(halt, context)
+    finding = SweepFinding(
+        kind=kind, summary=halt.text, details=tuple(details), ranks=ranks, missing=missing, blame=blame
+    )
     if halt.trial is None:
-        return replace(finding, title="before the first case")
+        return replace(finding, title=", ".join(filter(None, (blame.headline, "before the first case"))))
     case, trial = halt.trial.case, halt.trial
     number = (halt.serial - trial.serial) // case.depth + 1
     # It may have been the number of calls before it, and not the case, that brought it about.
     token = _token((replace(trial, calls=max(halt.serial, trial.calls) + _SPARE_CALLS, explain=None),), context)
     finding = replace(
         finding,
-        title=f"{name_case(case)}  {plural(context.ranks, 'rank')}",
+        title=_title(case, blame, context),
         op=case.op,
         dtype=case.dtype,
         count=case.count,
@@ -135,6 +140,22 @@ def _describe_halt(group: list[Halt], context: SweepContext) -> SweepFinding:
         *usual_cause_of_halt(case),
         *(f"also in {name_case(other.trial.case)}" for other in group[1:_ITEMS_SHOWN] if other.trial),
     )
+
+
+def _title(case: Case, blame: Blame | None, context: SweepContext) -> str:
+    """The culprit, if there is one, and then the call."""
+    where = f"{name_case(case)}  {plural(context.ranks, 'rank')}"
+    return f"{blame.headline}, in {where}" if blame and blame.headline else where
+
+
+def _blame_for_halt(halt: Halt, context: SweepContext) -> Blame:
+    """A rank that died or never came is at fault. One that waits or raises may only be the victim."""
+    missing = members(halt.missing)
+    if context.is_alone:
+        return undecided("a rank that reaches no other cannot tell which side is cut off")
+    if not missing or max(missing) >= context.ranks:
+        return undecided("every rank is alive, and one that waits or raises may be another's victim")
+    return context.ledger.hosts(context.ranks).blame_missing(missing, died=halt.kind == "crash")
 
 
 def _replayable_calls(trial: Trial) -> int:

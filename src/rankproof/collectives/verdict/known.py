@@ -75,7 +75,7 @@ def mark_known(report: SweepReport, options: Options, otherwise: Verdict, ledger
     findings = tuple(_mark(finding, bugs) for finding in report.findings)
     notes = list(report.notes)
     if not options.allow_known:
-        if any(finding.known for finding in findings):
+        if any(finding.known for finding in findings) and not options.perf:
             notes.append("--allow-known lets known bugs pass, and lists them")
         return replace(report, findings=findings, notes=tuple(notes))
     # One finding stands for many cases, and a new fault must not hide among those of a known one.

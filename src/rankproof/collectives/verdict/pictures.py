@@ -1,6 +1,6 @@
 """Each rank's buffer in a finding's call, cut into pieces by where its bytes came from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rankproof.collectives.diagnose.causes import UNEXPLAINED, ExaminedCall
@@ -12,9 +12,11 @@ from rankproof.units import members
 
 _MOST_RANKS = 12
 _MOST_REGIONS = 16
+# Both ends of a link. All the ranks of a guilty host would crowd out those that saw the wrong bytes.
+_MOST_GUILTY_RANKS = 2
 
 
-def draw_pictures(example: ExaminedCall, kind: str, world: int) -> tuple[Picture, ...]:
+def draw_pictures(example: ExaminedCall, kind: str, world: int, guilty: Sequence[int] = ()) -> tuple[Picture, ...]:
     """Draw the buffers of the ranks that were examined, and of those that passed, to show what right looks like."""
     failure, case = example.failure, example.failure.case
     if kind == "overrun" and (stray := example.explanation(kind)) and stray.pieces:
@@ -26,11 +28,13 @@ def draw_pictures(example: ExaminedCall, kind: str, world: int) -> tuple[Picture
     observations = {seen.rank: seen for seen in (*by_nearness, example.observation) if seen.total}
     failed = set(members(failure.ranks))
     right = [rank for rank in case.group or range(world) if rank not in failed] if observations else []
+    # The guilty come first, even a sender whose own output is right.
+    drawn = sorted([*observations, *right], key=lambda rank: rank not in guilty[:_MOST_GUILTY_RANKS])[:_MOST_RANKS]
     pictures = (
         _draw(case, world, rank, _wrong_pieces(ExaminedCall(failure, observations[rank]), kind), observations[rank])
         if rank in observations
         else _draw(case, world, rank, [], None)
-        for rank in sorted([*observations, *right][:_MOST_RANKS])
+        for rank in sorted(drawn)
     )
     return tuple(picture for picture in pictures if picture.length)
 

@@ -1,12 +1,11 @@
 """The clipping check: all shards of a gradient must be clipped by one factor."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
+from rankproof.gradients.checks.evidence import Evidence
+from rankproof.gradients.checks.likeness import at_stage, norm
 from rankproof.gradients.checks.shares import compare
-from rankproof.gradients.checks.steps import TrainingStep, at_stage, norm
-from rankproof.gradients.checks.weights import MeasuredShares
+from rankproof.gradients.checks.steps import TrainingStep
 from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding
@@ -14,7 +13,8 @@ from rankproof.text import some
 from rankproof.units import plural
 
 
-def check_clipping(steps: Sequence[TrainingStep], weighings: Sequence[MeasuredShares]) -> CheckOutcome:
+def check_clipping(evidence: Evidence) -> CheckOutcome:
+    steps, weighings = evidence.run.steps, evidence.weighings
     unclipped = {each.system.step.number for each in weighings if each.stage == "final" and each.is_right}
     measured = [step for step in steps if any(g.reads for held in step.parameters for g in held.holders.values())]
     if not measured:
@@ -33,7 +33,8 @@ def check_clipping(steps: Sequence[TrainingStep], weighings: Sequence[MeasuredSh
             return CheckOutcome("clipping", "each rank's factor", findings=(_explain(step, uneven),))
     if not judged:
         return not_applied("clipping", "the script clips single values, not by a norm")
-    return CheckOutcome("clipping", f"one factor for all copies and shards of a gradient, in {plural(judged, 'step')}")
+    detail = f"one factor for all copies and shards of a gradient, in {plural(judged, 'step')}"
+    return CheckOutcome("clipping", detail, steps=judged)
 
 
 def _factors(step: TrainingStep) -> dict[str, dict[int, float]] | None:
@@ -51,7 +52,9 @@ def _factors(step: TrainingStep) -> dict[str, dict[int, float]] | None:
                 if each.final.part:
                     factors.setdefault(held.name, {})[rank] = factor
     # Shards made by hand are parameters of their own. One factor on each rank shows that they were clipped as a model.
-    if not factors and by_rank and all(len(each) > 1 and np.ptp(each) < 1e-4 * max(each) for each in by_rank.values()):
+    is_flat = not any(copy.local for held in step.parameters if held.is_trained for copy in held.holders.values())
+    is_one_factor = all((is_flat or len(own) > 1) and np.ptp(own) < 1e-4 * max(own) for own in by_rank.values())
+    if not factors and by_rank and is_one_factor:
         own = {rank: each[0] for rank, each in by_rank.items()}
         return {held.name: own for held in step.parameters if not held.everywhere}
     return factors
@@ -69,7 +72,8 @@ def _explain(step: TrainingStep, uneven: dict[str, dict[int, float]]) -> GradFin
         details=(
             f"parameters: {some(list(uneven))}",
             f"clipped at {some(sites)}",
-            "repair: call `torch.nn.utils.clip_grad_norm_` on the sharded parameters, or all_reduce the squared norm",
+            "repair: all_reduce the squared norm, as `torch.nn.utils.clip_grad_norm_` does for DTensors and FSDP2, "
+            "and `model.clip_grad_norm_` for FSDP1",
         ),
         step=step.number,
         ranks=tuple(factors),

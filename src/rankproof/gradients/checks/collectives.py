@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from rankproof.gradients.checks.evidence import Evidence
 from rankproof.gradients.checks.matching import Matched, Mismatch, Wait
 from rankproof.gradients.records import CollectiveCall, StopReason, Trace
 from rankproof.gradients.results import CheckOutcome, not_applied
@@ -32,7 +33,10 @@ def spell(call: CollectiveCall) -> str:
     return f"{call.op}({', '.join(filter(None, parts))}){name}{by} at {call.site}"
 
 
-def check_collectives(traces: Sequence[Trace], matched: Matched, halt: StopReason) -> CheckOutcome:
+def check_collectives(evidence: Evidence) -> CheckOutcome:
+    traces, matched, halt = evidence.run.traces, evidence.matched, evidence.halt
+    if evidence.has_failed("names") and matched.mismatch and matched.mismatch.calls[0].slots:
+        return not_applied("collectives", "the ranks reduce different parameters")
     findings = [*_gaps(traces)][:1]
     if mismatch := matched.mismatch or next(_swaps(matched), None):
         findings.insert(0, _mismatch(mismatch))
@@ -122,7 +126,7 @@ def _stranded(traces: Sequence[Trace], waits: Sequence[Wait], halt: StopReason) 
             continue
         other = (gone or wait.absent)[0]
         last = traces[other].calls[-1] if traces[other].calls else None
-        made = [len({update.round for update in traces[rank].updates}) for rank in (other, wait.rank)]
+        made = [traces[rank].steps for rank in (other, wait.rank)]
         why = f"it ended after {plural(made[0], 'step')}" if gone else "it is held up elsewhere"
         return GradFinding(
             kind="hang",

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from rankproof.gradients.checks.shares import System
-from rankproof.gradients.checks.steps import TrainingRun, at_stage
+from rankproof.gradients.checks.likeness import at_stage
+from rankproof.gradients.checks.shares import Microbatch, System
+from rankproof.gradients.checks.steps import TrainingRun
 from rankproof.gradients.checks.tokens import Counted, Reading
 from rankproof.gradients.checks.words import distinct, percent
 from rankproof.model.grad import GradFinding, GradKind, Parameter
@@ -56,6 +57,11 @@ _MECHANISMS: dict[str, tuple[GradKind, str, str]] = {
         "the loss scale was not undone before the gradient was clipped or used",
         "call `scaler.unscale_(optimizer)` before clipping, and step through `scaler.step(optimizer)`",
     ),
+    "control": (
+        "wrong-scale",
+        "the tokens' weights total {total:.3g}, and something else on one rank",
+        "look for a factor or a divisor that depends on the number of ranks",
+    ),
     "": (
         "wrong-scale",
         "the tokens' weights total {total:.3g}, where a mean's total 1",
@@ -79,6 +85,11 @@ def _sites(system: System, names: Sequence[str] | None = None) -> tuple[tuple[st
     return distinct((*forwards, *passes, *scalings)), ("; ".join(said),)
 
 
+def _names(system: System) -> tuple[str, ...]:
+    """Shares that the derivative has measured hold for every parameter."""
+    return tuple(held.name for held in system.parameters or system.step.parameters if held.is_trained)
+
+
 def _figure(weight: float) -> str:
     rounded = round(weight, 5) + 0.0
     return f"{rounded:.2f}" if rounded >= 0.3 else f"{rounded:.3g}"
@@ -97,22 +108,23 @@ def scaled(run: TrainingRun, system: System, reading: Reading) -> GradFinding:
     values = {"ranks": ranks, "depth": depth, "absent": name_ranks(absent), "total": reading.total}
     sites, where = _sites(system)
     also = (_SAME_FACTOR[cause].format(**values),) if cause in _SAME_FACTOR and depth == ranks else ()
+    meant = () if cause == "join" else (f"if that factor is meant, say so with --loss-scale {reading.mass:.6g}",)
     size = f"{reading.total:.3f} of" if reading.total < 1 else f"{reading.total:#.4g} times".replace(". ", " ")
     return GradFinding(
         kind=kind,
         check="weights",
         title=f"weights  step {system.step.number}",
         summary=f"every gradient is {size} the right one: {wording.format(**values)}",
-        details=(*also, *where, f"repair: {repair}"),
+        details=(*also, *where, f"repair: {repair}", *meant),
         step=system.step.number,
         ranks=tuple(system.step.updates),
-        parameters=tuple(each.name for each in system.parameters),
+        parameters=_names(system),
         sites=sites,
         scale=reading.total,
     )
 
 
-def uneven(system: System, reading: Reading, off: float, unclipped: bool) -> GradFinding:
+def uneven(system: System, reading: Reading, off: float | None, unclipped: bool) -> GradFinding:
     def place(each: Counted) -> str:
         return name_ranks(each.microbatch.ranks) + (
             f" in microbatch {each.microbatch.number + 1}" * (reading.depth > 1)
@@ -144,14 +156,14 @@ def uneven(system: System, reading: Reading, off: float, unclipped: bool) -> Gra
         summary=f"tokens on {place(heavy)} weigh {_figure(reading.relative(heavy))}, "
         f"on {place(light)} {_figure(reading.relative(light))}: {cause}",
         details=(
-            f"those have {heavy.term.tokens:g} and {light.term.tokens:g} tokens; "
-            f"the gradient is {percent(off)} off the whole batch's",
+            f"those have {heavy.term.tokens:g} and {light.term.tokens:g} tokens"
+            + ("" if off is None else f"; the gradient is {percent(off)} off the whole batch's"),
             *where,
             repair,
         ),
         step=system.step.number,
         ranks=tuple(system.step.updates),
-        parameters=tuple(each.name for each in system.parameters),
+        parameters=_names(system),
         sites=sites,
     )
 
@@ -196,6 +208,21 @@ def stale(system: System, kept: float) -> GradFinding:
         details=(f"step at {some(sites)}", "repair: call zero_grad() after each optimizer step"),
         step=system.step.number,
         ranks=tuple(system.step.updates),
-        parameters=tuple(each.name for each in system.parameters),
+        parameters=_names(system),
+        sites=sites,
+    )
+
+
+def leaked(system: System, passes: Sequence[Microbatch]) -> GradFinding:
+    sites = distinct(batch.backward.site for batch in passes)
+    return GradFinding(
+        kind="not-zeroed",
+        check="weights",
+        title=f"weights  step {system.step.number}",
+        summary=f"the gradients of {some(_names(system), 2)} still hold another optimizer's loss, from {some(sites)}",
+        details=("repair: call this optimizer's zero_grad() just before its own backward pass",),
+        step=system.step.number,
+        ranks=tuple(system.step.updates),
+        parameters=_names(system),
         sites=sites,
     )

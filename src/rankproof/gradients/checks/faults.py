@@ -5,28 +5,14 @@ from collections.abc import Sequence
 from rankproof.gradients.checks.tables import tabulate
 from rankproof.gradients.checks.words import distinct
 from rankproof.gradients.options import Options
-from rankproof.gradients.records import Watcher, WatcherFault
+from rankproof.gradients.records import WatcherFault
 from rankproof.gradients.results import CheckOutcome
 from rankproof.model.grad import Check, GradReport
 from rankproof.model.report import Counts
 from rankproof.units import plural
 
-_CHECKS = ("collectives", "names", "replicas", "weights", "clipping", "replay", "samples")
-# The checks that could pass or fail wrongly without each watcher. Those in `ESSENTIAL` are needed by all of them.
-_READERS: dict[Watcher | None, tuple[str, ...]] = {
-    Watcher.PASSES: ("names", "replicas", "weights", "clipping", "replay", "samples"),
-    Watcher.GRADIENT_EDITS: ("names", "replicas", "weights", "clipping", "replay"),
-    Watcher.LOSS: ("weights", "clipping", "replay"),
-    Watcher.LOADERS: ("replay", "samples"),
-    Watcher.FSDP: ("names",),
-    Watcher.REPLAY_INPUTS: ("replay",),
-}
-
-
-def unwatched(check: str, faults: Sequence[WatcherFault]) -> CheckOutcome | None:
-    """The outcome of a check that these faults have blinded. None if it can still be applied."""
-    blinding = [fault for fault in faults if check in _READERS.get(fault.watcher, _CHECKS)]
-    return lost_to(check, blinding) if blinding else None
+CHECK_NAMES = ("collectives", "names", "replicas", "weights", "clipping", "replay", "samples", "derivative", "finite")
+"""In the order of a report."""
 
 
 def lost_to(check: str, faults: Sequence[WatcherFault]) -> CheckOutcome:
@@ -49,7 +35,7 @@ def report_without_checks(
     options: Options, ranks: int, reason: str, summary: str, notes: tuple[str, ...]
 ) -> GradReport:
     """An inconclusive report in which every check was not applied, for this reason."""
-    checks = tuple(Check(name, "not applied", reason) for name in _CHECKS)
+    checks = tuple(Check(name, "not applied", reason) for name in CHECK_NAMES)
     return GradReport(
         command="grad",
         title=f"grad  {options.script}  {plural(ranks, 'rank')}",
@@ -57,7 +43,7 @@ def report_without_checks(
         summary=summary,
         counts=Counts(unsupported=len(checks)),
         notes=notes,
-        tables=tabulate(checks, (), ()),
+        tables=tabulate(checks),
         script=options.script,
         ranks=ranks,
         steps=0,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
+from rankproof.gradients.checks.evidence import Evidence
 from rankproof.gradients.checks.matching import Matched
 from rankproof.gradients.checks.steps import TrainingRun
 from rankproof.gradients.checks.words import distinct
@@ -20,7 +21,8 @@ _UNUSED = {
 }
 
 
-def check_names(run: TrainingRun, matched: Matched) -> CheckOutcome:
+def check_names(evidence: Evidence) -> CheckOutcome:
+    run, matched = evidence.run, evidence.matched
     lists = list(_lists(run, matched))
     if not lists:
         return not_applied("names", "no reduction could be traced to its parameters")

@@ -9,17 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankproof.gradients.checks.evidence import Evidence
+from rankproof.gradients.checks.likeness import cluster, norm
 from rankproof.gradients.checks.shares import compare
-from rankproof.gradients.checks.steps import ParameterCopies, TrainingRun, cluster, line_up, norm
-from rankproof.gradients.checks.weights import MeasuredShares, weigh
-from rankproof.gradients.checks.words import distinct, percent
-from rankproof.gradients.records import FLOAT32_EPS, Trace, Vector
+from rankproof.gradients.checks.steps import ParameterCopies, TrainingRun
+from rankproof.gradients.checks.weighing import MeasuredShares, weigh
+from rankproof.gradients.checks.words import DIFFERENTIABLE_GATHER, distinct, percent
+from rankproof.gradients.records import FLOAT32_EPS, Vector
+from rankproof.gradients.reruns import Rerun
 from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding, GradKind, Parameter
 from rankproof.text import some
 from rankproof.units import plural
-
-_GATHER = "use a differentiable gather, such as `torch.distributed.nn.all_gather`"
 
 
 @dataclass(frozen=True)
@@ -30,22 +31,20 @@ class _Pair:
     expected: Vector
 
 
-def obstacle(run: TrainingRun, weighings: Sequence[MeasuredShares]) -> str:
+def _obstacle(run: TrainingRun, weighings: Sequence[MeasuredShares]) -> str:
     """Why a replay could not be compared, known before running it."""
     first = [each for each in weighings if each.system.step.number == 1]
-    if len(run.traces) == 1:
-        return "there is only one rank"
     if not first or not all(each.fit for each in first) or len(run.steps[0].updates) < len(run.traces):
         return "the first step's gradient could not be traced to its microbatches"
-    if any(" on rank" in held.name for held in run.steps[0].parameters):
+    if any(holding.has_namesakes for holding in run.topology.holdings):
         return "the ranks hold different weights under one name, which one process cannot"
-    backwards = [microbatch.backward for each in first for microbatch in each.system.microbatches]
+    backwards = [backward for rank in run.steps[0].updates for backward in run.steps[0].passes(rank)]
     if any(each.loss is None for each in backwards):
         return "the loss is not one number on each rank"
     return next((each.unrepeatable for each in backwards if each.unrepeatable), "")
 
 
-def batch_ranks(run: TrainingRun, weighings: Sequence[MeasuredShares]) -> list[int]:
+def _batch_ranks(run: TrainingRun, weighings: Sequence[MeasuredShares]) -> list[int]:
     """One rank for each distinct batch. Ranks whose batches make up one DTensor share a loss, but each load a part."""
 
     def loads(rank: int) -> list[bytes]:
@@ -56,7 +55,7 @@ def batch_ranks(run: TrainingRun, weighings: Sequence[MeasuredShares]) -> list[i
 
 
 def suspect_gathers(run: TrainingRun) -> tuple[GradFinding, ...]:
-    """Without a replay, a gather that feeds the loss cannot be told from one that feeds a log."""
+    """Without another run, a gather that feeds the loss cannot be told from one that feeds a log."""
     calls = (call for call in run.traces[0].calls if call.drops_graph and call.phase == "forward")
     sites = distinct(call.site for call in calls if math.prod(call.shapes[0]) > 1)
     warning = GradFinding(
@@ -64,22 +63,18 @@ def suspect_gathers(run: TrainingRun) -> tuple[GradFinding, ...]:
         check="replay",
         title="replay",
         summary=f"the all_gather at {some(sites)} carries no gradient, which is a fault if its result enters the loss",
-        details=(f"repair: {_GATHER}; for a log, gather a detached tensor",),
+        details=(f"repair: {DIFFERENTIABLE_GATHER}; for a log, gather a detached tensor",),
         sites=sites,
     )
     return (warning,) if sites else ()
 
 
-def check_replay(run: TrainingRun, weighings: Sequence[MeasuredShares], trace: Trace) -> CheckOutcome:
-    alone = weigh(line_up([trace]))
-    if not alone:
-        last = trace.end.text.strip().splitlines()[-1:] if trace.end else []
-        reason = (
-            f"the script does not run on one rank with the joined batch ({last[0][:200]})"
-            if last and trace.ending == "crashed"
-            else "".join(last)
-        )
-        return not_applied("replay", reason or "on one rank the script made no optimizer step")
+def check_replay(evidence: Evidence) -> CheckOutcome:
+    run, weighings = evidence.run, evidence.weighings
+    if reason := _obstacle(run, weighings):
+        return not_applied("replay", reason)
+    plan = Rerun(purpose="replay", steps=1, alone=True, batch_ranks=tuple(_batch_ranks(run, weighings)))
+    alone = weigh(evidence.rerun(plan))
     outcomes = [
         _compare(run, mine, theirs)
         for theirs in alone
@@ -98,6 +93,8 @@ def check_replay(run: TrainingRun, weighings: Sequence[MeasuredShares], trace: T
         findings=tuple(finding for each in applied for finding in each.findings)[:1],
         notes=distinct(note for each in applied for note in each.notes),
         parameters=parameters,
+        steps=len({parameter.step for parameter in parameters}),
+        shown=frozenset(name for outcome in applied for name in outcome.shown),
     )
 
 
@@ -150,7 +147,15 @@ def _compare(run: TrainingRun, mine: MeasuredShares, theirs: MeasuredShares) -> 
     elif right == 1:
         findings = _after_clipping(mine, pairs, tolerance)
     notes = (f"the gradient is {right:.3g} of the summed loss's on one rank",) * (right != 1)
-    return CheckOutcome("replay", "", applied=bool(parameters), findings=findings, notes=notes, parameters=parameters)
+    return CheckOutcome(
+        "replay",
+        "the first gradient is zero",
+        applied=bool(parameters),
+        findings=findings,
+        notes=notes,
+        parameters=parameters,
+        shown=frozenset(parameter.name for parameter in parameters).difference(wrong),
+    )
 
 
 def _doubt(run: TrainingRun, mine: MeasuredShares, theirs: MeasuredShares, is_scale: bool) -> str:
@@ -159,10 +164,7 @@ def _doubt(run: TrainingRun, mine: MeasuredShares, theirs: MeasuredShares, is_sc
     together, alone = (sum(filter(None, each)) for each in volumes)
     if together and alone and not math.isclose(together, alone, rel_tol=1e-5):
         return "on one rank the script trains on another batch"
-    mixes = run.exchanges or any(
-        call.phase == "forward" and call.via in ("", "DTensor") and "float" in call.dtype
-        for call in run.traces[0].calls
-    )
+    mixes = run.topology.exchanges.suspects
     return (
         "" if is_scale or mixes else "the samples of a batch affect each other, so a joined batch is another function"
     )
@@ -209,7 +211,7 @@ def _explain(
             f"the gradient is {percent(off)} off the whole batch's, with the same loss: "
             f"the all_gather at {some(sites)} carries no gradient back to the other ranks"
         )
-        repair = _GATHER
+        repair = DIFFERENTIABLE_GATHER
     elif is_scale:
         twice = replicas > 1 and abs(scale * replicas - 1) < 0.02
         kind = "divided-twice" if twice else "wrong-scale"

@@ -1,13 +1,16 @@
-"""The replicas check: ranks that hold the same parameter must give their optimizers the same gradient."""
+"""The replicas check: ranks that hold the same parameter must have the same gradient and weights for it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rankproof.gradients.checks.shares import compare, fit, systems
-from rankproof.gradients.checks.steps import ParameterCopies, Stage, TrainingRun, TrainingStep, at_stage, gap
-from rankproof.gradients.checks.words import distinct, percent
+from rankproof.gradients.checks.drift import ReplicaGap, find_drift, replica_pairs, skipped_step, widest_gap
+from rankproof.gradients.checks.evidence import Evidence
+from rankproof.gradients.checks.exchanges import is_summed
+from rankproof.gradients.checks.likeness import Stage, at_stage, gap
+from rankproof.gradients.checks.shares import EXPLAINED, compare, fit, systems
+from rankproof.gradients.checks.steps import ParameterCopies, TrainingRun, TrainingStep
+from rankproof.gradients.checks.words import distinct, percent, private_hint
 from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding, GradKind
 from rankproof.text import some
@@ -32,57 +35,53 @@ _DDP_CAUSES: dict[str, tuple[GradKind, str, str]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Difference:
-    held: ParameterCopies
-    ranks: tuple[int, int]
-    size: float
-
-
 def _pairs(held: ParameterCopies) -> Iterator[tuple[int, int]]:
     firsts: dict[str, int] = {}
     for rank, each in held.holders.items():
         summand = each.final is not None and "+" in each.final.part
-        if not summand and firsts.setdefault(each.final.part if each.final else each.value.part, rank) != rank:
+        if (
+            each.is_trained
+            and not summand
+            and firsts.setdefault(each.final.part if each.final else each.value.part, rank) != rank
+        ):
             yield firsts[each.final.part if each.final else each.value.part], rank
 
 
-def _differences(step: TrainingStep, stage: Stage) -> list[_Difference]:
+def _differences(step: TrainingStep, stage: Stage) -> list[ReplicaGap]:
     found = []
     for held in step.parameters:
         sizes = {
             (a, b): gap(at_stage(held.holders[a], stage), at_stage(held.holders[b], stage)) for a, b in _pairs(held)
         }
         # Reductions give every rank the same bits; a hand-written sum in each rank's own order may round differently.
-        if sizes and max(sizes.values()) > max(1e-4, 2 * held.any.eps):
-            worst = max(sizes, key=sizes.__getitem__)
-            found.append(_Difference(held, worst, sizes[worst]))
+        if widest := widest_gap(held, sizes, max(1e-4, 2 * held.any.eps)):
+            found.append(widest)
     return found
 
 
-def check_replicas(run: TrainingRun) -> CheckOutcome:
-    compared = {held.name for step in run.steps for held in step.parameters if any(_pairs(held))}
-    warnings = (_assumed_private(run.assumed_private),) if run.assumed_private else ()
-    findings = list(_started_apart(run))
-    if not compared and not findings:
-        return replace(not_applied("replicas", "no parameter has a copy on another rank"), warnings=warnings)
-    for step in run.steps:
+def check_replicas(evidence: Evidence) -> CheckOutcome:
+    run = evidence.run
+    compared = {held.name for step in run.steps for held in step.parameters if any(replica_pairs(held))}
+    if not compared:
+        return not_applied("replicas", "no parameter has a copy on another rank")
+    detail = f"{plural(len(compared), 'parameter')} compared between ranks in {plural(len(run.steps), 'step')}"
+    drift = find_drift(run)
+    for step in run.steps[: drift.step if drift else None]:
         if differences := _differences(step, "final"):
             if _weights_rejoin(run, step, differences):
-                reason = "the ranks average their weights after the step, not their gradients before it"
-                return not_applied("replicas", reason)
-            findings.append(_explain(step, differences))
-            break
-    detail = f"{plural(len(compared), 'parameter')} compared between ranks in {plural(len(run.steps), 'step')}"
-    return CheckOutcome("replicas", detail, findings=tuple(findings), warnings=warnings)
+                return not_applied("replicas", "the ranks even out their weights, and not their gradients")
+            return CheckOutcome("replicas", detail, findings=(_explain(run, step, differences),))
+    return CheckOutcome("replicas", detail, findings=(drift,) if drift else (), steps=len(run.steps))
 
 
 def disagree(run: TrainingRun) -> bool:
     return any(_differences(step, "final") for step in run.steps)
 
 
-def _weights_rejoin(run: TrainingRun, step: TrainingStep, differences: list[_Difference]) -> bool:
-    """Local SGD: the weights move, and are equal again later."""
+def _weights_rejoin(run: TrainingRun, step: TrainingStep, differences: list[ReplicaGap]) -> bool:
+    """Local SGD: the weights move, and are equal again later. With no sum, one rank's update has replaced the rest."""
+    if not is_summed(run.traces[0].calls):
+        return False
     start = {each.held.name: each.held.any.value for each in differences}
     for later in run.steps[step.number :]:
         held = [each for each in later.parameters if each.name in start and len(each.holders) > 1]
@@ -92,7 +91,7 @@ def _weights_rejoin(run: TrainingRun, step: TrainingStep, differences: list[_Dif
     return False
 
 
-def _explain(step: TrainingStep, differences: list[_Difference]) -> GradFinding:
+def _explain(run: TrainingRun, step: TrainingStep, differences: list[ReplicaGap]) -> GradFinding:
     worst = max(differences, key=lambda each: each.size)
     names = [each.held.name for each in differences]
     gradients = [gradient for each in differences for gradient in each.held.holders.values()]
@@ -105,7 +104,11 @@ def _explain(step: TrainingStep, differences: list[_Difference]) -> GradFinding:
     where = f"forward and backward at {some(sites)}"
     modes = [each.ddp for each in lasts if each.ddp in _DDP_CAUSES and worst.held.any.managed == "ddp"]
     kind: GradKind
-    if not _differences(step, "last read"):
+    agreed_earlier = not _differences(step, "last read")
+    if agreed_earlier and not _is_rescaled(worst):
+        kind, cause = "replicas-differ", "the copies agree after the reduction, and each rank then changes its own"
+        repair = "change gradients alike on every rank, with one seed for any noise, or before the reduction"
+    elif agreed_earlier:
         kind, cause = (
             "clipped-unevenly",
             f"the copies agree until they are clipped, {_factors(worst)}, so replicas drift",
@@ -115,8 +118,22 @@ def _explain(step: TrainingStep, differences: list[_Difference]) -> GradFinding:
         where = f"clipped at {some(sites)}"
     elif modes:
         kind, cause, repair = _DDP_CAUSES[modes[0]]
+    elif skipping := list(filter(step.has_skipped, worst.ranks)):
+        kind = "weights-differ"
+        cause, repair = skipped_step(skipping[0], step.number)
+    elif group := _reduced_apart(run, worst):
+        within = f"only within {name_ranks(group)}" if len(group) > 1 else "in a group of itself alone"
+        kind, cause = "not-reduced", f"rank {worst.ranks[0]} reduces its gradients {within}"
+        repair = "reduce over a group of all the ranks that hold a copy: check the process group that is passed"
     else:
         kind, cause, repair = _from_shares(step, worst)
+    if (
+        kind == "replicas-differ"
+        and run.topology.exchanges.links(*worst.ranks)
+        and len({last.inputs for last in lasts}) > 1
+    ):
+        cause += "; these ranks compute one forward pass, but from different inputs"
+        repair = f"if they are tensor-parallel, give them the same batch; otherwise {repair}"
     every = len(names) == sum(held.any.final is not None for held in step.parameters)
     return GradFinding(
         kind=kind,
@@ -124,7 +141,12 @@ def _explain(step: TrainingStep, differences: list[_Difference]) -> GradFinding:
         title=f"replicas  step {step.number}  {plural(len(names), 'parameter')}",
         summary=f"{'every gradient differs' if every else f'the gradients of {some(names)} differ'} between "
         f"{name_ranks(worst.ranks)}, by up to {percent(worst.size)}: {cause}",
-        details=(f"worst: {worst.held.name}", *([where] if sites else []), f"repair: {repair}"),
+        details=(
+            f"worst: {worst.held.name}",
+            *([where] if sites else []),
+            f"repair: {repair}",
+            *private_hint([found.held for found in differences]),
+        ),
         step=step.number,
         ranks=worst.ranks,
         parameters=tuple(names),
@@ -132,7 +154,25 @@ def _explain(step: TrainingStep, differences: list[_Difference]) -> GradFinding:
     )
 
 
-def _factors(difference: _Difference) -> str:
+def _reduced_apart(run: TrainingRun, difference: ReplicaGap) -> list[int]:
+    """The ranks that the first of two replicas reduces this gradient with, if the second is not among them."""
+    a, b = difference.ranks
+    copy = difference.held.holders[a]
+    calls = (call for call in run.traces[a].calls if copy.name in call.slots)
+    partners = {rank for call in calls for rank in call.members}
+    if copy.managed == "ddp":
+        partners.update(copy.mesh)
+    return [] if b in partners else sorted(partners)
+
+
+def _is_rescaled(difference: ReplicaGap) -> bool:
+    """Whether each rank has only multiplied its gradient since it last measured it."""
+    copies = [difference.held.holders[rank] for rank in difference.ranks]
+    pairs = [(copy.final, at_stage(copy, "last read")) for copy in copies]
+    return all(compare(final.vector, before.vector)[1] < EXPLAINED for final, before in pairs if final and before)
+
+
+def _factors(difference: ReplicaGap) -> str:
     said = []
     for rank in difference.ranks:
         each = difference.held.holders[rank]
@@ -142,7 +182,7 @@ def _factors(difference: _Difference) -> str:
     return " and ".join(said)
 
 
-def _from_shares(step: TrainingStep, worst: _Difference) -> tuple[GradKind, str, str]:
+def _from_shares(step: TrainingStep, worst: ReplicaGap) -> tuple[GradKind, str, str]:
     """Which microbatches reached one rank's gradient."""
     rank = next(rank for rank in worst.ranks if worst.held.holders[rank].final)
     a, b = (at_stage(worst.held.holders[each], "last read") for each in worst.ranks)
@@ -168,39 +208,3 @@ def _from_shares(step: TrainingStep, worst: _Difference) -> tuple[GradKind, str,
                 numbers = some(sorted({str(each.number + 1) for each in missing}))
                 return "microbatch-not-reduced", f"microbatch {numbers} stays local", repair
     return "replicas-differ", "the replicas drift apart", repair
-
-
-def _started_apart(run: TrainingRun) -> Iterator[GradFinding]:
-    """Parameters of one name that get one averaged gradient are copies, whatever their values."""
-    seen: dict[tuple[object, bytes], ParameterCopies] = {}
-    names = []
-    for held in run.steps[0].parameters if run.steps else ():
-        each = held.any
-        reduced = each.final and len(each.final.data) > 4 and each.final.vector.any() and not each.final.part
-        if each.final and reduced and seen.setdefault((each.name, each.final.data), held).any.local != each.local:
-            names.append(run.label(each.name))
-    if names:
-        yield GradFinding(
-            kind="weights-differ",
-            check="replicas",
-            title="replicas  step 1",
-            summary=f"the gradients of {some(distinct(names))} are averaged over ranks whose weights for them differ",
-            details=(
-                "repair: broadcast rank 0's weights before training, or seed every rank alike; "
-                "leave experts and shards out of the all_reduce",
-            ),
-            step=1,
-            parameters=distinct(names),
-        )
-
-
-def _assumed_private(names: list[str]) -> GradFinding:
-    return GradFinding(
-        kind="taken-for-experts",
-        check="replicas",
-        title="replicas",
-        summary=f"{some(names)} start equal on the ranks but get different gradients, "
-        "which is right only for experts and shards",
-        details=("if they are meant as copies, all_reduce their gradients",),
-        parameters=tuple(names),
-    )

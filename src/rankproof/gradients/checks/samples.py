@@ -1,23 +1,136 @@
-"""The samples check: in an epoch each dataset index is used once, and the ranks' loaders end together."""
+"""The samples check: ranks that average see different data, an epoch uses each index once, and loaders end together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import combinations, islice, pairwise
 
 import numpy as np
 
-from rankproof.gradients.checks.steps import TrainingRun, cluster
-from rankproof.gradients.checks.weights import MeasuredShares
+from rankproof.gradients.checks.evidence import Evidence
+from rankproof.gradients.checks.likeness import cluster, share_a_batch
+from rankproof.gradients.checks.steps import TrainingRun
+from rankproof.gradients.checks.weighing import MeasuredShares
 from rankproof.gradients.checks.words import distinct
-from rankproof.gradients.records import Epoch
+from rankproof.gradients.records import Backward, Epoch
 from rankproof.gradients.results import CheckOutcome, not_applied
 from rankproof.model.grad import GradFinding, GradKind
 from rankproof.text import some
 from rankproof.units import name_ranks, plural
 
+_LEAST_SHUFFLED = 8
 
-def check_samples(run: TrainingRun, weighings: Sequence[MeasuredShares], strict: bool) -> CheckOutcome:
-    if not all(trace.epochs for trace in run.traces):
-        return not_applied("samples", "not every rank trains from a DataLoader")
+
+def check_samples(evidence: Evidence) -> CheckOutcome:
+    run, strict = evidence.run, evidence.options.strict
+    passes = min(len(trace.training_passes) for trace in run.traces)
+    weighings = evidence.weighings if evidence.outcomes["weights"].applied else []
+    if all(trace.epochs for trace in run.traces):
+        outcome = _check_epochs(run, weighings, strict)
+    else:
+        outcome = not_applied("samples", "not every rank trains from a DataLoader")
+    if not outcome.applied and passes and len(run.traces) > 1:
+        outcome = replace(outcome, applied=True, detail="the inputs of each rank's microbatches")
+    searches = [_same_order(run), _padded_evaluations(run), _repeated_microbatches(weighings)]
+    if not any(finding.kind == "duplicate-samples" for finding in outcome.findings):
+        certain = tuple(_same_batches(run, _same_batch))
+        outcome = replace(outcome, findings=(*certain, *outcome.findings))
+        if not certain:
+            searches.append(_same_batches(run, _same_inputs))
+    doubts = tuple(doubt for search in searches for doubt in islice(search, 1))
+    if strict:
+        return replace(outcome, findings=(*outcome.findings, *doubts))
+    return replace(outcome, warnings=(*outcome.warnings, *doubts))
+
+
+def _same_batches(run: TrainingRun, are_alike: Callable[[Backward, Backward], bool]) -> Iterator[GradFinding]:
+    """The first ranks with the same data in every pass, unless they share it because each does a part of the work."""
+    passes = [[done for done in trace.training_passes.values() if done.loss is not None] for trace in run.traces]
+
+    def are_duplicates(a: int, b: int) -> bool:
+        pairs = list(zip(passes[a], passes[b], strict=False))
+        # Inputs that never change may be a prompt or a grid, with the data coming from elsewhere.
+        is_data = len({done.inputs for done in passes[a]}) > 1
+        is_alike = all(are_alike(x, y) if is_data else share_a_batch([x], [y]) for x, y in pairs)
+        return bool(pairs) and is_alike and not run.topology.split_work(a, b)
+
+    if ranks := next((group for group in cluster(range(len(passes)), are_duplicates) if len(group) > 1), None):
+        sites = distinct(backward.forward_site or backward.site for backward in passes[ranks[0]])
+        yield GradFinding(
+            kind="duplicate-samples",
+            check="samples",
+            title="samples",
+            summary=f"{name_ranks(ranks)} train on the same batches, so each sample counts {len(ranks)} times",
+            details=(
+                f"forward at {some(sites)}",
+                "repair: give each rank its own share of the data, or add the rank to the seed that draws it",
+            ),
+            ranks=tuple(ranks),
+            sites=sites,
+        )
+
+
+def _labels(backward: Backward) -> list[int]:
+    return [term.target for term in backward.terms if term.target is not None]
+
+
+def _same_inputs(a: Backward, b: Backward) -> bool:
+    """Whether two passes gave the model the same tensors, and are not seen to have other labels."""
+    return bool(a.inputs) and a.inputs == b.inputs and _labels(a) == _labels(b)
+
+
+def _same_batch(a: Backward, b: Backward) -> bool:
+    """Whether two passes have the same inputs, and the same loss or, since dropout may differ, the same labels."""
+    return share_a_batch([a], [b]) or (_same_inputs(a, b) and bool(_labels(a)))
+
+
+def _repeated_microbatches(weighings: Sequence[MeasuredShares]) -> Iterator[GradFinding]:
+    """One batch that is accumulated twice in a step. A script that always trains on the same one means to."""
+    steps = [[counted.microbatch for counted in weighing.reading.counted] for weighing in weighings]
+    if len({batches[0].backward.inputs for batches in steps if batches}) < 2:
+        return
+    for first, second in (pair for batches in steps for pair in pairwise(batches)):
+        is_one_line = first.backward.site == second.backward.site and second.backward.forward_site
+        if first.ranks == second.ranks and is_one_line and _same_batch(first.backward, second.backward):
+            yield GradFinding(
+                kind="duplicate-samples",
+                check="samples",
+                title="samples",
+                summary=f"microbatches {first.number + 1} and {second.number + 1} on {name_ranks(first.ranks)} "
+                "are the same batch, which counts twice",
+                details=(f"forward at {second.backward.forward_site}", "repair: fetch a new batch for each microbatch"),
+                ranks=first.ranks,
+                sites=(second.backward.forward_site,),
+            )
+
+
+def _same_order(run: TrainingRun) -> Iterator[GradFinding]:
+    for earlier, later in combinations(run.traces[0].epochs, 2):
+        # A few samples may fall into one order twice by chance.
+        is_shuffled = earlier.shuffles and sum(earlier.sizes) >= _LEAST_SHUFFLED
+        if is_shuffled and (earlier.loader, earlier.indices) == (later.loader, later.indices):
+            summary = "the sampler shuffles, but every epoch has the same order and the same batches"
+            repair = "call `sampler.set_epoch(epoch)` before each epoch"
+            yield _finding("same-order", summary, {0: later}, repair, at_end=False)
+
+
+def _padded_evaluations(run: TrainingRun) -> Iterator[GradFinding]:
+    """Evaluations that count their padding: it is counted if the ranks add up their figures, and not if they gather."""
+    for passes in zip(*(trace.evaluations for trace in run.traces), strict=False):
+        first = passes[0]
+        if not all(epoch.whole and _same_data(first, epoch) for epoch in passes):
+            continue
+        shares = [np.frombuffer(indices, np.int64) for indices in {epoch.indices for epoch in passes}]
+        total, unique = sum(map(len, shares)), len(np.unique(np.concatenate(shares)))
+        later = (call for call in run.traces[0].calls[first.calls :] if not call.via and call.op != "barrier")
+        combining = next(later, None)
+        is_summed = combining is not None and combining.op in ("all_reduce", "reduce") and not combining.slots
+        if is_summed and 0 < total - unique < len(shares):
+            summary = f"the evaluation counts {total:,} of {unique:,} samples, since its sampler pads them"
+            repair = "evaluate on uneven shares, such as `range(rank, len(data), world)`, and divide by the true count"
+            yield _finding("evaluation-padding", summary, dict(enumerate(passes)), repair, at_end=False)
+
+
+def _check_epochs(run: TrainingRun, weighings: Sequence[MeasuredShares], strict: bool) -> CheckOutcome:
     findings: dict[str, GradFinding] = {}
     warnings: dict[str, GradFinding] = {}
     notes: dict[str, str] = {}
@@ -38,7 +151,7 @@ def check_samples(run: TrainingRun, weighings: Sequence[MeasuredShares], strict:
         notes["end"] = f"the end of the epoch was not reached (batch {first.used:,}{of} on rank 0); {seen}"
     outcome = CheckOutcome(
         "samples",
-        f"the {plural(samples, 'index').replace('indexs', 'indices')} of an epoch",
+        f"the {plural(samples, 'sample')} of an epoch",
         findings=tuple(findings.values()),
         warnings=tuple(warnings.values()),
         notes=tuple(notes.values()),
@@ -61,11 +174,6 @@ def _same_data(a: Epoch, b: Epoch) -> bool:
 
 def _one_rank_a_batch(run: TrainingRun, epochs: dict[int, Epoch]) -> dict[int, Epoch]:
     """Ranks read the same batches on purpose if they split the model, or if each takes its own part of a batch."""
-    splits_model = (
-        run.exchanges
-        or any(call.via == "DTensor" and call.phase == "forward" for call in run.traces[0].calls)
-        or any(held.any.managed == "dtensor" or not held.everywhere for step in run.steps for held in step.parameters)
-    )
 
     def are_partners(a: int, b: int) -> bool:
         if epochs[a].indices != epochs[b].indices or not _same_data(epochs[a], epochs[b]):
@@ -73,7 +181,7 @@ def _one_rank_a_batch(run: TrainingRun, epochs: dict[int, Epoch]) -> dict[int, E
         passes = zip(run.traces[a].backwards.values(), run.traces[b].backwards.values(), strict=False)
         if any(x.inputs != y.inputs or not x.forward_site for x, y in passes):
             return True
-        return splits_model and not any(b in each.members for each in run.traces[a].wrapped)
+        return run.topology.exchanges.links(a, b) and not any(b in ddp.members for ddp in run.traces[a].wrapped)
 
     return {ranks[0]: epochs[ranks[0]] for ranks in cluster(epochs, are_partners)}
 
@@ -130,10 +238,12 @@ def _repeats(everyone: dict[int, Epoch], notes: dict[str, str]) -> Iterator[tupl
             )
             repair = "use `drop_last=True` on the sampler, or uneven shares with the loss divided by the global count"
             yield _finding("sampler-padding", summary, epochs, repair), False
+        elif any(len(np.unique(own)) < len(own) for own in lists):
+            notes.setdefault("repeats", "a rank's own sampler repeats samples, which is taken to be on purpose")
         else:
             summary = f"an epoch repeats {plural(extra, 'sample')} (index {repeated}) and leaves out {max(unused, 0):,}"
-            repair = "split one shuffled order between the ranks: the same seed and epoch in every rank's sampler"
-            certain = "DistributedSampler" in first.sampler.split() and all(len(np.unique(x)) == len(x) for x in lists)
+            repair = "split one shuffled order between the ranks: seed every rank's sampler and random_split alike"
+            certain = "DistributedSampler" in first.sampler.split()
             yield _finding("overlapping-samples", summary, epochs, repair, at_end=False), certain
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rankproof.gradients.checks.steps import ParameterCopies, Stage, TrainingStep, cluster, gap, norm, share_a_batch
+from rankproof.gradients.checks.likeness import Stage, cluster, gap, norm, share_a_batch
+from rankproof.gradients.checks.steps import ParameterCopies, TrainingStep
 from rankproof.gradients.records import Backward, Sketch, Vector
 
 EXPLAINED = 0.02
@@ -53,7 +54,10 @@ class ShareFit:
 def systems(step: TrainingStep) -> Iterator[System]:
     windows: dict[int, list[ParameterCopies]] = defaultdict(list)
     for held in step.parameters:
-        if any(each.final and each.local for each in held.holders.values()):
+        passes = [step.backwards[rank].get(index) for rank, copy in held.holders.items() for index in copy.local]
+        # A pass that starts from a received gradient has no loss of its own to weigh.
+        is_fed_by_losses = all(backward.objective is not None for backward in passes if backward)
+        if passes and is_fed_by_losses and any(copy.final for copy in held.holders.values()):
             rank, first = next(iter(held.holders.items()))
             windows[step.updates[rank][0].round - first.since].append(held)
     for parameters in windows.values():
@@ -82,28 +86,42 @@ def _connected(step: TrainingStep, parameters: list[ParameterCopies]) -> list[li
     return [members for _, members in parts]
 
 
-def _system(step: TrainingStep, parameters: list[ParameterCopies]) -> System:
-    passes = _passes(step, parameters)
-    records = {rank: [step.backwards[rank][index] for index in each] for rank, each in passes.items()}
-    microbatches = [
+def microbatches_of(step: TrainingStep, passes: dict[int, list[int]]) -> list[Microbatch]:
+    """The microbatches of each rank's given passes. Ranks that share a batch have one between them."""
+    records = {rank: [step.backwards[rank][index] for index in indices] for rank, indices in passes.items()}
+    return [
         Microbatch(tuple(ranks), number, backward)
         for ranks in cluster(passes, lambda a, b: share_a_batch(records[a], records[b]))
         for number, backward in enumerate(records[ranks[0]])
     ]
+
+
+def _system(step: TrainingStep, parameters: list[ParameterCopies]) -> System:
+    passes = _passes(step, parameters)
+    microbatches = microbatches_of(step, passes)
     kept, sources = [], []
     for held in parameters:
         columns = [
-            _column([held.holders[r].local.get(passes[r][each.number]) for r in each.ranks if r in held.holders], held)
-            for each in microbatches
+            _column(
+                [held.holders[r].local.get(passes[r][batch.number]) for r in batch.ranks if r in held.holders], held
+            )
+            for batch in microbatches
         ]
         if all(column is not None for column in columns):
             kept.append(held)
-            sources.append(np.stack([column for column in columns if column is not None], axis=1))
+            source = np.stack([column for column in columns if column is not None], axis=1)
+            sources.append(_count_once(source) if held.any.managed == "dtensor" else source)
     return System(step, microbatches, kept, sources)
 
 
+def _count_once(source: Vector) -> Vector:
+    """DTensor may reduce a gradient within the pass. Each rank then sees the same whole, and it counts once."""
+    _, places, counts = np.unique(source, axis=1, return_inverse=True, return_counts=True)
+    return np.asarray(source / counts[places.ravel()])
+
+
 def _column(pieces: list[Sketch | None], held: ParameterCopies) -> Vector | None:
-    """None where ranks that share a batch hold different gradients for one part: only a replay can weigh those."""
+    """None where ranks that share a batch hold different gradients for one part: another run must judge those."""
     parts: dict[str, Sketch] = {}
     for piece in filter(None, pieces):
         if gap(parts.setdefault(piece.part, piece), piece) > 1e-4:

@@ -1,21 +1,19 @@
-"""Lines the ranks' optimizer steps up, and works out which ranks hold the same parameter or share a batch."""
+"""Lines the ranks' optimizer steps up, with each parameter's copies and shards side by side."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Callable, KeysView, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from msgspec.structs import replace
 
-from rankproof.gradients.records import Backward, Gradient, Name, Sketch, Trace, Update, Vector
-from rankproof.units import name_ranks
+from rankproof.gradients.checks.likeness import Stage, at_stage, cluster, gap, is_finite, norm
+from rankproof.gradients.checks.topology import Copy, Holding, Topology
+from rankproof.gradients.records import Backward, Gradient, Hazard, Name, Sketch, Trace, Update, Vector
 
-T = TypeVar("T")
-Stage = Literal["final", "last read", "first read"]
-"""The gradient as the optimizer got it, or as it was when the script measured it and then changed it."""
-
-_MOVES_ACTIVATIONS = ("all_to_all", "send", "recv", "scatter", "reduce_scatter")
+# A gradient this far below the step's largest may be rounding, as a bias's before BatchNorm is, which 16 bits lose.
+_NOISE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -25,10 +23,19 @@ class ParameterCopies:
     name: str
     holders: dict[int, Gradient]
     everywhere: bool
+    holding: Holding
 
     @property
     def any(self) -> Gradient:
         return next(iter(self.holders.values()))
+
+    @property
+    def is_trained(self) -> bool:
+        return any(gradient.is_trained for gradient in self.holders.values())
+
+    @property
+    def has_gradient(self) -> bool:
+        return any(gap(gradient.final, None) for gradient in self.holders.values())
 
     def whole(self, piece_of: Callable[[Gradient], Sketch | None]) -> Vector | None:
         parts = {piece.part: piece for each in reversed(self.holders.values()) if (piece := piece_of(each))}
@@ -51,81 +58,152 @@ class TrainingStep:
     updates: dict[int, list[Update]]
     parameters: list[ParameterCopies]
     backwards: dict[int, dict[int, Backward]]
+    earlier_passes: dict[int, int]
+    """How many backward passes each rank had made at its previous step."""
+
+    def passes(self, rank: int) -> list[Backward]:
+        """A rank's backward passes since its previous step."""
+        indices = range(self.earlier_passes[rank] + 1, self.updates[rank][0].passes + 1)
+        return [self.backwards[rank][index] for index in indices if index in self.backwards[rank]]
+
+    def has_skipped(self, rank: int) -> bool:
+        """Whether a rank has left out a step that another made. Under DDP's join that is no fault."""
+        firsts = [updates[0] for updates in self.updates.values()]
+        if rank not in self.updates or any(update.join for update in firsts):
+            return False
+        own = self.updates[rank][0]
+        has_fewer_steps = any(own.round < other.round for other in firsts)
+        # If it skipped its first step, the steps are paired by number. More passes alone may be more microbatches.
+        comes_later = any(own.passes > other.passes and own.mark > other.mark for other in firsts)
+        return has_fewer_steps or comes_later
+
+    @cached_property
+    def above_noise(self) -> set[str]:
+        """The parameters to which a backward pass gave a gradient that is more than rounding."""
+        sizes = {held.name: self._largest_local(held) for held in self.parameters}
+        floor = _NOISE * max(sizes.values(), default=0.0)
+        return {name for name, size in sizes.items() if size > floor}
+
+    def lost_gradients(self) -> list[str]:
+        """The parameters that a backward pass gave a gradient, and for which the optimizer found none or zeros."""
+        given = [held for held in self.parameters if held.is_trained and held.name in self.above_noise]
+        # Unlike in `has_gradient`, a NaN counts: it has arrived.
+        return [held.name for held in given if not any(c.final and c.final.vector.any() for c in held.holders.values())]
+
+    def _largest_local(self, held: ParameterCopies) -> float:
+        sizes = (
+            norm(piece.vector)
+            for rank, copy in held.holders.items()
+            for index, piece in copy.local.items()
+            if index in self.backwards[rank] and is_finite(piece)
+        )
+        return max(sizes, default=0.0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainingRun:
     traces: Sequence[Trace]
-    steps: list[TrainingStep] = field(default_factory=list)
-    one_model: bool = True
-    exchanges: bool = False
-    """Activations pass between ranks by the script's own collectives."""
-    assumed_private: list[str] = field(default_factory=list)
+    steps: list[TrainingStep]
+    topology: Topology
+    label: Callable[[Name], str]
+    """A parameter's name in a report, which leaves out the model's if there is only one."""
+    reduces_in_step: bool
+    """Whether an optimizer reduces the gradients itself. They then stand here as the mean of the ranks' own."""
 
-    def label(self, name: Name) -> str:
-        return name.path if self.one_model and name.path else str(name)
+    @property
+    def optimized(self) -> set[str]:
+        """The parameters that an optimizer holds."""
+        return {
+            held.name for step in self.steps for held in step.parameters if held.is_trained and 0 not in held.any.shape
+        }
+
+    @property
+    def trained(self) -> set[str]:
+        """The parameters that got a gradient and a step."""
+        return {held.name for step in self.steps for held in step.parameters if held.has_gradient}
+
+    @cached_property
+    def hazards(self) -> list[tuple[int, Backward, Hazard]]:
+        """Each hazard, with its rank and its backward pass."""
+        passes = ((trace.rank, backward) for trace in self.traces for backward in trace.training_passes.values())
+        return [(rank, backward, backward.hazard) for rank, backward in passes if backward.hazard]
+
+    @cached_property
+    def discarded(self) -> KeysView[str]:
+        """The parameters that get gradients, which have stopped reaching their optimizer or never did.
+
+        One that has had a gradient must have lost more since than it ever lost in a row before, and at least two.
+        """
+        lost: Counter[str] = Counter()
+        allowed: dict[str, int] = {}  # Only of those that have had a gradient.
+        for step in self.steps:
+            lost.update(step.lost_gradients())
+            for name in (held.name for held in step.parameters if held.has_gradient):
+                allowed[name] = max(allowed.get(name, 1), lost.pop(name, 0))
+        return dict.fromkeys(name for name in lost if name not in allowed or lost[name] > allowed[name]).keys()
 
 
-def at_stage(gradient: Gradient, stage: Stage) -> Sketch | None:
-    earlier = [] if stage == "final" else [piece for piece in gradient.reads if piece != gradient.final]
-    return earlier[-1 if stage == "last read" else 0] if earlier and gradient.final else gradient.final
+def line_up(traces: Sequence[Trace], private: Sequence[str] = ()) -> TrainingRun:
+    """Match the ranks' steps and parameters with each other. `private` has the patterns of `--private`."""
+    owners = [{held.name.owner for up in trace.updates for held in up.gradients if held.name.path} for trace in traces]
+    is_one_model = all(len(names) <= 1 for names in owners)
+
+    def label(name: Name) -> str:
+        return name.path if is_one_model and name.path else str(name)
+
+    rounds = _rounds(traces)
+    copies: dict[tuple[int, str], Copy] = {}
+    for number, updates in enumerate(rounds, start=1):
+        for rank, own in updates.items():
+            for gradient in (gradient for update in own for gradient in update.gradients):
+                name = label(gradient.name)
+                copies.setdefault((rank, name), Copy(rank, name)).steps.setdefault(number, gradient)
+    reduces_in_step = _apply_reductions_in_steps(traces, rounds, copies, label)
+    topology = Topology(traces, list(copies.values()), private)
+    training = [trace.training_passes for trace in traces]
+    steps, passes = [], dict.fromkeys(range(len(traces)), 0)
+    for number, updates in enumerate(rounds, start=1):
+        parameters = [held for holding in topology.holdings if (held := _in_step(holding, number, len(traces)))]
+        backwards = {rank: training[rank] for rank in updates}
+        steps.append(TrainingStep(number, updates, parameters, backwards, passes))
+        passes = passes | {rank: own[0].passes for rank, own in updates.items()}
+    return TrainingRun(traces, steps, topology, label, reduces_in_step)
 
 
-def norm(vector: Vector) -> float:
-    return float(np.linalg.norm(vector))
+def _in_step(holding: Holding, number: int, ranks: int) -> ParameterCopies | None:
+    """None if the step lacks the parameter, or one of its shards."""
+    present = {copy.rank: copy.steps[number] for copy in holding.copies if number in copy.steps}
+    is_sharded = any(gradient.value.part for gradient in present.values())
+    if not present or (is_sharded and len(present) < len(holding.copies)):
+        return None
+    return ParameterCopies(holding.label, present, len(holding.copies) == ranks, holding)
 
 
-def gap(first: Sketch | None, second: Sketch | None) -> float:
-    """Their distance over the larger's size. A missing gradient is a zero one."""
-    if first == second:
-        return 0.0
-    a, b = (np.zeros(1) if piece is None else piece.vector for piece in (first, second))
-    size = max(norm(a), norm(b))
-    return norm(a - b) / size if size and math.isfinite(size) else 0.0
-
-
-def cluster(items: Iterable[T], alike: Callable[[T, T], bool]) -> list[list[T]]:
-    groups: list[list[T]] = []
-    for item in items:
-        home = next((group for group in groups if alike(group[0], item)), None)
-        if home is None:
-            groups.append([item])
-        else:
-            home.append(item)
-    return groups
-
-
-def line_up(traces: Sequence[Trace]) -> TrainingRun:
-    owners = [{each.name.owner for up in trace.updates for each in up.gradients if each.name.path} for trace in traces]
-    run = TrainingRun(traces, one_model=all(len(each) <= 1 for each in owners))
-    run.exchanges = any(
-        call.via == "autograd" or (call.op in _MOVES_ACTIVATIONS and call.via not in ("FSDP", "DTensor"))
+def _apply_reductions_in_steps(
+    traces: Sequence[Trace],
+    rounds: Sequence[dict[int, list[Update]]],
+    copies: dict[tuple[int, str], Copy],
+    label: Callable[[Name], str],
+) -> bool:
+    """Replace each gradient that its optimizer goes on to reduce by the group's mean. Returns whether there is one."""
+    numbers = {
+        (rank, own[0].passes): number for number, updates in enumerate(rounds, 1) for rank, own in updates.items()
+    }
+    reduced = {
+        (numbers[trace.rank, call.passes], label(name), call.members)
         for trace in traces
         for call in trace.calls
-    )
-    rounds = _rounds(traces)
-    history: dict[str, list[dict[int, Gradient]]] = defaultdict(list)
-    by_step = []
-    for updates in rounds:
-        found: dict[str, dict[int, Gradient]] = defaultdict(dict)
-        for rank, each in updates.items():
-            for gradient in (gradient for update in each for gradient in update.gradients):
-                found[run.label(gradient.name)].setdefault(rank, gradient)
-        by_step.append(found)
-        for name, holders in found.items():
-            history[name].append(holders)
-    copies = _copies(run, history)
-    for number, (updates, found) in enumerate(zip(rounds, by_step, strict=True), start=1):
-        parameters = []
-        for name, holders in found.items():
-            for ranks in copies[name]:
-                present = {rank: holders[rank] for rank in ranks if rank in holders}
-                sharded = any(each.value.part for each in present.values())
-                if present and (len(present) == len(ranks) or not sharded):
-                    label = name if len(copies[name]) == 1 else f"{name} on {name_ranks(ranks)}"
-                    parameters.append(ParameterCopies(label, present, len(ranks) == len(traces)))
-        run.steps.append(TrainingStep(number, updates, parameters, {rank: traces[rank].backwards for rank in updates}))
-    return run
+        if call.phase == "step" and call.reduction in ("sum", "avg", "") and (trace.rank, call.passes) in numbers
+        for name in call.slots
+    }
+    for number, name, members in sorted(reduced):
+        group = [copy for rank in members if (copy := copies.get((rank, name))) and number in copy.steps]
+        finals = [final for copy in group if (final := copy.steps[number].final)]
+        if len(finals) == len(members) and len({(final.part, len(final.data)) for final in finals}) == 1:
+            mean = np.mean([final.vector for final in finals], axis=0).astype(np.float32)
+            for copy in group:
+                copy.steps[number] = replace(copy.steps[number], final=Sketch(finals[0].part, mean.tobytes()), reads=())
+    return bool(reduced)
 
 
 def _rounds(traces: Sequence[Trace]) -> list[dict[int, list[Update]]]:
@@ -146,82 +224,3 @@ def _rounds(traces: Sequence[Trace]) -> list[dict[int, list[Update]]]:
         )
 
     return [merged[key] for key in sorted(merged) if is_complete(merged[key])]
-
-
-def _copies(run: TrainingRun, history: dict[str, list[dict[int, Gradient]]]) -> dict[str, list[list[int]]]:
-    """For each name, the sets of ranks that hold one parameter. Experts and hand-made shards only share a name."""
-    copies, firsts = {}, {}
-    for name, steps in history.items():
-        first = firsts[name] = {rank: each for holders in reversed(steps) for rank, each in holders.items()}
-        copies[name] = _by_value(first)
-    private = {name.rpartition(".")[0] for name, groups in copies.items() if len(groups) > 1}
-    reduced = {
-        name: [cluster(ranks, _agreement(history[name])) for ranks in groups]
-        for name, groups in copies.items()
-        if firsts[name][groups[0][0]].managed in ("", "ignored")
-    }
-    some_shared = len(reduced) < len(copies) or any(len(g) > 1 for each in reduced.values() for gs in each for g in gs)
-    routed = any(call.op in ("all_to_all", "send") for trace in run.traces for call in trace.calls)
-    wrapped = any(call.via == "FSDP" for trace in run.traces for call in trace.calls)
-    # One loss from different weights shows that they are parts of one model.
-    passes = [list(trace.backwards.values())[:1] for trace in run.traces]
-    one_loss = any(each and share_a_batch(passes[0], each) for each in passes[1:])
-    for name, split in reduced.items():
-        first, apart = firsts[name], [group for groups in split for group in groups]
-        if not (some_shared or routed or wrapped or (private and (run.exchanges or one_loss))):
-            # Nothing ties the ranks together, so each trains a copy of one model by itself.
-            copies[name] = cluster(sorted(first), _same_shape(first))
-        elif len(apart) > len(copies[name]):
-            declared = any(each.managed == "ignored" for each in first.values()) or "expert" in name.lower()
-            # Every rank may build all the experts, and use only its own.
-            users = {rank for holders in history[name] for rank, each in holders.items() if each.local or each.final}
-            if declared or name.rpartition(".")[0] in private or (some_shared and len(users) < len(first)):
-                copies[name] = apart
-            elif run.exchanges:
-                copies[name] = apart
-                run.assumed_private.append(name)
-    return copies
-
-
-def _same_shape(first: dict[int, Gradient]) -> Callable[[int, int], bool]:
-    return lambda a, b: first[a].shape == first[b].shape
-
-
-def _by_value(first: dict[int, Gradient]) -> list[list[int]]:
-    groups: list[list[int]] = []
-    for rank in sorted(first):
-        mine = first[rank]
-        for group in groups:
-            peers = [first[other] for other in group]
-            if all(
-                peer.shape == mine.shape and (peer.value.part != mine.value.part or gap(peer.value, mine.value) < 1e-6)
-                for peer in peers
-            ):
-                group.append(rank)
-                break
-        else:
-            groups.append([rank])
-    return groups
-
-
-def _is_live(*gradients: Gradient) -> bool:
-    return any(gap(each.final, None) for each in gradients)
-
-
-def _agreement(steps: list[dict[int, Gradient]]) -> Callable[[int, int], bool]:
-    def ever_agree(a: int, b: int) -> bool:
-        stages: tuple[Stage, ...] = ("final", "last read")
-        both = [each for each in steps if a in each and b in each and _is_live(each[a], each[b])]
-        return not both or any(
-            gap(at_stage(each[a], stage), at_stage(each[b], stage)) < 1e-5 for each in both for stage in stages
-        )
-
-    return ever_agree
-
-
-def share_a_batch(first: Sequence[Backward], second: Sequence[Backward]) -> bool:
-    """As tensor-parallel ranks do: the same inputs, and the same loss from them."""
-    return len(first) == len(second) and all(
-        a.inputs == b.inputs and (a.loss == b.loss or math.isclose(a.loss or 0, b.loss or 0, rel_tol=1e-6))
-        for a, b in zip(first, second, strict=True)
-    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rankproof.model.grad import Check, Parameter, Weight
+from rankproof.model.grad import Check, Parameter, ParameterPlacement, Weight, topology_table
 from rankproof.model.report import Table
 
 
@@ -17,11 +17,18 @@ def worst_steps(parameters: Sequence[Parameter]) -> tuple[Parameter, ...]:
     return tuple(worst.values())
 
 
-def tabulate(checks: Sequence[Check], weights: Sequence[Weight], parameters: Sequence[Parameter]) -> tuple[Table, ...]:
+def tabulate(
+    checks: Sequence[Check],
+    weights: Sequence[Weight] = (),
+    parameters: Sequence[Parameter] = (),
+    placements: Sequence[ParameterPlacement] = (),
+    batches: Sequence[Sequence[int]] = (),
+) -> tuple[Table, ...]:
     tables = (
         Table(
             "Checks", ("check", "result", "on what, or why not"), tuple((c.name, c.status, c.detail) for c in checks)
         ),
+        topology_table(placements, batches),
         Table(
             "Weight of a token (1 is right)",
             ("step", "rank", "microbatch", "tokens", "share", "weight"),

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from rankproof.gradients.checks.likeness import cluster
 from rankproof.gradients.checks.shares import Microbatch
-from rankproof.gradients.checks.steps import cluster
 from rankproof.gradients.records import Term
 
 _DISCARDED = 0.01
@@ -30,12 +30,20 @@ class Counted:
 
 @dataclass(frozen=True)
 class Reading:
-    status: Literal["right", "summed", "uneven", "scaled", "dropped", "unknown"]
+    status: Literal["right", "summed", "uneven", "scaled", "dropped", "open", "unknown"]
+    """`open` has even weights, and a total that only a run on another number of ranks can judge."""
     counted: tuple[Counted, ...] = ()
     total: float = 1.0
     """The weights' sum, over what it should be."""
     cause: str = ""
     """A key of the mechanisms, for `scaled`; otherwise a sentence."""
+    is_constant: bool = False
+    """Whether a `scaled` total is the same on one rank."""
+
+    @property
+    def may_be_half_square(self) -> bool:
+        """Whether this could be half a squared error, which is a convention."""
+        return abs(self.total - 0.5) < 0.01 and all(counted.term.is_square for counted in self.counted)
 
     @property
     def depth(self) -> int:
@@ -44,6 +52,11 @@ class Reading:
     @property
     def replicas(self) -> int:
         return len({each.microbatch.ranks for each in self.counted})
+
+    @property
+    def mass(self) -> float:
+        """The sum of the main term's weights."""
+        return sum(counted.mass for counted in self.counted)
 
     def relative(self, each: Counted) -> float:
         """A token's weight over the right one."""
@@ -97,7 +110,7 @@ def read(microbatches: Sequence[Microbatch], shares: Sequence[float], ranks: int
     reading = _judge(tuple(counted), ranks, absent, tolerance)
     sites = {each.microbatch.backward.site for each in counted}
     lost = tuple(each for each in cleared if each.microbatch.backward.site in sites)
-    if reading.status == "scaled" and lost and reading.total < 1:
+    if reading.status in ("scaled", "summed") and lost and reading.total < 1:
         return replace(reading, status="dropped", counted=(*lost, *counted))
     if reading.status in ("scaled", "uneven") and len(sites) > 1 and _are_separate_losses(counted):
         parts = cluster(counted, lambda a, b: a.microbatch.backward.site == b.microbatch.backward.site)
@@ -142,7 +155,7 @@ def _judge(counted: tuple[Counted, ...], ranks: int, absent: int, tolerance: flo
     by_ranks = any(near(own, 1 / size) and near(counted[0].share, 1 / size) for size in sizes)
     if forms == {"sum"} and (by_ranks or any(near(weights[0], each) for each in undivided)):
         return Reading("summed", counted, cause=f"the loss is a sum: every token weighs {weights[0]:.3g}")
-    causes = [(each, cause) for each in totals if (cause := _mechanism(each, sizes, absent, depth, tolerance))]
+    causes = [(each, cause) for each in totals if (cause := mechanism(each, sizes, absent, depth, tolerance))]
     if several:
         bare = forms == {"mean"} and all(near(each.term.mass, 1) or near(each.term.mass * depth, 1) for each in counted)
         if not (causes and (bare or causes[0][1] in ("join", "loss scale"))):
@@ -151,23 +164,22 @@ def _judge(counted: tuple[Counted, ...], ranks: int, absent: int, tolerance: flo
             if any(near(each, 1) for each in (*sums, sum(sums))):
                 return reading
             return Reading(
-                "unknown",
+                "open",
                 counted,
                 cause=f"the loss has several terms, and the main one's coefficient, {total:.3g}, may be meant",
             )
     if causes:
         return Reading("scaled", counted, *causes[0])
-    if forms == {"mean"} and near(total, 0.5) and counted[0].term.op in ("MseLoss", "mean"):
-        return Reading("summed", counted, cause="the loss is half of a mean, as a squared error often is")
     if forms == {"mean"}:
         return Reading("scaled", counted, total)
     if forms == {"sum"}:
         cause = f"the loss is a sum over a divisor that is not its token count: the weights total {total:.3g}"
         return Reading("summed", counted, total, cause)
-    return Reading("unknown", counted, cause=f"the script weighs its tokens itself, and the weights total {total:.3g}")
+    return Reading("open", counted, cause=f"the script weighs its tokens itself, and the weights total {total:.3g}")
 
 
-def _mechanism(total: float, sizes: set[int], absent: int, depth: int, tolerance: float) -> str:
+def mechanism(total: float, sizes: set[int], absent: int, depth: int, tolerance: float) -> str:
+    """Which of the job's own counts a total follows, if any. `sizes` are the numbers of ranks that it may follow."""
     known = [("join", (size - absent) / size) for size in sizes if absent]
     for size in sorted(sizes - {1}):
         known += [("ranks twice", 1 / size), ("ranks never", size)]

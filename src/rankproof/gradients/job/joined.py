@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import torch.distributed as dist
 
-from rankproof.backends.torch.store import StoreMailbox, meet, open_store
-from rankproof.gradients.job.ranks import ForkedRanks
+from rankproof.backends.torch.store import StoreMailbox, meet, open_store, own_connection
+from rankproof.gradients.job.ranks import Body, ForkedRanks
+from rankproof.gradients.reruns import Rerun
+from rankproof.jobs.supervisor import Supervisor
 from rankproof.model.report import EXIT_STATUS
 
 _LARGEST_MESSAGE = 1 << 22
@@ -17,23 +20,35 @@ _PAUSE = 0.05
 _SECONDS_TO_LEAVE = 10.0
 
 
-class JoinedJob:
-    """What the ranks tell each other. On rank 0 it is also the source of every rank's records."""
+class _RunAgain(msgspec.Struct, frozen=True):
+    run: int
+    plan: Rerun
 
-    def __init__(self, rank: int, ranks: int, timeout: float, fork: ForkedRanks) -> None:
+
+_ORDERS = msgspec.msgpack.Decoder[_RunAgain | int](_RunAgain | int)
+
+
+class JoinedJob:
+    """What the ranks tell each other. On rank 0 it is also the source of every rank's records, in the current run."""
+
+    _fork: ForkedRanks
+
+    def __init__(self, rank: int, ranks: int, timeout: float, job: Supervisor) -> None:
         """Raises `JoinError` if the other ranks do not come within `timeout`."""
         self.was_interrupted = False
-        self._rank, self._others, self._fork = rank, range(1, ranks), fork
+        self._rank, self._others, self._job = rank, range(1, ranks), job
         self._store = open_store(rank, ranks, timeout)
         self._session = meet(self._store, rank, ranks, timeout)
-        self._mailbox = StoreMailbox(self._store, self._session, rank)
+        self._mailbox = StoreMailbox(own_connection(self._store), self._session, rank)
+        self._run = 0
         self._received = dict.fromkeys(self._others, 0)
 
-    @property
-    def script_variables(self) -> dict[str, str]:
-        """The script's environment, in which all its ranks are clients of the one store."""
+    def start(self, run: int, body: Body) -> None:
+        """Fork this rank's part in a run. All its ranks are clients of the one store."""
+        self._run, self._received = run, dict.fromkeys(self._others, 0)
         ranks = {"RANK": str(self._rank), "WORLD_SIZE": str(len(self._others) + 1)}
-        return {**os.environ, **ranks, "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        self._fork = ForkedRanks(self._job, run)
+        self._fork.start({**os.environ, **ranks, "TORCHELASTIC_USE_AGENT_STORE": "True"}, body)
 
     def share_folder(self, own: Path) -> Path:
         """Rank 0's folder, where this rank can see it."""
@@ -43,29 +58,39 @@ class JoinedJob:
         theirs = Path(os.fsdecode(bytes(self._store.get(key))))
         return theirs if theirs.is_dir() else own
 
-    def serve(self, interrupts: Callable[[], int]) -> int:
-        """On any rank but 0: send this rank's records, and return the exit status that rank 0 gives."""
+    def serve(self, interrupts: Callable[[], int], body_for: Callable[[Rerun, int], Body]) -> int:
+        """On any rank but 0: make each run that rank 0 asks for, and return the exit status that it gives."""
         with suppress(dist.DistError):
-            self._send_records(interrupts)
-            self._fork.stop()
-            while (status := self._mailbox.take("status")) is None and not interrupts():
-                time.sleep(4 * _PAUSE)
+            order = self._serve_run(interrupts)
+            while isinstance(order, _RunAgain):
+                self.start(order.run, body_for(order.plan, order.run))
+                order = self._serve_run(interrupts)
             self._mailbox.put(0, f"left/{self._rank}", b"")
-            if status is not None:
-                return int(status)
+            if order is not None:
+                return order
         return EXIT_STATUS["inconclusive"]
+
+    def _serve_run(self, interrupts: Callable[[], int]) -> _RunAgain | int | None:
+        """Send the current run's records. Returns rank 0's next order or exit status, or None after an interrupt."""
+        self._send_records(interrupts)
+        self._fork.stop()
+        while not interrupts():
+            if (order := self._mailbox.take(f"next/{self._run}")) is not None:
+                return _ORDERS.decode(order)
+            time.sleep(_PAUSE)
+        return None
 
     def _send_records(self, interrupts: Callable[[], int]) -> None:
         sent = 0
-        while self._mailbox.take("judging") is None:
+        while self._mailbox.take(f"judging/{self._run}") is None:
             (data,) = self._fork.read()
             if interrupts() or self._fork.was_interrupted:
                 self._mailbox.put(0, "interrupted", b"")  # Or rank 0 would take the script's end for a crash.
                 return
             for start in range(0, len(data), _LARGEST_MESSAGE):
-                self._mailbox.put(0, f"records/{self._rank}/{sent}", data[start : start + _LARGEST_MESSAGE])
+                self._mailbox.put(0, f"records/{self._run}/{self._rank}/{sent}", data[start : start + _LARGEST_MESSAGE])
                 sent += 1
-            if self._mailbox.take("cut") is not None:
+            if self._mailbox.take(f"cut/{self._run}") is not None:
                 self._fork.wrap_up()
             time.sleep(_PAUSE)
 
@@ -85,21 +110,26 @@ class JoinedJob:
         self._tell_others("judging")
         self._fork.stop()
 
+    def run_again(self, run: int, plan: Rerun, body: Body) -> None:
+        """Start a further run on every rank. `body` is this rank's part."""
+        self._tell_others("next", msgspec.msgpack.encode(_RunAgain(run, plan)))
+        self.start(run, body)
+
     def announce(self, status: int) -> None:
         """Give the others the exit status, and wait until they have it: the store may end with this process."""
-        self._tell_others("status", str(status))
+        self._tell_others("next", msgspec.msgpack.encode(status))
         deadline = time.monotonic() + _SECONDS_TO_LEAVE
         with suppress(dist.DistError):
             for rank in self._others:
                 while self._mailbox.take(f"left/{rank}") is None and time.monotonic() < deadline:
                     time.sleep(_PAUSE)
 
-    def _tell_others(self, topic: str, message: str = "") -> None:
+    def _tell_others(self, topic: str, message: bytes = b"") -> None:
         with suppress(dist.DistError):
             for rank in self._others:
-                self._mailbox.put(rank, topic, message.encode())
+                self._mailbox.put(rank, f"{topic}/{self._run}", message)
 
     def _take_records(self, rank: int) -> Iterator[bytes]:
-        while (chunk := self._mailbox.take(f"records/{rank}/{self._received[rank]}")) is not None:
+        while (chunk := self._mailbox.take(f"records/{self._run}/{rank}/{self._received[rank]}")) is not None:
             self._received[rank] += 1
             yield chunk

@@ -15,11 +15,14 @@ import torch
 import torch.distributed as dist
 
 from rankproof.comm.framing import FrameReader, frame
-from rankproof.gradients.options import Options
+from rankproof.gradients.options import MAX_RANKS, Options
 from rankproof.gradients.records import End, Watcher, WatcherFault, frame_record
-from rankproof.gradients.releases import LIBUV_TAKES_A_SOCKET, torch_release
+from rankproof.gradients.reruns import Rerun
+from rankproof.gradients.watch.plan import RecordingPlan
+from rankproof.gradients.watch.probe import WeightMover
 from rankproof.gradients.watch.replay_inputs import InputPlayer, InputRecorder, ReplayInputs
-from rankproof.gradients.watch.script import watch_script
+from rankproof.gradients.watch.script import RerunContext, watch_script
+from rankproof.interception.releases import LIBUV_TAKES_A_SOCKET, torch_release
 from rankproof.jobs.environment import LOOPBACK, inherited_variables, torchrun_variables
 from rankproof.jobs.lifeline import Lifeline
 from rankproof.jobs.signals import was_interrupted
@@ -36,13 +39,13 @@ _POLL_SECONDS = 0.02
 class ForkedRanks:
     """Some forks of one supervisor, and the records that they write."""
 
-    def __init__(self, job: Supervisor, first_id: int = 0) -> None:
-        """The supervisor knows the forks by numbers from `first_id`, which an earlier run must not have used."""
+    def __init__(self, job: Supervisor, run: int = 0) -> None:
+        """`run` is a number that no earlier run has had."""
         self.was_interrupted = False
         """Whether a signal that asks to stop has ended one of them."""
         self.fatal_signal: int | None = None
         """The signal that has killed one of them, if any has."""
-        self._job, self._first_id = job, first_id
+        self._job, self._first_id = job, run * MAX_RANKS
         self._files: list[tuple[FileIO, FrameReader]] = []
 
     def start(self, environ: Mapping[str, str], body: Body) -> None:
@@ -98,33 +101,31 @@ def first_run(options: Options, folder: Path, rank: int, room: int) -> Body:
 
     def body(file: int, on_wrap_up: OnWrapUp) -> NoReturn:
         inputs = InputRecorder(folder, rank, room) if room else ReplayInputs()
-        watch_script(options, file, options.steps, inputs, on_wrap_up, None)
+        watch_script(
+            options, file, RecordingPlan(options.steps, inputs, loss_scale=options.loss_scale or 1), on_wrap_up
+        )
 
     return body
 
 
-def start_local_ranks(job: Supervisor, options: Options, ranks: int, room: int) -> ForkedRanks:
-    forks = ForkedRanks(job)
-    _start_on_loopback(forks, [first_run(options, job.folder, rank, room) for rank in range(ranks)], threads=1)
-    return forks
-
-
-def start_replay(job: Supervisor, options: Options, ranks: int, batch_ranks: Sequence[int]) -> ForkedRanks:
-    """Run the script once more, on one rank, with the joined batches of the ranks in `batch_ranks`."""
+def further_run(options: Options, folder: Path, rank: int, plan: Rerun, number: int) -> Body:
+    """One rank's part in the run with this number, where the first is 0."""
 
     def body(file: int, on_wrap_up: OnWrapUp) -> NoReturn:
         nothing = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nothing, 1)
         os.dup2(nothing, 2)
-        watch_script(options, file, 1, InputPlayer(job.folder, batch_ranks), on_wrap_up, job.folder / "scratch")
+        inputs = InputPlayer(folder, plan.batch_ranks) if plan.purpose == "replay" else ReplayInputs()
+        mover = WeightMover(rank, plan.moves) if plan.purpose == "derivative" else None
+        recording = RecordingPlan(plan.steps, inputs, mover, options.loss_scale or 1, plan.shrink)
+        context = RerunContext(plan, f"rankproof-run-{number}", folder / f"scratch-{number}-{rank}")
+        watch_script(options, file, recording, on_wrap_up, context)
 
-    forks = ForkedRanks(job, first_id=ranks)
-    # It does the work of all the ranks, so it gets their threads.
-    _start_on_loopback(forks, [body], threads=min(ranks, os.cpu_count() or 1))
-    return forks
+    return body
 
 
-def _start_on_loopback(forks: ForkedRanks, bodies: Sequence[Body], threads: int) -> None:
+def start_on_loopback(forks: ForkedRanks, bodies: Sequence[Body], threads: int) -> None:
+    """Start a job of its own, with a rank for each body."""
     with socket.create_server((LOOPBACK, 0), backlog=128) as listener:
         port = listener.getsockname()[1]
 

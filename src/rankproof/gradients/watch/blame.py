@@ -9,23 +9,17 @@ import os
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 
 from rankproof.gradients.records import Watcher
-from rankproof.gradients.watch.sites import OUR_FOLDER
+from rankproof.interception.sites import OUR_FOLDER
 
 Guard = Callable[[Watcher], AbstractContextManager[None]]
 """Records an exception in its block as that watcher's fault, and does not pass it on."""
 
 _COMPILER_FOLDER = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
 _ON_BEHALF = ("delegate", "run_script")
-
-
-def delegate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Make a call that the script would have made without us."""
-    return function(*args, **kwargs)
 
 
 def is_ours(error: BaseException) -> bool:

@@ -11,10 +11,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankproof.gradients.records import Watcher
-from rankproof.gradients.watch import sites
-from rankproof.gradients.watch.blame import Guard, delegate
+from rankproof.gradients.watch.blame import Guard
 from rankproof.gradients.watch.registry import ParameterRegistry, WatchedTensor
-from rankproof.gradients.watch.sketch import is_dtensor, sketch, tensors_in, unseen
+from rankproof.gradients.watch.sketch import sketch
+from rankproof.interception import sites
+from rankproof.interception.script import delegate
+from rankproof.interception.tensors import is_dtensor, tensors_in, unseen
 
 _NORMS = frozenset("norm vector_norm matrix_norm pow powsum square".split())
 _CLAMPS = frozenset("clamp clip clamp_min clamp_max minimum maximum".split())
@@ -35,6 +37,10 @@ def _address(tensor: Any) -> tuple[int, int] | None:
     return (held.data_ptr(), held.numel()) if plain and held.numel() and torch._C._has_storage(held) else None
 
 
+def _owner(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
 class GradientEdits(TorchFunctionMode):  # type: ignore[misc]
     """A torch function mode that notes where gradients are measured and scaled, and follows their copies."""
 
@@ -48,25 +54,30 @@ class GradientEdits(TorchFunctionMode):  # type: ignore[misc]
         self._clamped: set[WatchedTensor] = set()
         self._held: dict[tuple[int, int] | None, WatchedTensor] = {}
         self._derived = WeakIdKeyDictionary()
+        self._buffers = WeakIdKeyDictionary()
+        """What has been copied into each buffer. Any view of one is taken to carry all of that."""
 
     def arm(self) -> None:
         """Start watching the gradients that now exist. Called after a backward pass."""
-        self._armed, self._norm_taken, self._clamped = True, False, set()
-        with unseen():
-            tensors = [watched for watched in self._registry.watched.values() if watched.tensor.is_leaf]
-            self._held = {
-                _address(watched.tensor.grad): watched for watched in tensors if watched.tensor.grad is not None
-            }
-        stack = torch.overrides._get_current_function_mode_stack()
-        # Above a mode of the script's, we would be popped in its place.
-        if not self._busy and all(type(mode).__name__ == "DeviceContext" for mode in stack):
-            torch.overrides._push_mode(self)
+        with self._guard(Watcher.GRADIENT_EDITS):
+            self._armed, self._norm_taken, self._clamped = True, False, set()
+            self._buffers.clear()
+            with unseen():
+                tensors = [watched for watched in self._registry.watched.values() if watched.tensor.is_leaf]
+                self._held = {
+                    _address(watched.tensor.grad): watched for watched in tensors if watched.tensor.grad is not None
+                }
+            stack = torch.overrides._get_current_function_mode_stack()
+            # Above a mode of the script's, we would be popped in its place.
+            if not self._busy and all(type(mode).__name__ == "DeviceContext" for mode in stack):
+                torch.overrides._push_mode(self)
 
     def disarm(self) -> None:
         """Stop watching, so that forward and backward passes run without the mode's cost."""
-        self._armed = False
-        if torch.overrides._get_current_function_mode() is self:
-            torch.overrides._pop_mode()
+        with self._guard(Watcher.GRADIENT_EDITS):
+            self._armed = False
+            if torch.overrides._get_current_function_mode() is self:
+                torch.overrides._pop_mode()
 
     def carried(self, tensor: Any) -> tuple[WatchedTensor, ...]:
         """The parameters whose gradients a tensor holds, in order."""
@@ -75,7 +86,7 @@ class GradientEdits(TorchFunctionMode):  # type: ignore[misc]
             watched = self._held.get(address) if address else None
             if watched and watched.tensor.grad is not None and _address(watched.tensor.grad) == address:
                 return (watched,)
-        found: tuple[WatchedTensor, ...] = self._derived.get(tensor, ())
+            found: tuple[WatchedTensor, ...] = self._derived.get(tensor) or self._buffers.get(_owner(tensor), ())
         return found
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,7 +100,7 @@ class GradientEdits(TorchFunctionMode):  # type: ignore[misc]
         name = spelled.removeprefix("_foreach_").removeprefix("linalg_").strip("_")
         sources: list[WatchedTensor] = []
         with self._guard(Watcher.GRADIENT_EDITS):
-            if name in _MEASURES or name in _SCALES or name in _CARRIES:
+            if name in _MEASURES or name in _SCALES or name in _CARRIES or name == "copy":
                 sources = [watched for tensor in tensors_in(args) for watched in self.carried(tensor)]
             if name in _MEASURES or (name == "mul" and len(sources) == 2 and sources[0] is sources[1]):
                 self._measured(sources)
@@ -108,6 +119,9 @@ class GradientEdits(TorchFunctionMode):  # type: ignore[misc]
                 self._held[_address(watched.tensor.grad)] = watched
             elif sources and name in _CARRIES and name != "get" and isinstance(result, torch.Tensor):
                 self._derived[result] = tuple(sources)
+            elif sources and name == "copy" and isinstance(result, torch.Tensor):
+                buffer = _owner(result)
+                self._buffers[buffer] = tuple(dict.fromkeys((*self._buffers.get(buffer, ()), *sources)))
         return result
 
     def _measured(self, sources: list[WatchedTensor]) -> None:

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from rankproof.gradients.records import Epoch, Watcher
-from rankproof.gradients.watch import sites
-from rankproof.gradients.watch.blame import Guard, delegate
+from rankproof.gradients.watch.blame import Guard
 from rankproof.gradients.watch.sketch import checksum
+from rankproof.interception import sites
+from rankproof.interception.script import delegate
 
 _MOST_INDICES = 4_000_000
 _FORESIGHT_SECONDS = 5.0
@@ -32,11 +33,16 @@ class _Pass:
     number: int
     loader: Any
     site: str
+    calls: int
     rest: Iterator[Any]
     drawn: list[Any] = field(default_factory=list)
     used: int = 0
     trained: int = 0
     evaluated: set[int] = field(default_factory=set)
+
+    @property
+    def trains(self) -> bool:
+        return 2 * self.trained > len(self.evaluated)
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -53,6 +59,8 @@ class Loaders:
     def __init__(self, on_batch: Callable[[int, int, Any], Any], guard: Guard) -> None:
         """`on_batch(epoch, position, batch)` returns the batch that the script gets."""
         self.batches = 0
+        self.calls = 0
+        """The collectives so far, which the recorder counts."""
         self._passes: list[_Pass] = []
         self._latest: _Pass | None = None
         self._on_batch, self._guard = on_batch, guard
@@ -62,7 +70,7 @@ class Loaders:
         reset = _BaseDataLoaderIter._reset
 
         def follow(iterator: Any, loader: Any) -> None:
-            followed = _Pass(len(self._passes), loader, sites.site(), iterator._sampler_iter)
+            followed = _Pass(len(self._passes), loader, sites.site(), self.calls, iterator._sampler_iter)
             self._passes.append(followed)
             iterator._sampler_iter = iterator._followed = followed
 
@@ -80,7 +88,13 @@ class Loaders:
                 follow(iterator, loader)
 
         def next_batch(iterator: Any) -> Any:
-            batch = delegate(advance, iterator)
+            try:
+                batch = delegate(advance, iterator)
+            except StopIteration:
+                # The backward passes after an evaluation are not its own.
+                if self._latest and self._latest.evaluated and not self._latest.trained:
+                    self._latest = None
+                raise
             if (followed := getattr(iterator, "_followed", None)) is None:
                 return batch
             self._latest = followed
@@ -103,10 +117,11 @@ class Loaders:
             self._latest.evaluated.add(self._latest.used)
 
     def epochs(self) -> Iterator[Epoch]:
-        """A record of each training pass. This uses up the samplers and generators, so the script must not run on."""
-        training = [followed for followed in self._passes if 2 * followed.trained > len(followed.evaluated)]
+        """Records of the first passes. This uses up the samplers and generators, so the script must not run on."""
+        training = [followed for followed in self._passes if followed.trains]
+        evaluating = [followed for followed in self._passes if followed.evaluated and not followed.trains]
         deadline = time.monotonic() + _FORESIGHT_SECONDS
-        for followed in training[:_MOST_EPOCHS]:
+        for followed in (*training[:_MOST_EPOCHS], *evaluating[:_MOST_EPOCHS]):
             yield _foresee(followed, deadline)
 
 
@@ -142,6 +157,10 @@ def _foresee(followed: _Pass, deadline: float) -> Epoch:
     if getattr(sampler, "replacement", False):
         names.append("replacement")
     return Epoch(
+        loader=id(loader.dataset),
+        trains=followed.trains,
+        shuffles=getattr(sampler, "shuffle", None) is True or isinstance(sampler, RandomSampler),
+        calls=followed.calls,
         site=followed.site,
         sampler=" ".join(names),
         dataset=_length(dataset) or 0,

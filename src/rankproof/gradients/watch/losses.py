@@ -10,11 +10,13 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
+from msgspec.structs import replace
 
 from rankproof.gradients.records import Term, Watcher
 from rankproof.gradients.watch.blame import Guard
 from rankproof.gradients.watch.old_torch import describes_outputs, operand_shape, saved_tensors
-from rankproof.gradients.watch.sketch import eps_of, has_values, is_whole, local, unseen, wide_device
+from rankproof.gradients.watch.sketch import checksum, eps_of, wide_device
+from rankproof.interception.tensors import has_values, is_dense, is_whole, local, tensors_in, unseen
 
 _SAME = frozenset(
     "Neg ToCopy Clone View UnsafeView Reshape ReshapeAlias Squeeze Unsqueeze Alias Expand Transpose Permute T "
@@ -56,6 +58,13 @@ def _is_linear(node: Any) -> bool:
     )
 
 
+def _is_square(node: Any) -> bool:
+    """Whether a node's values are squares, or sums of them."""
+    while _is_linear(node) or _kind(node) in ("Sum", "Mean"):
+        node = _edges(node)[0][0]
+    return _kind(node) in ("Pow", "MseLoss") or (_kind(node) == "Mul" and len(set(_edges(node))) == 1)
+
+
 def _constant(node: Any) -> float | None:
     """The constant that a `Mul` node multiplies by, if it can be read."""
     other = saved_tensors.read(node, "other") if _kind(node) == "Mul" else None
@@ -65,15 +74,17 @@ def _constant(node: Any) -> float | None:
 class Loss:
     """The terms of one backward pass's loss. Made before the pass, and read with `close` after it."""
 
-    def __init__(self, roots: tuple[Any, ...], guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, roots: tuple[Any, ...], unit: float, guard: Guard) -> None:
+        """Weights are given in multiples of `unit`."""
+        self._unit, self._guard = unit, guard
         self.eps = 0.0
+        self.is_compiled = False
         self._terms: list[Term] = []
         self._handles: list[Any] = []
         self._seen: set[Any] = set()
         roots = tuple(root for root in roots if root.grad_fn is not None)
         self._terms += [Term(op=_kind(root.grad_fn), form="opaque") for root in roots if root.numel() != 1]
-        pending = [(root.grad_fn, root.output_nr, False) for root in reversed(roots) if root.numel() == 1]
+        pending = [(root.grad_fn, root.output_nr) for root in reversed(roots) if root.numel() == 1]
         with unseen():
             while pending and len(self._terms) < _MOST_TERMS:
                 pending += reversed(self._visit(*pending.pop()))
@@ -87,8 +98,8 @@ class Loss:
         self._seen.clear()
         return tuple(self._terms)
 
-    def _visit(self, node: Any, output: int, halved: bool) -> list[tuple[Any, int, bool]]:
-        """Add a node as a term, or return the edges to walk on to. `halved` says that a factor of 0.5 lies above."""
+    def _visit(self, node: Any, output: int) -> list[tuple[Any, int]]:
+        """Add a node as a term, or return the edges to walk on to."""
         if (node, output) in self._seen:
             return []
         self._seen.add((node, output))
@@ -97,26 +108,27 @@ class Loss:
             self._terms.append(Term(op=kind, form="opaque"))
         elif _passes_through(node):
             below, at = node.next_functions[output]
-            return [(below, at, halved)] if below is not None else []
+            return [(below, at)] if below is not None else []
         elif hasattr(node, "_saved_reduction"):
-            self._add_standard(node, 2.0 if halved and kind == "MseLoss" else 1.0)
+            self._add_standard(node, 1.0)
         elif kind == "Add" and (smoothed := _smoothed(node)):
             self._add_standard(*smoothed)
         elif kind in ("Add", "Sub", "Rsub") or _is_linear(node):
-            return [(*edge, halved or _constant(node) == 0.5) for edge in edges]
+            return edges
         elif kind in ("Mean", "Sum") and (shape := operand_shape(node)) is not None:
             below = edges[0][0]
             if _kind(below) in ("Stack", "Cat") and len(below.next_functions) == math.prod(shape):
-                return [(*edge, halved) for edge in _edges(below)]
+                return _edges(below)
             if math.prod(shape) == 1 and (not shape or _kind(below) in _SAME):
-                return [(*edges[0], halved)]
+                return edges[:1]
             if kind == "Sum":
                 self._add_elements(*edges[0])
             else:
-                # Half a squared error is a convention, and no division by two ranks.
-                factor = 2.0 if halved and _kind(below) in ("Pow", "MseLoss") else 1.0
-                self._add_reduced(node, "mean", "mean", False, math.prod(shape), (), factor)
+                self._add_reduced(
+                    node, Term(op="mean", form="mean", tokens=math.prod(shape), is_square=_is_square(below)), 1.0
+                )
         else:
+            self.is_compiled |= kind == "CompiledFunction"
             self._terms.append(Term(op=kind, form="opaque"))
         return []
 
@@ -135,19 +147,12 @@ class Loss:
 
         self._handles.append(node.register_prehook(arrived))
 
-    def _add_reduced(
-        self,
-        node: Any,
-        op: str,
-        form: Literal["mean", "sum"],
-        standard: bool,
-        tokens: float,
-        rows: tuple[float, ...],
-        factor: float,
-    ) -> None:
+    def _add_reduced(self, node: Any, term: Term, factor: float) -> None:
+        """Add a mean or a sum, which is complete but for its mass."""
+
         def describe(gradient: Any) -> Term:
-            mass = float(gradient.abs()) * factor * (tokens if form == "sum" else 1)
-            return Term(op=op, form=form, standard=standard, tokens=tokens, rows=rows, mass=mass)
+            mass = float(gradient.abs()) * factor * (term.tokens if term.form == "sum" else 1)
+            return replace(term, mass=mass / self._unit)
 
         self._watch(node, 0, describe)
 
@@ -170,7 +175,17 @@ class Loss:
         else:
             tokens = math.prod(shape)
             rows = tuple(math.prod(shape[:dims]) for dims in range(1, len(shape)))
-        self._add_reduced(node, kind, "mean" if node._saved_reduction == _MEAN else "sum", True, tokens, rows, factor)
+        form: Literal["mean", "sum"] = "mean" if node._saved_reduction == _MEAN else "sum"
+        term = Term(
+            op=kind,
+            form=form,
+            standard=True,
+            tokens=tokens,
+            rows=rows,
+            target=_target_checksum(node),
+            is_square=_is_square(node),
+        )
+        self._add_reduced(node, term, factor)
 
     def _add_elements(self, node: Any, output: int) -> None:
         """Add a sum over elements, whose tokens are the elements that receive a gradient."""
@@ -190,11 +205,33 @@ class Loss:
             even = float(weights.max()) * tokens <= mass * (1 + 1e-5)
             rows = tuple(float(used.flatten(dims).any(-1).sum()) for dims in range(1, used.dim()))
             form: Literal["sum", "weighted"] = "sum" if even else "weighted"
-            return Term(
-                op=kind if standard else "sum", form=form, standard=standard, tokens=tokens, rows=rows, mass=mass
-            )
+            op = kind if standard else "sum"
+            return Term(op=op, form=form, standard=standard, tokens=tokens, rows=rows, mass=mass / self._unit)
 
         self._watch(node, output, describe)
+        self.is_compiled |= kind == "CompiledFunction"
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            self._count_live_rows(node, output)
+
+    def _count_live_rows(self, node: Any, output: int) -> None:
+        """Offer the last term one more count: a fused kernel ignores padding, which then sends no gradient on."""
+        slot = len(self._terms) - 1
+
+        def left(sent: tuple[Any, ...], arrived: tuple[Any, ...]) -> None:
+            with self._guard(Watcher.LOSS), unseen():
+                onward, losses = next(tensors_in(sent), None), arrived[output]
+                if onward is None or losses is None or not (is_dense(onward) and is_whole(onward) and losses.numel()):
+                    return
+                if onward.shape[:-1].numel() == losses.numel():
+                    live = local(onward).any(-1).flatten() & (local(losses).flatten() != 0)
+                    self._terms[slot] = replace(self._terms[slot], rows=(*self._terms[slot].rows, float(live.sum())))
+
+        self._handles.append(node.register_hook(left))
+
+
+def _target_checksum(node: Any) -> int | None:
+    target = saved_tensors.read(node, "target")
+    return None if target is None else checksum(target)
 
 
 def _counts(node: Any) -> Any:

@@ -1,57 +1,10 @@
 """Other ways to learn what newer releases of torch tell directly. Each is used only where the direct way is missing."""
 
-import threading
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from rankproof.gradients.watch.blame import delegate
-
-_REDUCING_METHODS = (
-    "allreduce",
-    "allreduce_coalesced",
-    "reduce",
-    "reduce_scatter",
-    "_reduce_scatter_base",
-    "reduce_scatter_tensor_coalesced",
-)
-
-
-class Reductions:
-    """Reads the ReduceOp of a collective. On old releases a kernel gets it as an object with no methods.
-
-    There it is noted as the call passes through the process group's Python method. A call made from C++, as those of
-    DDP and of the functional collectives are, has an unknown reduction.
-    """
-
-    def __init__(self) -> None:
-        self._current = threading.local()
-        self._readable = True
-
-    def install(self) -> None:
-        methods = torch._C._jit_get_custom_class_schemas()
-        self._readable = any(method.name == "op" and "c10d.ReduceOp" in str(method) for method in methods)
-        if not self._readable:
-            for name in _REDUCING_METHODS:
-                self._watch(name)
-
-    def read(self, boxed: Any) -> int | None:
-        return boxed.op() if self._readable else getattr(self._current, "op", None)
-
-    def _watch(self, name: str) -> None:
-        method = getattr(dist.ProcessGroup, name)
-
-        def reduce(*args: Any, **kwargs: Any) -> Any:
-            given = (getattr(argument, "reduceOp", argument) for argument in (*args, *kwargs.values()))
-            ops = [op.op if isinstance(op, dist.ReduceOp) else op for op in given]
-            self._current.op = next((int(op) for op in ops if isinstance(op, dist.ReduceOp.RedOpType)), None)
-            try:
-                return delegate(method, *args, **kwargs)
-            finally:
-                self._current.op = None
-
-        setattr(dist.ProcessGroup, name, reduce)
+from rankproof.interception.script import delegate
 
 
 class SavedTensors:

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from rankproof.gradients.watch import sites
-from rankproof.gradients.watch.blame import delegate
+from rankproof.interception import sites
+from rankproof.interception.script import delegate
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_APPEND
 # Each audit event that changes a file, and how many of its first arguments are paths.
@@ -63,12 +63,14 @@ def protect_outputs(scratch: Path, give_up: Callable[[str], None]) -> None:
         paths = args[:1] if event == "open" and args[2] & _WRITING else args[: _CHANGES.get(event, 0)]
         if event in ("os.remove", "os.rmdir") and args[1] not in (None, -1):
             return  # A step of an rmtree, whose root has been checked.
-        for path in filter(is_outside, paths):
-            give_up(f"it was stopped before the script could change {os.fsdecode(path)}")
+        for path in map(os.fsdecode, filter(is_outside, paths)):
+            # A lock file holds no data. The ranks must share the real one, and one that is left behind blocks others.
+            if os.path.basename(path).rpartition(".")[2] != "lock":
+                give_up(f"it was stopped before the script could change {path}")
         if event in _PROGRAMS:
             outer = (sites.origin(frame) for frame in sites.frames() if not _is_standard(frame))
             if next(outer, "") == "user":
-                give_up("it was stopped before the script could start another program")
+                give_up(f"it was stopped at {sites.site()}, before the script could start another program")
 
     builtins.open = io.open = open_aside
     # These two write from native code, which raises no audit event.

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from rankproof.gradients.records import Name, Sketch
-from rankproof.gradients.watch import sites
-from rankproof.gradients.watch.sketch import is_dtensor
-
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+from rankproof.interception import sites
+from rankproof.interception.models import ddp_replicas, named_tensors, outermost
+from rankproof.interception.tensors import is_dtensor
 
 
 @dataclass(eq=False)
@@ -24,12 +24,21 @@ class WatchedTensor:
     tensor: Any
     name: Name
     managed: Literal["", "ddp", "ignored", "fsdp", "dtensor"] = ""
+    mesh: tuple[int, ...] = ()
+    is_random: bool | None = None
+    first_use: int = -1
     local: dict[int, Sketch] = field(default_factory=dict)
+    local_shape: tuple[int, ...] = ()
     reads: list[Sketch] = field(default_factory=list)
     scaled_at: str = ""
     clipped_at: str = ""
     updates: int = 0
     since: int = -1
+
+    def drop_reshaped_passes(self) -> None:
+        """Forget gradients of another shape than it has now: FSDP1 and ZeRO swap a tensor's data for a shard."""
+        if self.local and self.local_shape != tuple(self.tensor.shape):
+            self.local = {}
 
 
 class ParameterRegistry:
@@ -85,27 +94,33 @@ class ParameterRegistry:
         for frame in reversed([frame for frame in sites.frames() if sites.origin(frame) == "user"]):
             for name, value in sites.variables(frame):
                 variable_names.setdefault(id(value), sites.encodable(name))
-        children = {id(child) for module in modules for child in module.children()}
-        roots = [module for module in modules if id(module) not in children]
+        roots = outermost(modules)
         for root in sorted(roots, key=lambda root: (-len(list(root.parameters())), variable_names.get(id(root), "~"))):
             self._name_model(root, variable_names)
         for optimizer in self.optimizers:
             groups = vars(optimizer).get("param_groups", ())
             for index, tensor in enumerate(tensor for group in groups for tensor in group["params"]):
                 if self.find(tensor) is None:
-                    self._add(tensor, Name(self._unique(variable_names.get(id(tensor), f"parameter {index}")), ""))
+                    self._add(
+                        tensor,
+                        Name(self._unique(variable_names.get(id(tensor), f"the optimizer's tensor {index}")), ""),
+                    )
         for fsdp_param in sharded:
             if watched := self.find(fsdp_param.sharded_param):
                 watched.managed = "fsdp"
         for wrapper in self.ddp():
-            reduced = {id(tensor) for tensor in wrapper._module_parameters}
-            for tensor in wrapper.parameters():
-                if watched := self.find(tensor):
-                    watched.managed = "ddp" if id(tensor) in reduced else "ignored"
+            reduced = set(map(id, ddp_replicas(wrapper)))
+            members = tuple(dist.get_process_group_ranks(wrapper.process_group))
+            for path, tensor in wrapper.module.named_parameters():
+                # One that was added after the wrapping is neither.
+                if (watched := self.find(tensor)) and id(tensor) in reduced:
+                    watched.managed, watched.mesh = "ddp", members
+                elif watched and path in wrapper.parameters_to_ignore:
+                    watched.managed = "ignored"
 
     def _name_model(self, root: Any, variable_names: dict[int, str]) -> None:
         """Register a model's new tensors, under the script's variable for it or else its class."""
-        new = [(path, tensor) for path, tensor in _members(root, "") if self.find(tensor) is None]
+        new = [(path, tensor) for path, tensor in named_tensors(root) if self.find(tensor) is None]
         if not new:
             return
         inner = root
@@ -124,13 +139,7 @@ class ParameterRegistry:
         return owner if self._owners[owner] == 1 else f"{owner}#{self._owners[owner]}"
 
     def _add(self, tensor: Any, name: Name) -> None:
-        self.watched.setdefault(id(tensor), WatchedTensor(tensor, name, "dtensor" if is_dtensor(tensor) else ""))
-
-
-def _members(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """A module's parameters and buffers by path, leaving out the names that wrappers add."""
-    for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-        yield prefix + name, tensor
-    for name, child in module.named_children():
-        wraps = name in _WRAPPERS or isinstance(module, DistributedDataParallel)
-        yield from _members(child, prefix if wraps else f"{prefix}{name}.")
+        watched = WatchedTensor(tensor, name)
+        if is_dtensor(tensor):
+            watched.managed, watched.mesh = "dtensor", tuple(tensor.device_mesh.mesh.flatten().tolist())
+        self.watched.setdefault(id(tensor), watched)

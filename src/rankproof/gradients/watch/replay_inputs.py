@@ -3,11 +3,11 @@
 import io
 import math
 import pickle
-import zlib
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
+from functools import wraps
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -15,52 +15,33 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._python_dispatch import _disable_current_modes
 
-from rankproof.errors import first_line
 from rankproof.gradients.records import Watcher
-from rankproof.gradients.watch.blame import Guard, delegate
+from rankproof.gradients.watch.blame import Guard
+from rankproof.gradients.watch.generators import (
+    CPU,
+    generator_checksum,
+    generator_state,
+    has_generator,
+    set_generator_state,
+)
 from rankproof.gradients.watch.registry import ParameterRegistry
-from rankproof.gradients.watch.sketch import checksum, is_dense, is_dtensor, is_whole, local, locate, tensors_in, unseen
+from rankproof.gradients.watch.sketch import checksum, locate
+from rankproof.interception.script import delegate
+from rankproof.interception.tensors import is_dense, is_dtensor, is_whole, local, tensors_in, uncounted, unseen
 
 _MOST_BATCH_BYTES = 1 << 30
-_CPU = torch.device("cpu")
 _save = torch.save
 _dropout = torch.nn.functional.dropout
+# The functions that take a prediction and its labels.
+_LOSSES = (
+    "binary_cross_entropy binary_cross_entropy_with_logits cross_entropy huber_loss kl_div l1_loss mse_loss nll_loss "
+    "smooth_l1_loss"
+).split()
 
 
 class CannotReplay(BaseException):
     """Ends the replay, with the reason. It is no `Exception`, so neither the script nor our guards swallow it."""
-
-
-@contextmanager
-def _uncounted() -> Iterator[None]:
-    """Hide our arithmetic from dispatch modes too.
-
-    Selective checkpointing expects a pass and its repeat to run the same operators.
-    """
-    with unseen(), _disable_current_modes():
-        yield
-
-
-def _has_generator(device: Any) -> bool:
-    return bool(device == _CPU or hasattr(getattr(torch, device.type, None), "get_rng_state"))
-
-
-def _generator_state(device: Any) -> Any:
-    return torch.get_rng_state() if device == _CPU else getattr(torch, device.type).get_rng_state(device)
-
-
-def _set_generator_state(device: Any, state: Any) -> None:
-    if device == _CPU:
-        torch.set_rng_state(state)
-    else:
-        getattr(torch, device.type).set_rng_state(state, device)
-
-
-def _generator_checksum(device: Any) -> int:
-    with _uncounted():
-        return zlib.crc32(_generator_state(device).numpy().tobytes())
 
 
 class ReplayInputs:
@@ -79,6 +60,9 @@ class ReplayInputs:
         """Called before each outermost module call. Returns the arguments that the module gets."""
         return args, kwargs
 
+    def after_forward(self) -> None:
+        """Called after each outermost module call."""
+
     def step(self, registry: ParameterRegistry) -> None:
         """Called before each optimizer step."""
 
@@ -91,10 +75,10 @@ class _InputWatcher(ReplayInputs):
     """Follows the model's calls and its dropout, and notices any other use of a random generator."""
 
     def __init__(self) -> None:
-        self._calls = self._dropouts = 0
+        self._calls = self._dropouts = self._losses = 0
         self._expected: dict[Any, int] = {}
-        """For each device of this forward pass, its generator's checksum if nothing but dropout has drawn from it."""
-        self._random = False
+        """For each device of this module call, its generator's checksum if nothing but dropout has drawn from it."""
+        self._random = self._is_in_model = False
         self._seen: dict[tuple[Any, int], int] = {}
 
     def install(self, guard: Guard) -> None:
@@ -109,21 +93,43 @@ class _InputWatcher(ReplayInputs):
             result = self._drop(number, again, input, p, inplace)
             with guard(Watcher.REPLAY_INPUTS):
                 if not again and input.device in self._expected:
-                    self._expected[input.device] = _generator_checksum(input.device)
+                    self._expected[input.device] = generator_checksum(input.device)
             return result
 
         # TorchScript compiles a function from its source, and must find the original's.
         dropout.__prepare_scriptable__ = lambda: _dropout  # type: ignore[attr-defined]
         torch.nn.functional.dropout = dropout
+        for name in _LOSSES:
+            self._watch_labels(name)
         self._guard, self.running = guard, True
+
+    def _watch_labels(self, name: str) -> None:
+        """Labels may reach the loss through neither a loader nor the model's arguments."""
+        original = getattr(torch.nn.functional, name)
+
+        @wraps(original)
+        def loss(input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and self.running and not self._is_in_model:
+                with self._guard(Watcher.REPLAY_INPUTS):
+                    is_data = type(target) is torch.Tensor and is_dense(target) and not target.requires_grad
+                    if is_data and torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+                        self._losses += 1
+                        target = self._labels(f"labels.{self._losses}", input, target)
+            return delegate(original, input, target, *args, **kwargs)
+
+        loss.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+        setattr(torch.nn.functional, name, loss)
+
+    def _labels(self, name: str, prediction: Any, labels: Any) -> Any:
+        raise NotImplementedError
 
     def _number_dropout(self, input: Any) -> tuple[int | None, bool]:
         """Which mask this call draws, and whether it has been drawn before. None for one that cannot be recorded."""
         plain = type(input) is torch.Tensor and is_dense(input) and input.is_floating_point()
-        if not plain or not _has_generator(input.device):
+        if not plain or not has_generator(input.device):
             self._random = True
             return None, False
-        before = _generator_checksum(input.device)
+        before = generator_checksum(input.device)
         # Activation checkpointing restores the generator and draws the same mask again.
         again = (input.device, before) in self._seen and torch._C._current_graph_task_id() != -1
         if not again:
@@ -140,19 +146,22 @@ class _InputWatcher(ReplayInputs):
         if not self.running or not torch.is_grad_enabled():
             return False
         inputs, parameters = list(tensors_in((args, kwargs))), list(module.parameters())
-        for device in {_CPU, *(tensor.device for tensor in (*inputs, *parameters))}:
-            if device not in self._expected and _has_generator(device):
-                self._expected[device] = _generator_checksum(device)
+        for device in {CPU, *(tensor.device for tensor in (*inputs, *parameters))}:
+            if device not in self._expected and has_generator(device):
+                self._expected[device] = generator_checksum(device)
+        self._is_in_model = bool(parameters)
         fed = bool(parameters) and not any(tensor.requires_grad or is_dtensor(tensor) for tensor in inputs)
         if fed:
             self._calls += 1
         return fed
 
+    def after_forward(self) -> None:
+        """What is drawn between the model's calls chooses data, which the replay is given."""
+        self._random |= any(generator_checksum(device) != state for device, state in self._expected.items())
+        self._expected, self._is_in_model = {}, False
+
     def randomness(self) -> str:
-        drew = self.running and (
-            self._random or any(_generator_checksum(device) != state for device, state in self._expected.items())
-        )
-        self._expected, self._random = {}, False
+        drew, self._random = self.running and self._random, False
         return "the forward pass draws random numbers that a joined batch cannot repeat" if drew else ""
 
 
@@ -211,6 +220,11 @@ class InputRecorder(_InputWatcher):
             self._keep(f"inputs.{self._calls}", (args, kwargs))
         return args, kwargs
 
+    def _labels(self, name: str, prediction: Any, labels: Any) -> Any:
+        if not self._loaded:
+            self._keep(name, labels)
+        return labels
+
     def _drop(self, number: int, again: bool, input: Any, p: float, inplace: bool) -> Any:
         """Apply dropout, and save its mask.
 
@@ -218,12 +232,12 @@ class InputRecorder(_InputWatcher):
         """
         foreseen = None
         if not again and self._bytes <= _MOST_BATCH_BYTES:
-            with self._guard(Watcher.REPLAY_INPUTS), _uncounted():
+            with self._guard(Watcher.REPLAY_INPUTS), uncounted():
                 factors = _draw_ahead(input, p, inplace)
                 foreseen = input * factors
         result = delegate(_dropout, input, p, True, inplace)
         if foreseen is not None:
-            with self._guard(Watcher.REPLAY_INPUTS), _uncounted():
+            with self._guard(Watcher.REPLAY_INPUTS), uncounted():
                 self._random |= not torch.equal(result != 0, foreseen != 0)
                 # The CPU rounds 1 / (1 - p) to the input's dtype, and a GPU's fused kernel does not.
                 rounded = factors.any() and torch.equal(result, foreseen)
@@ -255,11 +269,11 @@ class InputRecorder(_InputWatcher):
 
 def _draw_ahead(input: Any, p: float, inplace: bool) -> Any:
     """What the next dropout will multiply each element by. The generator is left as it was."""
-    state = _generator_state(input.device)
+    state = generator_state(input.device)
     try:
         return _dropout(torch.ones_like(input), p, True, inplace)
     finally:
-        _set_generator_state(input.device, state)
+        set_generator_state(input.device, state)
 
 
 def _placed(tensor: Any, device: Any) -> Any:
@@ -272,7 +286,7 @@ class _Compact(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or not is_dense(value):
             return NotImplemented
-        if value.device != _CPU:
+        if value.device != CPU:
             return _placed, (value.detach().cpu(), value.device)
         return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
@@ -323,6 +337,10 @@ class InputPlayer(_InputWatcher):
                 return joined
         return args, kwargs
 
+    def _labels(self, name: str, prediction: Any, labels: Any) -> Any:
+        parts = None if labels.shape[:1] == prediction.shape[:1] else self._load(name)
+        return _join(parts) if parts else labels
+
     def _restore(self, registry: ParameterRegistry) -> None:
         registry.scan()
         with unseen():
@@ -340,7 +358,7 @@ class InputPlayer(_InputWatcher):
 
     def _drop(self, number: int, again: bool, input: Any, p: float, inplace: bool) -> Any:
         kept, factor = None, 1.0
-        with self._guard(Watcher.REPLAY_INPUTS), _uncounted():
+        with self._guard(Watcher.REPLAY_INPUTS), uncounted():
             masks = self._load(f"dropout.{number}") or []
             kept = _join_masks(masks, tuple(input.shape)).to(input.device)
             factor = next((mask.factor for mask in masks if mask.bits.any()), factor)
@@ -365,9 +383,7 @@ def _scripts_own_types() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise CannotReplay(
-            f"the ranks' batches cannot be joined ({type(error).__name__}: {first_line(error)})"
-        ) from error
+        raise CannotReplay("the ranks' batches are of a type that cannot be copied and joined") from error
 
 
 def _join(parts: Sequence[Any]) -> Any:

@@ -5,8 +5,7 @@ Sums, scales and shards all commute with the map. A small tensor is kept whole.
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,48 +13,14 @@ import numpy as np
 import torch
 
 from rankproof.gradients.records import Sketch
+from rankproof.interception.tensors import is_dense, is_dtensor, is_whole, local, tensors_in, uncounted, unseen
 
 _WHOLE = 1024
 _ROWS, _COLUMNS = 16, 32
 _CHUNK = 1 << 18
 _PRIME = 65_521
-
-
-@contextmanager
-def unseen() -> Iterator[None]:
-    """Hide our own arithmetic from autograd and from torch function modes."""
-    with torch.no_grad(), torch._C.DisableTorchFunction():
-        yield
-
-
-def is_dtensor(tensor: Any) -> bool:
-    return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
-
-
-def local(tensor: Any) -> Any:
-    """The plain tensor that this rank holds: a DTensor's shard, or the tensor itself."""
-    held = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return held.trigger_wait() if type(held).__name__ == "AsyncCollectiveTensor" else held
-
-
-def is_whole(tensor: Any) -> bool:
-    """Whether this rank holds all of a tensor's values."""
-    return not is_dtensor(tensor) or all(
-        placement.is_replicate() or tensor.device_mesh.size(axis) == 1
-        for axis, placement in enumerate(tensor.placements)
-    )
-
-
-def has_values(tensor: Any) -> bool:
-    """Whether a tensor is real, and not what a compiler or a function transform passes in a tensor's place."""
-    traced = type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
-    functorch = torch._C._functorch
-    wrapped = functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
-    return not (tensor.is_meta or traced or wrapped)
-
-
-def is_dense(tensor: Any) -> bool:
-    return has_values(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+# Weights that start as constants have few values, even where several are laid end to end.
+_MOST_CONSTANTS = 8
 
 
 def wide_device(tensor: Any) -> Any:
@@ -166,18 +131,29 @@ def _fold_vector(held: Any, along: Any) -> Any:
 
 
 def _project_matrix(held: Any, indices: Sequence[Any], shape: Sequence[int]) -> Any:
-    """Projects the rows and the columns of the matrix whose columns are all the dimensions after the first."""
-    device, height, width = wide_device(held), shape[0], math.prod(shape[1:])
+    """Project the rows and the columns of the squarest matrix that the dimensions make, which is the quickest."""
+    split = min(range(1, len(shape)), key=lambda at: math.prod(shape[:at]) + math.prod(shape[at:]))
+    device, height, width = wide_device(held), math.prod(shape[:split]), math.prod(shape[split:])
     result = torch.zeros(min(height, _ROWS), min(width, _COLUMNS), dtype=torch.float64, device=device)
     # The projection of a block's columns is the largest temporary: _COLUMNS numbers for each.
-    for block in _blocks(held.shape[1:], _CHUNK // _COLUMNS):
-        columns = _flat(indices[1:], shape[1:], block)
+    for block in _blocks(held.shape[split:], _CHUNK // _COLUMNS):
+        columns = _flat(indices[split:], shape[split:], block)
         folded = torch.zeros(len(result), len(columns), dtype=torch.float64, device=device)
-        for (part,) in _blocks(held.shape[:1], _CHUNK // max(len(columns), _ROWS)):
-            rows = _projection(_picked(indices[0], part), height, _ROWS, device)
-            folded.addmm_(rows.T, held[(part, *block)].flatten(1).to(device).double())
+        for part in _blocks(held.shape[:split], _CHUNK // max(len(columns), _ROWS)):
+            rows = _projection(_flat(indices[:split], shape[:split], part), height, _ROWS, device)
+            folded.addmm_(rows.T, held[(*part, *block)].reshape(len(rows), len(columns)).to(device).double())
         result.addmm_(folded, _projection(columns, width, _COLUMNS, device))
     return result
+
+
+def is_varied(tensor: Any) -> bool:
+    """Whether a sample of a tensor's values looks drawn or trained, and not filled in."""
+    with unseen():
+        held = local(tensor).detach()
+        if not is_dense(held):
+            return False
+        flat = held.flatten()
+        return len(set(flat[:: len(flat) // _WHOLE + 1].tolist())) > _MOST_CONSTANTS
 
 
 def added(first: Sketch, second: Sketch) -> Sketch:
@@ -185,18 +161,9 @@ def added(first: Sketch, second: Sketch) -> Sketch:
     return Sketch(first.part, (first.vector + second.vector).astype(np.float32).tobytes())
 
 
-def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
-    """The tensors in a value that may be nested in lists, tuples and mappings."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item, depth - 1)
-
-
 def volume(value: Any) -> float | None:
     """The sum of the magnitudes of a batch's first tensor, which adds up when batches are joined."""
-    with unseen():
+    with uncounted():
         first = next((tensor for tensor in tensors_in(value) if tensor.dim()), None)
         if first is None or is_dtensor(first) or not is_dense(first):
             return None
@@ -206,7 +173,7 @@ def volume(value: Any) -> float | None:
 def checksum(value: Any) -> int:
     """A checksum of a batch's tensors. One that is spread over the ranks is one batch, so only its shape counts."""
     total = 0
-    with unseen():
+    with uncounted():
         for tensor in tensors_in(value):
             if not tensor.is_nested:
                 total = zlib.crc32(repr(tuple(tensor.shape)).encode(), total)

@@ -5,6 +5,7 @@ from dataclasses import fields
 from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
+from rankproof.model.guard import GuardFinding, GuardReport
 from rankproof.model.report import Finding
 from rankproof.model.sweep import SweepFinding, SweepReport
 from rankproof.report.html.fields import draw_other_fields
@@ -20,7 +21,7 @@ _DRAWN_OF_SWEEPS = {"pictures", "script", "replay"}
 
 def draw_findings(run: StoredReport, anchor: str) -> Iterator[Element]:
     """Draw a run's findings and then its warnings, with all but the first few of each folded away."""
-    ranks = run.report.ranks if isinstance(run.report, SweepReport) else 0
+    ranks = run.report.ranks if isinstance(run.report, SweepReport | GuardReport) else 0
     for role, findings in (("finding", run.report.findings), ("warning", run.report.warnings)):
         stored = zip(findings, run.document.get(f"{role}s", ()), strict=True)
         cards = [
@@ -49,7 +50,7 @@ def _card(finding: Finding, document: Document, role: str, number: int, anchor: 
             tag("span.where", finding.title),
         ),
         tag("p.what", finding.summary),
-        _figures(sweep, ranks) if sweep else None,
+        _figures(finding, ranks) if isinstance(finding, SweepFinding | GuardFinding) else None,
         tag("ul.details", items) if items else None,
         tag("p.replay", tag("span", "Replay"), " ", tag("code", f"rankproof replay {token}")) if token else None,
         _script(sweep.script, f"{role}_{number}.py") if sweep and sweep.script else None,
@@ -58,11 +59,13 @@ def _card(finding: Finding, document: Document, role: str, number: int, anchor: 
     )
 
 
-def _figures(sweep: SweepFinding, ranks: int) -> Iterator[Element]:
-    if sweep.pictures:
-        yield draw_pictures(sweep, ranks)
-    if ranks and {*sweep.ranks, *sweep.missing}.difference(picture.rank for picture in sweep.pictures):
-        yield draw_ranks(sweep, ranks)
+def _figures(finding: SweepFinding | GuardFinding, ranks: int) -> Iterator[Element]:
+    undrawn = {*finding.ranks, *finding.missing, *(finding.blame.ranks if finding.blame else ())}
+    if isinstance(finding, SweepFinding) and finding.pictures:
+        undrawn -= {picture.rank for picture in finding.pictures}
+        yield draw_pictures(finding, ranks)
+    if ranks and undrawn:
+        yield draw_ranks(finding, ranks)
 
 
 def _script(script: str, name: str) -> Element:

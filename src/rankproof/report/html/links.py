@@ -6,18 +6,18 @@ from xml.etree.ElementTree import Element
 
 from rankproof.model.sweep import Link
 from rankproof.report.markup import tag
-from rankproof.units import Spans, plural, rough_size
+from rankproof.units import Spans, plural, spell_rate
 
 _MOST_RANKS = 24
-# A link is slow below this share of the median bandwidth.
-_SLOW = 0.5
+# The rule of the releases whose reports give a link's rate and no verdict.
+_SLOW_SHARE_OF_MEDIAN = 0.5
 
 
 def draw_links(links: Sequence[Link], hosts: Mapping[str, Spans]) -> Element:
     host_of = {rank: host for host, spans in hosts.items() for start, stop in spans for rank in range(start, stop)}
     speeds = _relative_speeds(links, host_of)
     by_pair = {(link.sender, link.receiver): link for link in sorted(links, key=lambda link: link.wrong_calls)}
-    worst_first = sorted(links, key=lambda link: (not link.wrong_calls, speeds.get(link, 1)))
+    worst_first = sorted(links, key=lambda link: (not link.wrong_calls, not link.slow, speeds.get(link, 1)))
     everyone = list(dict.fromkeys(rank for link in worst_first for rank in (link.sender, link.receiver)))
     ranks = sorted(everyone[:_MOST_RANKS])
     fastest = max(link.bytes_per_second or 0 for link in links)
@@ -34,7 +34,7 @@ def draw_links(links: Sequence[Link], hosts: Mapping[str, Spans]) -> Element:
     head = tag("thead", tag("tr", tag("td.self"), (name(rank, "to", "col") for rank in ranks)))
     rows = (tag("tr", name(sender, "from", "row"), (cell(sender, rank) for rank in ranks)) for sender in ranks)
     wrong = sum(bool(link.wrong_calls) for link in links)
-    slow = sum(speed < _SLOW for speed in speeds.values())
+    slow = sum(_is_slow(link, speed) for link, speed in speeds.items())
     cut = f" The {len(ranks)} ranks with the worst links are drawn, of {len(everyone):,}."
     return tag(
         "div",
@@ -48,12 +48,31 @@ def draw_links(links: Sequence[Link], hosts: Mapping[str, Spans]) -> Element:
             "p.legend",
             tag("span", tag("i.key.pass", "✓"), "right"),
             tag("span", tag("i.key.fail", "✕"), "wrong calls"),
-            tag(
-                "span", tag("i.key.slow", "▼"), "under half the median bandwidth of its kind (within or between hosts)"
-            ),
+            tag("span", tag("i.key.slow", "▼"), "far behind the others of its kind (within or between hosts)"),
+            tag("span", tag("i.key.inconclusive", "?"), "lagged once, and was not timed again")
+            if any(map(_is_unjudged, links))
+            else None,
             tag("span", tag("i.key.untested"), "not tested"),
         ),
     )
+
+
+def _is_slow(link: Link, speed: float) -> bool:
+    """The survey's own verdict. A report from before the survey has no latencies, and is judged by the median."""
+    if link.slow is None and link.latency_us is None:
+        return speed < _SLOW_SHARE_OF_MEDIAN
+    return bool(link.slow)
+
+
+def _is_unjudged(link: Link) -> bool:
+    return link.slow is None and link.latency_us is not None
+
+
+def _how_slow(link: Link, speed: float) -> str:
+    if link.share is not None:
+        return f"slow: {100 * link.share:.2g}% of the usual"
+    # A report that judged its links may list only the slow ones, so their median says nothing.
+    return "slow" if link.slow else f"slow: {speed:.0%} of median"
 
 
 def _relative_speeds(links: Sequence[Link], host_of: Mapping[int, str]) -> dict[Link, float]:
@@ -71,11 +90,13 @@ def _relative_speeds(links: Sequence[Link], host_of: Mapping[int, str]) -> dict[
 
 
 def _cell(link: Link, speed: float, fastest: float) -> Element:
-    bandwidth = f"{rough_size(link.bytes_per_second)}/s" if link.bytes_per_second else ""
+    bandwidth = spell_rate(link.bytes_per_second) if link.bytes_per_second else ""
     if link.wrong_calls:
         state, first, second = "fail", f"✕ {link.wrong_calls:,} of {link.calls:,} wrong", bandwidth
-    elif speed < _SLOW:
-        state, first, second = "slow", f"▼ {bandwidth}", f"slow: {speed:.0%} of median"
+    elif _is_slow(link, speed):
+        state, first, second = "slow", f"▼ {bandwidth}", _how_slow(link, speed)
+    elif _is_unjudged(link):
+        state, first, second = "inconclusive", f"? {bandwidth}", "not judged"
     else:
         state, first, second = "pass", f"✓ {bandwidth or 'right'}", ""
     share = (link.bytes_per_second or 0) / fastest if fastest > 0 else 0

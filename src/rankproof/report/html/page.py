@@ -5,7 +5,8 @@ from dataclasses import fields
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
-from rankproof.model.grad import GradReport
+from rankproof.model.grad import GradReport, topology_table
+from rankproof.model.perf import PerfReport
 from rankproof.model.report import Report
 from rankproof.model.sweep import SweepReport
 from rankproof.report.html.fields import draw_other_fields, draw_table
@@ -13,9 +14,11 @@ from rankproof.report.html.findings import draw_findings
 from rankproof.report.html.gradients import draw_checks, draw_parameters, draw_weights
 from rankproof.report.html.grid import draw_grid
 from rankproof.report.html.links import draw_links
+from rankproof.report.html.plots import draw_plots
 from rankproof.report.html.roster import draw_roster
 from rankproof.report.markup import Multiline, tag
 from rankproof.report.merging import overview
+from rankproof.report.perf_table import as_table
 from rankproof.report.stored import StoredReport
 from rankproof.units import rough_size
 from rankproof.version import __version__
@@ -24,7 +27,7 @@ _MARKS = {"pass": "✓", "fail": "✕", "inconclusive": "?"}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _DRAWN = {field.name for field in fields(Report)} | {"merged_from"}
 _DRAWN_OF_SWEEPS = {"grid", "links", "roster", "simulated", "only_rank", "calls", "bytes_checked", "seconds"}
-_ROWS_OF_GRAD = ("checks", "weights", "parameters")
+_ROWS_OF_GRAD = ("checks", "weights", "parameters", "placements")
 
 
 def render_html(runs: Sequence[StoredReport]) -> bytes:
@@ -50,6 +53,7 @@ def render_html(runs: Sequence[StoredReport]) -> bytes:
 
 def _banner(report: Report, heading: str) -> Element:
     sweep = report if isinstance(report, SweepReport) else None
+    culprit = report.culprit
     figures = [(f"{number:,}", name) for name, number in vars(report.counts).items()]
     if sweep and sweep.calls:
         figures.append((rough_size(sweep.bytes_checked), f"in {sweep.calls:,} calls, {sweep.seconds:,.1f} s"))
@@ -64,7 +68,8 @@ def _banner(report: Report, heading: str) -> Element:
                 tag("span.chip", "simulated") if sweep and sweep.simulated else None,
                 tag("time", report.date) if report.date else None,
             ),
-            tag(heading, tag("span.verdict", report.verdict.upper()), " ", report.title),
+            tag(heading, tag("span.verdict", report.verdict.upper()), " ", culprit or report.title),
+            tag("p.summary", report.title) if culprit else None,
             tag("p.summary", report.summary),
         ),
         tag("dl.figures", (tag("div", tag("dt", name), tag("dd", value)) for value, name in figures)),
@@ -104,13 +109,19 @@ def _evidence(run: StoredReport) -> Iterator[Element]:
     report, drawn = run.report, set(_DRAWN)
     if isinstance(report, SweepReport):
         drawn |= _DRAWN_OF_SWEEPS
-        if report.grid:
+        if isinstance(report, PerfReport) and report.rows:
+            drawn.add("switches")
+            yield _section("Bandwidth and latency by size", *draw_plots(report))
+        elif report.grid:
             yield _section("Cases by op and size", draw_grid(report.grid))
         if report.links:
             yield _section("Links between ranks", draw_links(report.links, report.roster.get("host", {})))
     tables = [_section(table.title or "What was checked", draw_table(table)) for table in report.tables]
+    if isinstance(report, PerfReport) and report.rows:
+        table = as_table(report)
+        tables.append(_section(table.title, draw_table(table)))
     if isinstance(report, GradReport) and _knows_every_column(run):
-        drawn.update(_ROWS_OF_GRAD)
+        drawn.update((*_ROWS_OF_GRAD, "batches"))
         yield from _rows_of_grad(report)
         # They repeat those rows.
         tables = [tag("details.rest", tag("summary", "The terminal's tables"), tables)] if tables else []
@@ -125,6 +136,8 @@ def _evidence(run: StoredReport) -> Iterator[Element]:
 def _rows_of_grad(report: GradReport) -> Iterator[Element]:
     if report.checks:
         yield _section("Checks", draw_checks(report.checks))
+    if report.placements:
+        yield _section("Topology", draw_table(topology_table(report.placements, report.batches)))
     if report.weights:
         yield _section("Weight of each rank and microbatch", draw_weights(report.weights))
     if report.parameters:

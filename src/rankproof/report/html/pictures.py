@@ -6,6 +6,7 @@ from itertools import groupby
 from xml.etree.ElementTree import Element
 
 from rankproof.model.cases import DTYPES, REDUCING_OPS
+from rankproof.model.guard import GuardFinding
 from rankproof.model.sweep import Picture, Piece, SweepFinding
 from rankproof.report.markup import tag
 from rankproof.units import format_spans, name_ranks, plural
@@ -54,7 +55,7 @@ def draw_pictures(finding: SweepFinding, ranks: int) -> Element:
     drawn = len({picture.rank for picture in pictures})
     return tag(
         "figure.buffers",
-        (_row(picture, scale) for picture in pictures),
+        (_row(picture, scale, _roles(finding).get(picture.rank)) for picture in pictures),
         tag("div.buffer", tag("span.owner", scale.unit), tag("div.axis", _ticks(pictures, scale)), aria_hidden="true"),
         tag(
             "figcaption.legend",
@@ -65,20 +66,29 @@ def draw_pictures(finding: SweepFinding, ranks: int) -> Element:
     )
 
 
-def draw_ranks(finding: SweepFinding, ranks: int) -> Element:
+def draw_ranks(finding: SweepFinding | GuardFinding, ranks: int) -> Element:
     """Draw one bar of all the ranks, for when there are no buffers to show, or too many."""
-    seen, missing = set(finding.ranks), set(finding.missing)
-    states = ("never arrived" if rank in missing else "saw it" if rank in seen else "" for rank in range(ranks))
+    known = dict.fromkeys(finding.ranks, "saw it") | _roles(finding) | dict.fromkeys(finding.missing, "never arrived")
+    states = (known.get(rank, "") for rank in range(ranks))
     pieces, at = [], 0
     for state, run in groupby(states):
         width = sum(1 for _ in run)
         name = name_ranks(range(at, at + width))
-        look = {"never arrived": "spoiled.wrong.marked", "saw it": "spoiled.marked", "": "nobody"}[state]
+        look = {"saw it": "spoiled.marked", "": "nobody"}.get(state, "spoiled.wrong.marked")
         labels = (tag("span.label", _fitting(text)) for text in (name, state) if text)
         style = f"--at:{at / ranks:.4%};--width:{width / ranks:.4%}"
         pieces.append(tag(f"div.piece.{look}", labels, style=style, title=f"{name} {state}"))
         at += width
     return tag("figure.buffers.ranks", tag("div.buffer", tag("span.owner", "all ranks"), tag("div.bar", pieces)))
+
+
+def _roles(finding: SweepFinding | GuardFinding) -> dict[int, str]:
+    """What to call each rank that is blamed."""
+    if (blame := finding.blame) is None:
+        return {}
+    if blame.culprit == "link":
+        return dict.fromkeys(blame.ranks, "on the bad link")
+    return dict.fromkeys(blame.ranks, "at fault")
 
 
 def _measure(finding: SweepFinding) -> _Scale:
@@ -95,12 +105,18 @@ def _measure(finding: SweepFinding) -> _Scale:
     )
 
 
-def _row(picture: Picture, scale: _Scale) -> Element:
+def _row(picture: Picture, scale: _Scale, role: str | None) -> Element:
     wrong = sum(piece.stop - piece.start for piece in picture.pieces if piece.kind != "right")
     name = f"rank {picture.rank}" + ("" if picture.buffer == "output" else f" {picture.buffer}")
     return tag(
         "div.buffer",
-        tag("span.owner", name, " ", tag("b.fail", "✕") if wrong else tag("b.pass", "✓")),
+        tag(
+            "span.owner",
+            name,
+            " ",
+            tag("b.fail", "✕") if wrong else tag("b.pass", "✓"),
+            tag("small.guilty", role) if role else None,
+        ),
         tag(
             "div.bar",
             (_piece(piece, scale) for piece in picture.pieces),

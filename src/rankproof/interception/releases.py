@@ -1,4 +1,4 @@
-"""The releases of torch that `grad` works on. What the older ones lack is made up for in `watch/old_torch.py`."""
+"""The releases of torch that `grad` and `guard` work on."""
 
 import re
 from importlib import import_module
@@ -15,12 +15,14 @@ def torch_release() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", import_module("torch").__version__)[:2]))
 
 
-def require_torch() -> None:
+def require_torch(command: str = "grad") -> None:
     torch = import_module("torch")
     if torch_release() < OLDEST:
         oldest = ".".join(map(str, OLDEST))
-        raise UsageError(f"grad needs torch {oldest} or later, and this Python has {torch.__version__}: upgrade torch")
+        raise UsageError(
+            f"{command} needs torch {oldest} or later, and this Python has {torch.__version__}: upgrade torch"
+        )
     if not torch.distributed.is_available():
         raise UsageError(
-            f"grad needs torch.distributed, which this build of torch {torch.__version__} was made without"
+            f"{command} needs torch.distributed, which this build of torch {torch.__version__} was made without"
         )

@@ -1,27 +1,23 @@
 """Notices files that change while a checkpoint is read, as when the next save begins.
 
-A file's version is what `stat` says of it. It is noted before any of the file's bytes are read, and compared once all
-reading is over. A folder's files are noted together when it is first listed, so that a file replaced between the
-reading of two others is noticed too.
+A file's version is what `stat` or the bucket's listing says of it. It is noted before any of the file's bytes are read,
+and compared once all reading is over. A folder's files are noted together when it is first listed, so that a file
+replaced between the reading of two others is noticed too.
 """
 
 import os
-import stat
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterable
 
+from rankproof.checkpoints.storage.store import Store
 from rankproof.text import natural_order
-
-_Version = tuple[int, ...] | None
-"""None for a file that is absent."""
 
 
 class ChangeDetector:
     """The versions in which the files below one folder were first seen. Names are relative to that folder."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = os.fspath(root)
-        self._versions: dict[str, _Version] = {}
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._versions: dict[str, Hashable] = {}
         self._listed: set[str] = set()
         self._read: set[str] = set()
 
@@ -43,6 +39,7 @@ class ChangeDetector:
 
         Only those count that were read or that `is_part` accepts: a log may well grow beside a finished checkpoint.
         """
+        self._store.refresh()
         names = set(self._versions)
         for folder in list(self._listed):
             names.update(_join(folder, name) for name in list_folder(folder))
@@ -53,15 +50,18 @@ class ChangeDetector:
         if name not in self._versions:
             self._versions[name] = self._version(name)
 
-    def _version(self, name: str) -> _Version:
+    def _version(self, name: str) -> Hashable:
+        """None for a file that is absent."""
         try:
-            status = os.stat(os.path.join(self._root, name))
+            status = self._store.status(name)
         except OSError:
+            if self._store.is_remote:
+                raise  # A request that fails is no sign of a change.
             return None
-        if not stat.S_ISREG(status.st_mode):
-            return ()  # A folder's times move with every file that is made in it, whether or not that file matters.
-        # Copying tools put the modification time back, but nothing can put back the time of the last status change.
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if status is None:
+            return None
+        # A folder's times move with every file that is made in it, whether or not that file matters.
+        return status.version if status.is_file else ()
 
 
 def _join(folder: str, name: str) -> str:

@@ -6,13 +6,15 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from functools import cache
+from importlib.util import find_spec
 from itertools import islice
+from pathlib import Path
 from types import FrameType
 
-import torch
-
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+# Found without importing it, since a script may have no use for torch, or may set its variables first.
+_TORCH = os.path.dirname(spec.origin if (spec := find_spec("torch")) and spec.origin else "<no torch>/") + os.sep
+_PIPELINING = os.path.join(_TORCH, "distributed", "pipelining")
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _TRAINERS = ("transformers", "accelerate", "lightning", "pytorch_lightning", "lightning_fabric")
@@ -25,14 +27,31 @@ _MACHINERY = {
     "distributed/_tensor/": "DTensor",  # Before torch 2.5.
     "distributed/optim/": "the optimizer",
 }
+_BUSIEST_PACKAGES = frozenset(
+    ("torch.distributed", "rankproof.interception", "rankproof.traffic.job", "rankproof.traffic.watch.torch")
+)
 _LONGEST_CONTAINER = 256
+UNKNOWN_SITE = "an unknown line"
+
+
+def _is_installed(path: str, package: str) -> bool:
+    """Whether a file is in a folder that an installer fills, under any name: `pip install --target` makes those."""
+    folder, inside, _ = path.partition(f"{os.sep}{package}{os.sep}")
+    return any(part in path for part in _LIBRARIES) or (bool(inside) and _has_distributions(folder))
+
+
+@cache
+def _has_distributions(folder: str) -> bool:
+    return any(Path(folder).glob("*.dist-info"))
 
 
 @cache
 def _origin(path: str, package: str) -> str:
-    if path.startswith((_TORCH, OUR_FOLDER, "<")):
+    if (
+        path.startswith((_TORCH, OUR_FOLDER, "<")) or package == "typing_extensions"
+    ):  # It wraps torch's deprecated calls.
         return "inner"
-    if package != "__main__" and (package in _TRAINERS or any(part in path for part in _LIBRARIES)):
+    if package != "__main__" and (package in _TRAINERS or _is_installed(path, package)):
         return "library"
     return "inner" if path.startswith(_STANDARD) and package != "__main__" else "user"
 
@@ -42,9 +61,9 @@ def origin(frame: FrameType) -> str:
     return _origin(frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0])
 
 
-def frames() -> Iterator[FrameType]:
-    """The running frames, from the innermost out to the script's top level."""
-    frame: FrameType | None = sys._getframe(1)
+def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    """The running frames, from the innermost out to the script's top level. By default, this thread's."""
+    frame: FrameType | None = innermost or sys._getframe(1)
     while frame is not None and not (frame.f_code.co_name == "run_script" and origin(frame) == "inner"):
         yield frame
         frame = frame.f_back
@@ -53,11 +72,11 @@ def frames() -> Iterator[FrameType]:
 @cache
 def _short(path: str) -> str:
     near = os.path.relpath(path)
-    return os.path.join(*path.split(os.sep)[-2:]) if near.startswith("..") else near
+    return encodable(os.path.join(*path.split(os.sep)[-2:]) if near.startswith("..") else near)
 
 
 def _line(frame: FrameType) -> str:
-    return encodable(f"{_short(frame.f_code.co_filename)}:{frame.f_lineno}")
+    return f"{_short(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def encodable(text: str) -> str:
@@ -65,15 +84,25 @@ def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def site() -> str:
+def site(innermost: FrameType | None = None) -> str:
     """The user's innermost line, and the library's line below it if there is one."""
+    frame: FrameType | None = innermost or sys._getframe(1)
+    # The quick way past torch and ourselves, since `guard` asks for every call.
+    while frame is not None and frame.f_globals.get("__package__") in _BUSIEST_PACKAGES:
+        frame = frame.f_back
     library = ""
-    for frame in frames():
-        if origin(frame) == "user":
-            return _line(frame) + (f" (in {library})" if library else "")
-        if origin(frame) == "library" and not library:
-            library = _line(frame)
-    return library or "an unknown line"
+    for outer in frames(frame) if frame else ():
+        if (owner := origin(outer)) == "user":
+            return _line(outer) + (f" (in {library})" if library else "")
+        if owner == "library" and not library:
+            library = _line(outer)
+    return library or UNKNOWN_SITE
+
+
+def site_of(error: BaseException) -> str:
+    """The user's innermost line in an exception's traceback, if it has one."""
+    lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if origin(frame) == "user"]
+    return f"{_short(lines[-1][0].f_code.co_filename)}:{lines[-1][1]}" if lines else ""
 
 
 def format_traceback(error: BaseException) -> str:
@@ -108,7 +137,14 @@ def _applies_function(frame: FrameType) -> bool:
 
 def _is_in_function(frame: FrameType) -> bool:
     """Whether an autograd Function of the script's calls it, directly or through a few functions."""
-    return any(_applies_function(outer) for outer, _ in islice(traceback.walk_stack(frame), 5))
+    outers = (outer for outer, _ in traceback.walk_stack(frame) if origin(outer) != "inner" or _applies_function(outer))
+    return any(map(_applies_function, islice(outers, 5)))
+
+
+def is_rehearsal() -> bool:
+    """Whether a pipeline's stage is running on made-up inputs, to learn the shapes that it will send."""
+    codes = (frame.f_code for frame in frames())
+    return any(code.co_filename.startswith(_PIPELINING) and "inference" in code.co_name for code in codes)
 
 
 def variables(frame: FrameType) -> Iterator[tuple[str, object]]:

@@ -1,0 +1,124 @@
+"""Whether the tensors are a model that can be used: there, not empty, and what the folder's own files declare."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from rankproof.checkpoints import naming
+from rankproof.checkpoints.checks import weights
+from rankproof.checkpoints.checks.config import declared
+from rankproof.checkpoints.checks.config.judge import check_config, is_model_config
+from rankproof.checkpoints.containers import values
+from rankproof.checkpoints.description import Checkpoint
+from rankproof.checkpoints.folder import check_name
+from rankproof.checkpoints.formats import huggingface
+from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
+
+_PIPELINE, _MODULES = "model_index.json", "modules.json"
+_ADAPTER = "adapter_config.json"
+_SENTENCE_WEIGHTS = ("Transformer", "Dense", "LayerNorm", "LSTM", "CNN", "WeightedLayerPooling", "StaticEmbedding")
+"""The modules of sentence-transformers that have weights."""
+_FOREIGN_WEIGHTS = re.compile(r".*\.(onnx|msgpack|h5|xml|npz|tflite|mlmodel|engine)", re.IGNORECASE)
+
+
+def check_model(checkpoint: Checkpoint) -> None:
+    """Check the names and shapes. Damage that is known already would only be reported again, so it ends this."""
+    if checkpoint.format is None or checkpoint.findings or checkpoint.beyond_limit:
+        return
+    tensors = checkpoint.tensors if checkpoint.model is None else checkpoint.model
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
+    if checkpoint.format.holds_only_weights and (shapes or not checkpoint.unsupported):
+        file = tensors[0].shards[0].file if tensors else min(checkpoint.members)
+        checkpoint.findings += weights.check_values(shapes, file)
+    # A rank's own part of a weight may be empty.
+    if checkpoint.findings or (checkpoint.rank_sets and checkpoint.model is None):
+        return
+    config = {} if checkpoint.model is None else values.peek_object(checkpoint.folder, declared.NAME)
+    if config and checkpoint.unsupported:
+        checkpoint.notes.append(f"not every tensor could be described, so none was held against {declared.NAME}")
+        config = {}
+    result = check_config(config, shapes)
+    checkpoint.findings += result.findings
+    checkpoint.warnings += result.warnings
+    checkpoint.notes += result.notes
+    if is_model_config(config) and (prefix := weights.nested_prefix(shapes, str(config.get("model_type", "")))):
+        checkpoint.warnings.append(finding("prefix", weights.word_nesting(prefix, shapes)))
+
+
+def check_folder(checkpoint: Checkpoint, *, has_steps: bool, is_subfolder: bool) -> None:
+    """Check that the folder has the weights and subfolders that its configs declare. A run's need have none."""
+    if checkpoint.beyond_limit:
+        return
+    for source, name, needs_weights in _declared_parts(checkpoint):
+        if name != "." and not checkpoint.folder.names(name):
+            summary = f"the folder {name} is missing or empty, but {source} declares it"
+            checkpoint.findings.append(finding("missing", summary, file=name))
+        elif needs_weights and not has_weights(checkpoint, name):
+            summary = f"the folder {name} has no weights, but {source} declares a model there"
+            checkpoint.findings.append(finding("missing", summary, file=name))
+    if checkpoint.format is not None and not has_steps and not has_weights(checkpoint):
+        _report_no_weights(checkpoint, is_subfolder)
+    if any(name.startswith("adapter_model.") for name in checkpoint.members) and not checkpoint.folder.has(_ADAPTER):
+        summary = f"{_ADAPTER} is missing, and PEFT loads no adapter without it"
+        checkpoint.warnings.append(finding("missing", summary, file=_ADAPTER))
+    _check_trainer_state(checkpoint)
+
+
+def _report_no_weights(checkpoint: Checkpoint, is_subfolder: bool) -> None:
+    """Fail a folder of a trainer's state if a config there declares a model. A subfolder may well hold only state."""
+    folder = checkpoint.folder
+    configs = [_ADAPTER] if folder.has(_ADAPTER) else []
+    if is_model_config(values.peek_object(folder, declared.NAME)):
+        configs.append(declared.NAME)
+    if configs:
+        summary = f"{configs[0]} declares a model, but beside it lies only a trainer's other state"
+        checkpoint.findings.append(finding("missing", summary, file=configs[0]))
+    elif not is_subfolder:
+        checkpoint.warnings.append(finding("missing", "the folder holds a trainer's state, but no model's weights"))
+
+
+def declared_folders(checkpoint: Checkpoint) -> set[str]:
+    return {name for _, name, _ in _declared_parts(checkpoint)}
+
+
+def further_weights(checkpoint: Checkpoint) -> list[str]:
+    """The files and subfolders that hold weights of the model beyond its main set, such as accelerate's `model_1`."""
+    sets = [name for name in checkpoint.other_sets if not naming.is_other_copy(huggingface.set_name(name))]
+    folders = [name for _, name, needs_weights in _declared_parts(checkpoint) if needs_weights and name != "."]
+    return [*(name for name in sets if not naming.is_only_state(name)), *folders]
+
+
+def _declared_parts(checkpoint: Checkpoint) -> Iterator[tuple[str, str, bool]]:
+    """For each part of a pipeline or a sentence transformer: who declares it, where, and whether it has weights."""
+    folder = checkpoint.folder
+    with suppress(DamageError, BeyondLimit):
+        for name, entry in values.peek_object(folder, _PIPELINE).items():
+            # A part that is left out is [null, null], and other lists are settings.
+            if isinstance(entry, list) and [*map(type, entry)] == [str, str] and re.fullmatch("[A-Z].*", entry[1]):
+                yield _PIPELINE, check_name(name), folder.has(f"{check_name(name)}/{declared.NAME}")
+        modules = values.read_any_json(folder, _MODULES) if folder.has(_MODULES) else []
+        for module in values.sequence(modules, "list of modules"):
+            kind = values.take(module, "type", str).rpartition(".")[2]
+            if kind in (*_SENTENCE_WEIGHTS, "Pooling"):
+                yield _MODULES, check_name(values.take(module, "path", str) or "."), kind != "Pooling"
+
+
+def has_weights(checkpoint: Checkpoint, under: str = ".") -> bool:
+    """Whether any file in or below a subfolder may be a model's weights, whether or not it could be read."""
+    prefix = "" if under == "." else f"{under}/"
+    read = {above + name for above, part in checkpoint.tree() for name in part.members}
+    for name in checkpoint.files():
+        base = name.rpartition("/")[2]
+        is_weights = (name in read and not naming.is_only_state(base)) or _FOREIGN_WEIGHTS.fullmatch(base)
+        if name.startswith(prefix) and (is_weights or naming.is_other_copy(base)):
+            return True
+    return False
+
+
+def _check_trainer_state(checkpoint: Checkpoint) -> None:
+    """Warn of a Trainer's step without its state, which is written last."""
+    folder = checkpoint.folder
+    is_step = re.fullmatch("(tmp-)?checkpoint-[0-9]+", folder.store.resolve().name)
+    if is_step and folder.has("training_args.bin") and not folder.has("trainer_state.json"):
+        summary = "trainer_state.json is missing, which a Trainer writes last: the save may not have finished"
+        checkpoint.warnings.append(finding("unfinished", summary, file="trainer_state.json"))

@@ -1,0 +1,1 @@
+"""Sees the calls of `mlx.core.distributed`."""
