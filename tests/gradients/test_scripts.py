@@ -68,7 +68,7 @@ FAULTY = {
     "loop.py manual log-norm bug-twice-late": "divided-twice",
     "loop.py fsdp batchnorm autocast dropout bug-twice": "divided-twice",
     "loop.py fsdp bug-sync-off": "not-reduced",
-    "loop.py fsdp bug-sync-off whole later": "not-reduced",
+    "loop.py fsdp bug-sync-off later": "not-reduced",
     "loop.py fsdp accumulate bug-sync-first": "microbatch-not-reduced",
     "loop.py terms bug-twice": "divided-twice",
     "loop.py accumulate bug-depth": "not-divided",
@@ -116,6 +116,7 @@ def reports():
     jobs["unreadable loss"] = job("loop.py fsdp root", replay=False)
     jobs |= {"spawns": job("alone.py"), "spawns fewer": job("alone.py", ranks=3), "plain": job("alone.py plain")}
     jobs["never synced"] = job("loop.py fsdp bug-sync-off whole")
+    jobs["synced once"] = job("loop.py fsdp idle-steps long", replay=False)
     jobs["idle steps"] = job("loop.py fsdp idle-steps", replay=False)
     jobs["asleep"] = job("mishaps.py sleeps", timeout=8)
     return check_all(jobs)
@@ -162,8 +163,9 @@ def test_steps_that_find_no_gradient_while_fsdp_accumulates_are_no_fault(reports
     assert kinds(reports["idle steps"], "warnings") == []
 
 
-def test_steps_with_no_reduction_at_all_may_lie_within_one_long_accumulation(reports):
-    report = reports["never synced"]
+@pytest.mark.parametrize("name", ["never synced", "synced once"])
+def test_steps_with_no_reduction_may_lie_within_one_long_accumulation(reports, name):
+    report = reports[name]
     assert (report["verdict"], kinds(report, "warnings")) == ("inconclusive", ["not-reduced"])
 
 

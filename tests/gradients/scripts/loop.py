@@ -149,7 +149,7 @@ for step in range(20):
         if on("bug-sync-off") and step >= on("later"):
             (net if on("whole") else net.second).set_requires_gradient_sync(False)
         if on("idle-steps"):
-            net.set_requires_gradient_sync(step % 2 == 1)
+            net.set_requires_gradient_sync(step % 8 == 0 if on("long") else step % 2 == 1)
         quiet = on("no_sync") and (micro < DEPTH - 1 or on("bug-never-sync"))
         with model.no_sync() if quiet else contextlib.nullcontext():
             with torch.autocast("cpu", torch.float16 if on("float16") else torch.bfloat16, on("autocast")):

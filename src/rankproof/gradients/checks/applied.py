@@ -20,18 +20,23 @@ _SYNC = (
 
 def application_failures(run: TrainingRun) -> tuple[GradFinding, ...]:
     """Gradients that FSDP leaves unreduced, and parameters that an optimizer lists twice."""
-    # With no reduction at all, the steps that were watched may lie within one long accumulation.
+    # A step in which FSDP delivers nothing may lie within an accumulation that outlasts the run.
     has_reduced = any(call.via == "FSDP" and call.slots for trace in run.traces for call in trace.calls)
-    return tuple(filter(None, (_find_unreduced(run) if has_reduced else None, _find_listed_twice(run))))
+    steps = [step for step in run.steps if has_reduced and _has_fsdp_gradient(step)]
+    return tuple(filter(None, (_find_unreduced(run, steps), _find_listed_twice(run))))
 
 
 def application_warnings(run: TrainingRun) -> tuple[GradFinding, ...]:
     """Gradients that are cleared, in no optimizer, or stepped on twice. A script may mean any of these."""
-    lost = _find_unreduced(run) or _find_discarded(run)
+    lost = _find_unreduced(run, run.steps) or _find_discarded(run)
     return tuple(filter(None, (lost, _find_replaced(run), _find_stepped_twice(run))))
 
 
-def _find_unreduced(run: TrainingRun) -> GradFinding | None:
+def _has_fsdp_gradient(step: TrainingStep) -> bool:
+    return any(held.any.managed == "fsdp" and held.has_gradient for held in step.parameters)
+
+
+def _find_unreduced(run: TrainingRun, steps: Sequence[TrainingStep]) -> GradFinding | None:
     """FSDP2 keeps a gradient from the optimizer until it has reduced it.
 
     A step that finds no gradient at all does no harm, if a later one does: the script is accumulating.
@@ -43,7 +48,7 @@ def _find_unreduced(run: TrainingRun) -> GradFinding | None:
         for call in trace.calls:
             for name in call.slots:
                 reductions[trace.rank, name].append(call.passes)
-    for step in reversed(run.steps):
+    for step in reversed(steps):
         waiting = [held for held in step.parameters if _awaits_reduction(step, held, reductions)]
         if starved := [held.name for held in waiting if held.name in run.discarded]:
             summary = f"FSDP leaves the gradients of {some(starved)} unreduced, so the optimizer gets none"
