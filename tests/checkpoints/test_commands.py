@@ -1,4 +1,3 @@
-import pytest
 from support.checkpoints import copy_of, flip, read_tensors, sample, truth, write_tensors
 from support.command import rankproof
 
@@ -41,11 +40,3 @@ def test_the_reading_shows_its_progress_to_the_end():
 
     audit(sample("dcp_even"), progress=Listener())
     assert heard[-1] == ("reading 18 KiB", 1)
-
-
-@pytest.mark.slow
-def test_a_public_model_from_hugging_face_passes():
-    hub = pytest.importorskip("huggingface_hub")
-    folder = hub.snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=["*.json", "*.safetensors"])
-    result = rankproof("audit", folder)
-    assert (result.status, result.report["warnings"]) == (0, [])

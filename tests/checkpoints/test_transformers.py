@@ -23,6 +23,16 @@ MambaForCausalLM OlmoeForCausalLM GptOssForCausalLM Starcoder2ForCausalLM BertFo
 DistilBertModel DebertaV2Model ElectraModel T5ForConditionalGeneration BartForConditionalGeneration MarianMTModel
 WhisperForConditionalGeneration SwitchTransformersModel ViTModel CLIPModel LlavaForConditionalGeneration
 """.split()
+PUBLIC_MODELS = """
+sentence-transformers/all-MiniLM-L6-v2 distilbert/distilgpt2 google-t5/t5-small openai/whisper-tiny
+facebook/dinov2-small
+""".split()
+DOWNLOAD = """
+import sys
+from huggingface_hub import snapshot_download
+
+print(snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.safetensors"]))
+"""
 SMALL = dict.fromkeys("hidden_size d_model n_embd dim".split(), 32)
 SMALL |= dict.fromkeys(
     "intermediate_size moe_intermediate_size ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim".split(), 48
@@ -65,6 +75,14 @@ def test_a_tiny_model_passes_strictly_and_fails_without_a_layer(name, tmp_path):
     write_tensors(tmp_path / "model.safetensors", kept)
     lost = {(found.kind, found.tensor[-2:]) for found in audit(tmp_path).findings}
     assert lost == (set() if name == "AlbertModel" else {("missing", ".1")})  # Its layers share one's weights.
+
+
+@pytest.mark.parametrize("name", PUBLIC_MODELS)
+def test_a_public_model_passes_strictly(name, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")  # The hub's client reads it on import, so the download needs a new process.
+    folder = subprocess.check_output([sys.executable, "-c", DOWNLOAD, name], text=True, timeout=400).strip()
+    result = rankproof("audit", folder, "--strict")
+    assert (result.status, result.report["warnings"]) == (0, []), result
 
 
 @pytest.mark.parametrize(
