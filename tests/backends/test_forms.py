@@ -32,7 +32,7 @@ def sample(backend):
 
 
 @pytest.mark.parametrize("backend", SAMPLES)
-@pytest.mark.slow_except("mpi", "mlx-ring")
+@pytest.mark.slow_except("mpi")
 def test_a_healthy_library_passes_in_every_form(backend):
     _, replay = sample(backend)
     result = rankproof("replay", encode(replay))

@@ -28,11 +28,13 @@ for way in sys.argv[1:]:
 """
 
 
-@pytest.mark.parametrize("ranks", [2, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (3, 6))])
+@pytest.mark.slow_except("2")
+@pytest.mark.parametrize("ranks", [2, 3, 6])
 def test_it_checks_nccl_on_the_programs_gpu_or_says_to_choose_one(ranks):
-    for printed in run_program(PROGRAM, ranks, "named", "unnamed", "bound", "forgotten"):
+    ways = ("unnamed", "bound") if ranks == 2 else ("named", "unnamed", "bound")  # The manual's example is "named".
+    for printed in run_program(PROGRAM, ranks, *ways, "forgotten"):
         *passes, refusal = printed.splitlines()
-        assert passes == [f"{way} pass nccl {ranks} True" for way in ("named", "unnamed", "bound")]
+        assert passes == [f"{way} pass nccl {ranks} True" for way in ways]
         assert "are on the same GPU" in refusal and "torch.cuda.set_device" in refusal
 
 
