@@ -9,14 +9,13 @@ from support.timing import roster_of
 
 from rankproof.backends.mpi.launch import Mpiexec
 from rankproof.collectives.options import Options
+from rankproof.collectives.perf.baseline import as_baseline, why_placed_differently
 from rankproof.collectives.perf.flags import (
-    as_baseline,
     check_datatype,
     check_for_ranks,
     check_op,
     check_settings,
     parse_bytes,
-    why_placed_differently,
 )
 from rankproof.collectives.plan.footprint import check_fits
 from rankproof.collectives.plan.table import count_for, sizes_of

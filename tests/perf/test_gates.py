@@ -32,6 +32,11 @@ def test_min_busbw_judges_no_smaller_size_in_place_of_an_unsupported_one(least):
     assert report.summary == "--min-busbw judges 1 MiB (float sum), which is unsupported: lower -e"
 
 
+def test_min_busbw_does_not_judge_a_size_that_rounds_down_to_nothing():
+    report = perf_on(TimedModel(2), op="all_gather", minbytes=8, maxbytes=8, min_busbw=0.001)
+    assert (report.exit_status, report.breaches) == (3, ()) and report.summary.endswith("raise -e")
+
+
 def test_the_noise_of_either_run_excuses_what_quiet_runs_would_fail():
     assert is_behind([timing(1500)], [timing(1000)])
     assert not is_behind([timing(1500, spread=0.3)], [timing(1000)])

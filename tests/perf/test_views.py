@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.browser import open_browser, show
-from support.command import ROOT
 from support.perf import last_line, perf_report, row, table
 from support.reports import misplaced, run_report, store, sweep
 from support.timing import TimedModel, perf_on
@@ -18,7 +17,6 @@ from rankproof.model.sweep import Blame, Link, SweepFinding
 from rankproof.report.html.links import draw_links
 from rankproof.report.html.plots import draw_plots
 from rankproof.report.prometheus import render_prometheus
-from rankproof.report.reading import read_reports
 from rankproof.report.stored import as_stored
 
 SAMPLE = re.compile(r'(rankproof_\w+)\{((?:\w+="(?:[^"\\\n]|\\["\\n])*",?)*)\} (\S+)')
@@ -86,11 +84,6 @@ def test_each_dtype_is_plotted_with_its_own_switches():
     report = perf_report(*rows, switches=by_dtype["float32"], switches_by_dtype=by_dtype)
     assert ["".join(plot.find("ol").itertext()) for plot in draw_plots(report)] == ["1 64 B: eager", "1 512 B: ring"]
     assert [*perf_on(TimedModel(2), dtypes=("int8", "float32")).switches_by_dtype] == ["int8", "float32"]
-
-
-def test_a_report_from_before_has_one_buffer_still_has_one_curve():
-    report = read_reports(ROOT / "tests/report/samples/perf.json")[0].report
-    assert all(timed.has_one_buffer for timed in (*report.rows, *report.baseline.rows))
 
 
 def test_no_name_forges_a_row_and_the_last_line_fits_a_drain_reason(tmp_path):

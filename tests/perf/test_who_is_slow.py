@@ -75,7 +75,7 @@ def test_an_mpi_broadcast_that_is_slow_from_one_root_makes_no_link_slow():
             is_relayed = (case.op, case.api, case.root) == ("broadcast", "plain", 1)
             return super().seconds(case, ranks) * (15 if is_relayed else 1)
 
-    assert find_slow(RelaysThroughFirstRank(2), per_host=2).summary.endswith("none of 2 links slow")
+    assert find_slow(RelaysThroughFirstRank(2), per_host=2).summary.endswith("none of 2 links lags the others")
     throttled_link = RelaysThroughFirstRank(2, lambda sender, receiver: 0.04 if sender == 1 else 1)
     assert blamed(find_slow(throttled_link)) == [("link", ("node1", "node0"))]
 
@@ -129,7 +129,9 @@ def test_links_that_there_was_no_time_for_are_counted_and_are_no_pass():
 
 def test_links_that_are_never_paired_are_counted_and_may_pass():
     report = find_slow(TimedModel(32), 8)
-    assert report.summary.endswith(f"none of {32 * 31 - report.untimed_links[Gap.NOT_PAIRED.value]} links slow")
+    assert report.summary.endswith(
+        f"none of {32 * 31 - report.untimed_links[Gap.NOT_PAIRED.value]} links lags the others"
+    )
 
 
 @pytest.mark.parametrize(
@@ -214,4 +216,4 @@ def test_20_healthy_runs_name_nobody():
         for _ in range(20):
             first, *_ = on_each_host(hosts, "perf", *FLAGS, "--find-slow")
             assert (first.status, first.report["warnings"]) == (0, []), first
-            assert last_line(first).endswith("none of 20 links slow")
+            assert last_line(first).endswith("none of 20 links lags the others")

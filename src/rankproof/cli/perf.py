@@ -205,7 +205,7 @@ def _with_baseline(options: "Options", path: Path) -> "Options":
 
 
 def _read_baseline(path: Path, settings: "PerfSettings") -> "Baseline":
-    from rankproof.collectives.perf.flags import as_baseline
+    from rankproof.collectives.perf.baseline import as_baseline
     from rankproof.report.reading import read_reports
 
     first, *others = read_reports(path)

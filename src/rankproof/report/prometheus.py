@@ -1,6 +1,5 @@
 """Reports as gauges in Prometheus' text format, for node_exporter's textfile collector."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -75,7 +74,7 @@ def _samples(report: Report) -> Iterator[Sample]:
 
 
 def _blamed(report: Report) -> Iterator[Sample]:
-    blamed = Counter(
+    blamed = dict.fromkeys(
         (host, finding.blame.culprit, finding.kind)
         for finding in (*report.findings, *report.warnings)
         if isinstance(finding, SweepFinding | GuardFinding) and finding.blame

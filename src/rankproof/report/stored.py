@@ -83,7 +83,7 @@ def parse_report(document: Document, files: tuple[str, ...]) -> StoredReport:
         raise msgspec.ValidationError("a count is negative")
     # A report that names no command may be a sweep's. A stored plan is one too: it is no longer a dry run's success.
     if report.command == "perf" and "settings" in document:
-        report = _convert(_mark_one_buffer(document), PerfReport, SweepFinding)
+        report = _convert(document, PerfReport, SweepFinding)
         _check_ranges(report)
         _check_rows(report)
     elif report.command in ("sweep", "replay", "") or ("profile" in document and "grid" in document):
@@ -140,17 +140,6 @@ def _restore_nans(document: Document) -> Document:
         rows = msgspec.convert(document.get(table, ()), list[Document])
         restored[table] = [row | {name: math.nan for name in columns if row.get(name) is None} for row in rows]
     return restored
-
-
-def _mark_one_buffer(document: Document) -> Document:
-    """Give `has_one_buffer` to rows from before that field, which show it only by two equal halves."""
-    rows = msgspec.convert(document.get("rows", ()), list[Document])
-    marked = document | {
-        "rows": [{"has_one_buffer": row.get("in_place") == row.get("out_of_place")} | row for row in rows]
-    }
-    if isinstance(baseline := document.get("baseline"), dict):
-        marked["baseline"] = _mark_one_buffer(baseline)
-    return marked
 
 
 def _check_rows(report: PerfReport) -> None:

@@ -6,7 +6,7 @@ from rankproof.backends.protocol import Backend
 from rankproof.collectives.diagnose.diagnoser import Diagnoser
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.perf.flags import why_placed_differently
+from rankproof.collectives.perf.baseline import why_placed_differently
 from rankproof.collectives.plan.footprint import why_device_is_too_small
 from rankproof.collectives.roster import Roster, find_disagreement, introduce
 from rankproof.collectives.run.rank import Monitor, RankRunner

@@ -2,20 +2,18 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from fractions import Fraction
 from itertools import islice
 
 from rankproof.collectives import options as checks
 from rankproof.collectives.options import Options
-from rankproof.collectives.perf.gates import shares_largest_size
-from rankproof.collectives.plan.table import plan_rows, row_size, series_of, sizes_of
-from rankproof.collectives.roster import Roster
+from rankproof.collectives.perf.baseline import check_comparable
+from rankproof.collectives.plan.table import sizes_of
 from rankproof.errors import UsageError
 from rankproof.model.cases import ROOTED_OPS
-from rankproof.model.perf import TYPE_NAMES, Baseline, PerfReport, PerfSettings, RowKey, timings_by_key
-from rankproof.model.report import Report
-from rankproof.units import GIB, KIB, MIB, plural
+from rankproof.model.perf import TYPE_NAMES, PerfSettings
+from rankproof.units import GIB, KIB, MIB
 
 MOST_ITERATIONS = 1_000_000
 # A report with a figure past 2**64 is taken for damaged, and could not be read back.
@@ -100,19 +98,6 @@ def _check_variables() -> None:
             raise UsageError(f"{name} is set, and perf lacks that setting of nccl-tests: unset it, and {advice}")
 
 
-def as_baseline(report: Report, settings: PerfSettings) -> Baseline:
-    """What to keep of a stored report, or `UsageError` if it is none to compare with."""
-    flag = f"--baseline {settings.baseline}"
-    if not isinstance(report, PerfReport) or not report.rows:
-        raise UsageError(f"{flag} holds no timings: give a file that `rankproof perf --json` wrote")
-    if report.settings.op != settings.op:
-        raise UsageError(f"{flag} has timings of {report.settings.op}, not of {settings.op}")
-    if report.verdict == "fail":
-        raise UsageError(f"{flag} is of a run that failed, so it may be slow itself: record one that passes")
-    hosts, devices = _placement(report.roster)
-    return Baseline(report.backend, report.ranks, report.date, report.rows, report.functions, hosts, devices)
-
-
 def check_for_ranks(options: Options, ranks: int) -> None:
     """Refuse what shows only once the back end and the number of ranks are known."""
     settings, baseline = options.perf, options.baseline
@@ -122,34 +107,5 @@ def check_for_ranks(options: Options, ranks: int) -> None:
         raise UsageError(options.baseline_error)
     if settings.op in ROOTED_OPS and (settings.root or 0) >= ranks:
         raise UsageError(f"-r is {settings.root}, but the ranks of this job are 0 to {ranks - 1}")
-    if baseline is None:
-        return
-    flag = f"--baseline {settings.baseline}"
-    if (baseline.backend, baseline.ranks) != (options.backend, ranks):
-        theirs = f"{baseline.backend} with {plural(baseline.ranks, 'rank')}"
-        raise UsageError(f"{flag} is of {theirs}, and this run of {options.backend} with {ranks}: record one like it")
-    library = f"the library's {settings.op}"
-    theirs, ours = baseline.functions.get(settings.op, library), options.calls[0].target if options.calls else library
-    if theirs != ours:
-        raise UsageError(f"{flag} timed {theirs}, and this run times {ours}: record one like it")
-    planned = [RowKey(series_of(case), row_size(case, ranks), False) for case in plan_rows(options, ranks)]
-    if not shares_largest_size(planned, timings_by_key(baseline.rows)):
-        raise UsageError(f"{flag} has no row of this run's largest size: give the same -b, -e, -f, -d, -o and -r")
-
-
-def why_placed_differently(baseline: Baseline, roster: Roster) -> str | None:
-    """Why the baseline is not like this run in what shows only once the ranks have met: their hosts and devices."""
-    hosts, devices = _placement(roster.facts)
-    if baseline.hosts and baseline.hosts != hosts:
-        theirs, ours = plural(baseline.hosts, "host"), plural(hosts, "host")
-    elif baseline.devices and baseline.devices != devices:
-        theirs, ours = " and ".join(baseline.devices), " and ".join(devices)
-    else:
-        return None
-    return f"--baseline is of a run on {theirs}, and this run is on {ours}: record one like it"
-
-
-def _placement(facts: Mapping[str, Collection[str]]) -> tuple[int, tuple[str, ...]]:
-    """The number of a roster's hosts, and its kinds of device. The names may differ, as between two nodes alike."""
-    kinds = {device.partition(":")[0] for device in facts.get("device", ())}
-    return len(facts.get("host", ())), tuple(sorted(kinds))
+    if baseline is not None:
+        check_comparable(baseline, options, settings, ranks)

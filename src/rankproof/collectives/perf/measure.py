@@ -66,7 +66,7 @@ class PerfRun:
         if self._settings.min_busbw is not None:
             # A series that stops short is not judged: a smaller size has less bandwidth even on a healthy cluster.
             largest = largest_sizes(self._options, self._prober.ranks)
-            judged = [row for row in ledger.rows if row.size == largest[row.series]]
+            judged = [row for row in ledger.rows if 0 < row.size == largest[row.series]]
             ledger.breaches += below_min_busbw(judged, self._settings.min_busbw)
         if ledger.baseline is not None:
             self._compare(ledger.baseline)

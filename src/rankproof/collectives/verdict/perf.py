@@ -96,7 +96,7 @@ def _summarize(report: PerfReport, ledger: Ledger, trouble: str | None) -> str:
     if ledger.allowance:
         parts.append(f"within the baseline's noise, which hides up to {ledger.allowance.factor:.1f} times its time")
     if ledger.links_timed and not ledger.slow:
-        parts.append(f"none of {plural(ledger.links_timed, 'link')} slow")
+        parts.append(f"none of {plural(ledger.links_timed, 'link')} lags the others")
     if report.counts.unsupported:
         parts.append(f"{report.counts.unsupported:,} unsupported")
     return "; ".join(parts)
