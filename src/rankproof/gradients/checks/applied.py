@@ -20,9 +20,10 @@ _SYNC = (
 
 def application_failures(run: TrainingRun) -> tuple[GradFinding, ...]:
     """Gradients that FSDP leaves unreduced, and parameters that an optimizer lists twice."""
-    # A step in which FSDP delivers nothing may lie within an accumulation that outlasts the run.
+    # Compiled code hides its reductions, so that every gradient would seem to wait for one.
     has_reduced = any(call.via == "FSDP" and call.slots for trace in run.traces for call in trace.calls)
-    steps = [step for step in run.steps if has_reduced and _has_fsdp_gradient(step)]
+    # A step in which FSDP delivers nothing may lie within an accumulation that outlasts the run.
+    steps = list(filter(_has_fsdp_gradient, run.steps)) if has_reduced else []
     return tuple(filter(None, (_find_unreduced(run, steps), _find_listed_twice(run))))
 
 
