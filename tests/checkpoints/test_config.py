@@ -73,6 +73,7 @@ def test_a_sound_model_raises_no_alarm(config, shapes):
         (CONFIG, without(MODEL, "model.layers.0."), "missing", "model.layers.0"),
         (CONFIG, without(MODEL, "model.layers.3."), "config", "has 3 layers"),
         (CONFIG, MODEL | layers("model.layers", 5), "config", "has 5 layers"),
+        (MULTIMODAL, without(MODEL, ("model.layers.2.", "model.layers.3.")) | TOWER, "config", "has 2 layers"),
         (CONFIG | {"num_local_experts": 8, "num_experts_per_tok": 3}, MODEL | EXPERTS, "config", "has 3 experts"),
         (CONFIG, without(MODEL, "model.layers"), "missing", "no tensor of the model's layers"),
         (SEQ2SEQ, layers("encoder.layers", 3), "missing", "no tensor of the decoder's layers"),

@@ -13,7 +13,7 @@ from support.command import rankproof
 
 from rankproof import UsageError
 from rankproof.checkpoints import auditing, naming
-from rankproof.checkpoints.api import audit, seal
+from rankproof.checkpoints.api import audit, export, seal
 
 STATE = {"model": {"a.weight": torch.ones(3, 2), "b.weight": torch.ones(4)}}
 
@@ -261,3 +261,34 @@ def test_several_runs_and_an_empty_path_are_refused_and_a_reruns_files_are_a_ser
     for path, words in ((tmp_path, "several runs"), ("", "path is empty")):
         with pytest.raises(UsageError, match=words):
             audit(path, latest_good=True)
+
+
+def test_an_export_or_a_tokenizer_in_one_old_step_is_not_demanded_of_the_next(run):
+    assert export(run / "checkpoint-100", run / "checkpoint-100" / "hf").verdict == "pass"
+    (run / "checkpoint-100" / "tokenizer_config.json").write_text("{}")
+    assert (audit(run).verdict, latest(run)) == ("pass", "checkpoint-1000")
+    (run / "checkpoint-90" / "tokenizer_config.json").write_text("{}")
+    assert blamed(audit(run)) == [("unfinished", "checkpoint-1000/tokenizer_config.json")]
+
+
+@pytest.mark.parametrize(("first", "kept", "lost"), [(0, 1, 0), (1, 0, 1)])
+def test_a_files_own_number_is_not_taken_for_its_steps(first, kept, lost, tmp_path):
+    for step, numbers in ((first, (0, 1)), (first + 1, (kept,))):
+        (folder := tmp_path / f"checkpoint_{step}").mkdir()
+        for name in ("pytorch_model.bin", *(f"custom_checkpoint_{number}.pkl" for number in numbers)):
+            torch.save(STATE, folder / name)
+    assert blamed(audit(tmp_path)) == [("unfinished", f"checkpoint_{first + 1}/custom_checkpoint_{lost}.pkl")]
+
+
+@pytest.mark.parametrize("names", [("resnet18.pt", "resnet50.pt"), ("model_fp16.pt", "model_fp32.pt")])
+def test_models_whose_names_end_in_a_number_are_no_steps(names, tmp_path):
+    for name in names:
+        torch.save({name: torch.ones(2)}, tmp_path / name)
+    report = audit(tmp_path)
+    assert (report.verdict, report.checkpoints) == ("pass", ())
+
+
+def test_a_lost_tensor_is_named_as_the_sibling_has_it(tmp_path):
+    torch.save(STATE, tmp_path / "ckpt_10.pt")
+    torch.save({"model": {"a.weight": torch.ones(3, 2)}}, tmp_path / "ckpt_20.pt")
+    assert audit(tmp_path).findings[0].summary.endswith("has: ckpt_10.pt/model.b.weight")

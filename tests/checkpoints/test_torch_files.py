@@ -161,3 +161,29 @@ def test_sharded_tensors_in_a_folder_for_each_rank_are_counted_as_unchecked(tmp_
         (tmp_path / f"rank{rank}").mkdir()
         shutil.copy(file, tmp_path / f"rank{rank}" / "model.pt")
     assert (audit(tmp_path).verdict, audit(tmp_path).counts.unsupported) == ("inconclusive", 4)
+
+
+@pytest.mark.parametrize(("ranks", "verdict"), [(range(4, 8), "pass"), (range(1, 4), "fail"), ((0, 2, 5, 7), "fail")])
+def test_a_second_hosts_share_of_the_ranks_only_warns(ranks, verdict, tmp_path):
+    for name in ("model.pt", *(f"rng_state_{rank}.pth" for rank in ranks)):
+        torch.save({"w": torch.ones(2)}, tmp_path / name)
+    report = audit(tmp_path)
+    assert (report.verdict, {found.kind for found in (*report.findings, *report.warnings)}) == (verdict, {"missing"})
+
+
+@pytest.mark.parametrize(("stem", "verdict"), [("dataloader", "pass"), ("optimizer", "fail")])
+def test_only_data_loaders_may_count_other_steps_than_their_peers(stem, verdict, tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "model.pt")
+    for rank in range(2):
+        torch.save({"iteration": 100 + rank}, tmp_path / f"{stem}_rank{rank}.pt")
+    report = audit(tmp_path)
+    assert (report.verdict, [found.kind for found in (*report.findings, *report.warnings)]) == (verdict, ["stale"])
+
+
+def test_a_selection_that_gives_two_tensors_one_name_is_refused(tmp_path):
+    torch.save({"a": torch.ones(2), "aa": torch.ones(2)}, file := tmp_path / "model.pt")
+    torch.save({"a": torch.zeros(2), "aa": torch.ones(2)}, other := tmp_path / "other.pt")
+    assert diff(file, other).verdict == "fail"
+    torch.save({"a": torch.ones(2)}, other)
+    with pytest.raises(UsageError, match="one name"):
+        diff(file, other, select="a")

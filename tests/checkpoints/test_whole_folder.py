@@ -362,3 +362,26 @@ def test_a_downloaded_file_that_is_gone_warns_and_a_config_must_be_an_object(ste
     assert blamed(audit(step, strict=True)) == [("missing", "generation_config.json")]
     (step / "config.json").write_text("null")
     assert blamed(audit(step)) == [("metadata", "config.json")]
+
+
+def test_a_state_pickle_that_does_not_parse_warns_unless_joblib_wrote_it(step):
+    for name, start in (("optimizer.pkl", b"Adam"), ("scaler.pkl", b"joblib.numpy_pickle")):
+        (step / name).write_bytes(pickle.dumps([start, *range(2000)]))
+        overwrite(step / name, 100, bytes(3000))
+    assert [found.file for found in audit(step).warnings] == ["optimizer.pkl"]
+
+
+def test_an_infinite_number_that_is_excused_is_named(tmp_path):
+    torch.save({"weight": torch.ones(2), "best_loss": torch.tensor(float("inf"))}, tmp_path / "model.pt")
+    report = audit(tmp_path, strict=True)
+    assert report.verdict == "pass" and any(note.startswith("best_loss: one infinite") for note in report.notes)
+
+
+def test_diff_names_the_files_of_tensors_that_it_leaves_out(step):
+    (step / "vision").mkdir()
+    write_tensors(step / "vision" / "model.safetensors", WEIGHTS)
+    note, _ = (note for note in diff(step, step).notes if "by their own paths" in note)
+    assert note.startswith("A: ") and "optimizer.pt" in note and "model.safetensors" not in note
+    for name in ("optimizer.pt", "rng_state.pth", "scheduler.pt", "training_args.bin"):
+        (step / name).unlink()
+    assert diff(step, step).notes[-1].endswith("the tensors in vision")

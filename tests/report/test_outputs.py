@@ -97,6 +97,19 @@ def test_wherever_json_is_allowed_in_a_sealed_checkpoint_it_still_passes(tmp_pat
     assert [run_here("audit", folder, "--json", folder / "r.json").status for _ in range(2)] == [0, 0]
 
 
+def test_json_does_not_replace_another_split_of_the_file_that_is_given(tmp_path):
+    first, second, _ = sorted(shutil.copytree(SAMPLES / "gguf" / "gguf_split", tmp_path / "splits").iterdir())
+    assert "a file of the checkpoint" in refuses(tmp_path, "audit", first, "--json", second)
+
+
+def test_a_file_url_is_protected_like_its_path(tmp_path):
+    out, shard, folder = (f"file://{tmp_path}/{name}" for name in ("m.safetensors", f"ck/{SHARD}", "out"))
+    (tmp_path / "out").mkdir()
+    assert "the merged file" in refuses(tmp_path, "merge", "ck", out, "--json", "m.safetensors")
+    assert "of the checkpoint" in refuses(tmp_path, "export", shard, "out", "--json", "ck/config.json")
+    assert "written whole" in refuses(tmp_path, "export", "ck", folder, "--json", "out/r.json")
+
+
 def test_json_cannot_be_the_merged_file(tmp_path):
     os.symlink("m.safetensors", "link")
     for name in ("m.safetensors", "ck/../m.safetensors", "link"):

@@ -184,7 +184,7 @@ class Audit:
             if hub.check_hashes(checkpoint, hashes, scanned.digests) >= {record.file for record in scanned.holds}:
                 checkpoint.blind_spots.clear()
             steps.check_steps(checkpoint, scanned, is_sealed=seal is not None)
-            checkpoint.warnings += contents.check_finite(checkpoint, scanned)
+            contents.check_finite(checkpoint, scanned)
         return scanned
 
     def _check_parts(self, wanted: dict[str, int]) -> dict[str, str]:

@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from rankproof.checkpoints import limits, naming, sealing
 from rankproof.checkpoints.checks import weights
@@ -63,7 +62,9 @@ class FolderReader:
                 checkpoint.unsealed.add(name)
             elif is_folder:
                 self._enter(name)
-            elif (container := self._identify(name)) == "torch":
+            elif self._is_left_unread(name):
+                checkpoint.unread.add(name)
+            elif (container := identify(self._folder, name)) == "torch":
                 torch_files.append(name)
             else:
                 self._read_file(name, container)
@@ -79,14 +80,14 @@ class FolderReader:
         return self._entries[top if rest else ""] > limits.OTHER_FILES and not may_be_needed
 
     def _enter(self, name: str) -> None:
-        if self._is_detour(name):
+        if self._is_cycle_or_alias(name):
             self._checkpoint.unsealed.add(name)
         elif name.count("/") < self._depth and catalog.holds_checkpoint(self._folder.at(name)):
             self.subfolders.append(name)
         else:
             self._read_folder(name)
 
-    def _is_detour(self, name: str) -> bool:
+    def _is_cycle_or_alias(self, name: str) -> bool:
         """Whether a subfolder is a link that may lead round in a circle, or to what is read under its own name."""
         store = self._folder.store
         if store.link_target(name) is None:
@@ -94,15 +95,15 @@ class FolderReader:
         here, there = (Path(str(end.resolve())) for end in (store, store.at(name)))
         return "/" in name or here.is_relative_to(there) or there.is_relative_to(here)
 
-    def _identify(self, name: str) -> Container | Literal["left unread"] | None:
+    def _is_left_unread(self, name: str) -> bool:
         base = posixpath.basename(name)
         is_other_copy = self._has_main_copy and name == base and naming.is_other_copy(base)
         if name.count("/") > self._depth or is_other_copy:
-            return "left unread"
+            return True
         is_absent = not self._folder.is_file(name) or LFS_POINTER.match(self._folder.peek(name, KIB))
-        return "left unread" if is_absent and not naming.is_loaded(base) else identify(self._folder, name)
+        return bool(is_absent) and not naming.is_loaded(base)
 
-    def _read_file(self, name: str, container: Container | Literal["left unread"] | None) -> None:
+    def _read_file(self, name: str, container: Container | None) -> None:
         """Check a file other than torch's, or list it as not read."""
         if container == "report":
             self._checkpoint.unsealed.add(name)
@@ -155,18 +156,23 @@ class FolderReader:
             checkpoint.absorb(aside)
 
     def _read_pickle(self, name: str) -> None:
-        """Check that a pickle has its end. joblib and others put data of their own inside, which is no damage."""
+        """Check that a pickle has its end. joblib and others put data of their own inside, so the rest only warns."""
         checkpoint = self._checkpoint
         with checkpoint.reading(name), self._folder.open(name) as (read, size):
             if not pickles.has_end(read, size):
                 checkpoint.companions.add(name)
                 raise DamageError("holds a pickle that is cut short", "truncated")
-            with suppress(DamageError, BeyondLimit):
+            try:
                 limits.check_size("pickle", size, limits.PICKLE_BYTES)
                 pickles.read_pickle(read, size)
+            except BeyondLimit:
+                checkpoint.unread.add(name)
+            except DamageError as damage:
+                checkpoint.unread.add(name)
+                if naming.is_state(posixpath.basename(name)) and b"joblib" not in self._folder.peek(name, MIB):
+                    checkpoint.warnings.append(damage.found_in(name))
+            else:
                 checkpoint.companions.add(name)
-                return
-            checkpoint.unread.add(name)
 
     def _read_loaded(self, name: str) -> None:
         """Check a file that loaders read: JSON must parse, and a vocabulary or a template must have a content."""

@@ -8,12 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+
 _TORCH_ENDING = r"\.(pt|pth|bin|ckpt|pkl|pth\.tar)"
 _STATE = re.compile(
     r"(.*[._-])?(optim|optimi[sz]er|(lr_)?scheduler|scaler|sampler|rng|random_states|training_args|custom_checkpoint"
     rf"|dl_state|dataloader|(extra|train|trainer|training|client)_state)s?([._-].*)?({_TORCH_ENDING}|\.safetensors)",
     re.IGNORECASE,
 )
+_LOADER = re.compile(r"sampler|dl_state|dataloader", re.IGNORECASE)
 _TORCH = re.compile(r".*\.(pt|pth|pth\.tar|ckpt)", re.IGNORECASE)
 _TRAINERS_BIN = re.compile(r"(optimizer|scheduler|training_args)(_[0-9]+)?\.bin")
 _MAY_HOLD_WEIGHTS = re.compile(r"model|weights|train(er|ing)?_state", re.IGNORECASE)
@@ -58,6 +61,11 @@ def is_only_state(name: str) -> bool:
     return is_state(name) and not _MAY_HOLD_WEIGHTS.search(name)
 
 
+def is_loader_state(name: str) -> bool:
+    """Whether it is a data loader's position, which ranks need not have in common."""
+    return is_state(name) and bool(_LOADER.search(name))
+
+
 def must_be_torch(name: str) -> bool:
     """Whether no program but torch writes a file of this name, so that any other content is damage."""
     return (is_state(name) and bool(_TORCH.fullmatch(name))) or bool(_TRAINERS_BIN.fullmatch(name))
@@ -81,6 +89,11 @@ def is_loaded(name: str) -> bool:
 def is_other_copy(name: str) -> bool:
     """Whether the name is one under which models are published again, in another format or precision."""
     return bool(_OTHER_COPY.fullmatch(name))
+
+
+def is_adapter(name: str) -> bool:
+    """Whether the name is that of PEFT's weights."""
+    return name.startswith("adapter_model.")
 
 
 def is_log(path: str) -> bool:

@@ -7,6 +7,7 @@ from rankproof.errors import UsageError
 from rankproof.model.audit import ShardFinding, ShardKind
 from rankproof.text import some
 
+CONVERT_AGAIN = "save or convert the model again, or go back to an earlier checkpoint"
 _FETCH = "copy the file again from where it was saved, or go back to an earlier checkpoint"
 _SAVE = "save again into an empty folder, or go back to an earlier checkpoint"
 _ADVICE: dict[ShardKind, str] = {
@@ -48,10 +49,13 @@ def finding(
     )
 
 
-def stale_files(steps: Mapping[str, float], what: str) -> Iterator[ShardFinding]:
-    """A finding for each rank's file whose step is not the commonest, or in a tie the latest."""
+def stale_files(steps: Mapping[str, float], what: str, expected: int | None = None) -> Iterator[ShardFinding]:
+    """A finding for each rank's file that is not from the save's step.
+
+    That is the `expected` one if some file has it; or else the commonest, and in a tie the latest.
+    """
     votes = Counter(steps.values())
-    usual = max(votes, key=lambda step: (votes[step], step), default=0)
+    usual = max(votes, key=lambda step: (step == expected, votes[step], step), default=0)
     for file, step in steps.items():
         if step != usual:
             yield finding(

@@ -1,11 +1,10 @@
 """`rankproof audit`, `rankproof merge` and `rankproof seal`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rankproof.cli.inputs import protect_checkpoint
+from rankproof.cli.inputs import local_path, protect_checkpoint
 from rankproof.cli.output import JsonOption, Output
 from rankproof.cli.streams import Destination
 from rankproof.errors import UsageError
@@ -59,7 +58,7 @@ def merge(
     if Destination.of("OUT", out).descriptor is not None:
         raise UsageError(f"cannot write {out}: merge writes a file in any order, so it takes no stream")
     output = Output("merge", json=json)
-    output.protect([Path(out)], "the merged file")
+    output.protect([local_path(out)] if out else [], "the merged file")
     protect_checkpoint(output, path)
 
     def work() -> Report:

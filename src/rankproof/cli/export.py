@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from rankproof.cli.checkpoints import CheckpointArgument
-from rankproof.cli.inputs import protect_checkpoint
+from rankproof.cli.inputs import local_path, protect_checkpoint
 from rankproof.cli.output import JsonOption, Output
 from rankproof.errors import UsageError
 from rankproof.model.report import Report
@@ -37,11 +37,11 @@ def export(
     size = parse_size(max_shard_size, "--max-shard-size")
     output = Output("export", json=json)
     for destination in output.destinations:
-        if Path(os.path.realpath(destination.path)).is_relative_to(os.path.realpath(folder)):
+        if Path(os.path.realpath(destination.path)).is_relative_to(os.path.realpath(local_path(folder))):
             raise UsageError(f"{destination} would lie in {folder}, which is written whole: choose a place outside it")
     # A single file of weights has its config beside it, and so has a config its tokenizer.
     for given in filter(None, (path, config)):
-        protect_checkpoint(output, Path(given).parent if os.path.isfile(given) else given)
+        protect_checkpoint(output, local_path(given).parent if os.path.isfile(local_path(given)) else given)
 
     def work() -> Report:
         from rankproof.checkpoints import api

@@ -31,14 +31,18 @@ _ORBAX_TREE_FILES = ("_METADATA", "_sharding", "manifest.ocdbt")
 _MOST_ENTRIES = 200_000
 
 
+def local_path(given: str | Path) -> Path:
+    """The path that an argument names, as a `file://` URL does too. Any other URL gives one that does not exist."""
+    return Path(str(as_location(given, "PATH")))
+
+
 def protect_checkpoint(output: Output, given: str | Path) -> None:
     """Refuse an output that would replace a file of the checkpoint at a path or URL, or become one.
 
     A report may lie in the checkpoint's folder under a name of its own, and a later one may replace it.
     """
     # A URL names no file on disk, so only the rules about any checkpoint's files apply to it.
-    location = as_location(given, "PATH")
-    path = Path(str(location))
+    path = local_path(given)
     is_folder = os.path.isdir(path)
     folder = Path(os.path.realpath(path if is_folder else path.parent))
     # A single file of weights shares its folder with anything. An index may name any file there.
@@ -56,7 +60,8 @@ def protect_checkpoint(output: Output, given: str | Path) -> None:
         if _WEIGHTS_FILE.fullmatch(final.name) and final.is_file() and _holds_other_data(final):
             raise UsageError(f"{destination} would overwrite a file of some checkpoint: choose another name")
         for file in _names_of(final, folder, deep=owns_folder):
-            if _would_be_read(file, folder) or (is_folder and destination.is_file and _holds_other_data(file)):
+            may_be_read = _holds_other_data if is_folder else _is_binary
+            if _would_be_read(file, folder) or (destination.is_file and may_be_read(file)):
                 raise UsageError(f"{destination} would overwrite {file}, a file of the checkpoint: choose another name")
 
 
@@ -76,6 +81,13 @@ def _holds_other_data(file: Path) -> bool:
     except OSError:
         return os.path.exists(file)
     return bool(start) and not (b'"schema"' in start and b'"verdict"' in start)
+
+
+def _is_binary(file: Path) -> bool:
+    """Whether a file may be another split or rank of the one that was given. Each format of weights has NULs early."""
+    with suppress(OSError), file.open("rb") as opened:
+        return b"\0" in opened.read(KIB)
+    return False
 
 
 def _names_of(final: Path, folder: Path, *, deep: bool) -> Iterator[Path]:

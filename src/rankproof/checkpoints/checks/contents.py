@@ -13,6 +13,7 @@ from rankproof.checkpoints.results import DamageError, finding
 from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader, reach
 from rankproof.checkpoints.stream.scan import Scan
 from rankproof.model.audit import ShardFinding, ShardKind
+from rankproof.text import some
 from rankproof.units import MIB
 
 MOST_EXPLAINED = 16
@@ -133,16 +134,22 @@ def _longest_zeros(checkpoint: Checkpoint, record: Record) -> tuple[int, int]:
     return best
 
 
-def check_finite(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
-    """A warning for each tensor with NaNs or infinities in shards that pass their CRC."""
+def check_finite(checkpoint: Checkpoint, scan: Scan) -> None:
+    """Warn of each tensor with NaNs or infinities in shards that pass their CRC."""
+    extremes = []
     for tensor in (*checkpoint.tensors, *checkpoint.beside) if scan.non_finite else ():
         shards = [
             shard for shard in tensor.shards if (tensor, shard) in scan.non_finite and scan.is_sound(shard.record)
         ]
-        if shards and not _is_running_extreme(scan, tensor):
+        if shards and _is_running_extreme(scan, tensor):
+            extremes.append(tensor.name)
+        elif shards:
             count, first = sum(scan.non_finite[tensor, shard] for shard in shards), shards[0]
             summary = f"{tensor.name} has NaN or infinite values: {count:,} in {len(shards):,} of its shards"
-            yield finding("non-finite", summary, file=first.file, tensor=tensor.name, box=first.box)
+            found = finding("non-finite", summary, file=first.file, tensor=tensor.name, box=first.box)
+            checkpoint.warnings.append(found)
+    if extremes:
+        checkpoint.notes.append(f"{some(extremes)}: one infinite number, which is taken for a best score or a bound")
 
 
 def _is_running_extreme(scan: Scan, tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from rankproof.checkpoints import limits, naming
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.folder import Folder
+from rankproof.checkpoints.naming import CONFIG
 from rankproof.checkpoints.results import finding
 from rankproof.units import KIB, plural
 
@@ -20,7 +21,6 @@ _BLOB = re.compile(rf"(?:^|/)blobs/{_HASH}$")
 _RECORD = re.compile(rf'\s*\S+\s+"?{_HASH}"?\s+[0-9.]+\s*')
 """The commit, the file's hash and the time, a line each."""
 _RECORDS = ".cache/huggingface/download"
-_CONFIG = "config.json"
 _LEVELS = 3
 """How far above a file its download's own folder is looked for."""
 _SHA256_DIGITS = 64
@@ -69,7 +69,7 @@ def _find_records(folder: Folder, home: Path) -> str:
 def check_hashes(checkpoint: Checkpoint, hashes: dict[str, HubHash], digests: dict[str, str]) -> set[str]:
     """Report the files that differ from what was downloaded, and return those that do not."""
     folder, known, intact = checkpoint.folder, {found.file for found in checkpoint.findings}, set()
-    is_resaved = _is_rewritten(folder, _CONFIG, hashes) and _git_hash(folder, _CONFIG) != hashes[_CONFIG].digest
+    is_resaved = _is_rewritten(folder, CONFIG, hashes) and _git_hash(folder, CONFIG) != hashes[CONFIG].digest
     for name, expected in hashes.items():
         actual = digests.get(name) if expected.is_sha256 else _git_hash(folder, name)
         if actual == expected.digest:

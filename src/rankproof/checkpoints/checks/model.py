@@ -6,16 +6,15 @@ from contextlib import suppress
 
 from rankproof.checkpoints import naming
 from rankproof.checkpoints.checks import weights
-from rankproof.checkpoints.checks.config import declared
 from rankproof.checkpoints.checks.config.judge import check_config, is_model_config
 from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.folder import check_name
 from rankproof.checkpoints.formats import huggingface
+from rankproof.checkpoints.naming import ADAPTER_CONFIG, CONFIG
 from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
 
 _PIPELINE, _MODULES = "model_index.json", "modules.json"
-_ADAPTER = "adapter_config.json"
 _SENTENCE_WEIGHTS = ("Transformer", "Dense", "LayerNorm", "LSTM", "CNN", "WeightedLayerPooling", "StaticEmbedding")
 """The modules of sentence-transformers that have weights."""
 _FOREIGN_WEIGHTS = re.compile(r".*\.(onnx|msgpack|h5|xml|npz|tflite|mlmodel|engine)", re.IGNORECASE)
@@ -33,9 +32,9 @@ def check_model(checkpoint: Checkpoint) -> None:
     # A rank's own part of a weight may be empty.
     if checkpoint.findings or (checkpoint.rank_sets and checkpoint.model is None):
         return
-    config = {} if checkpoint.model is None else values.peek_object(checkpoint.folder, declared.NAME)
+    config = {} if checkpoint.model is None else values.peek_object(checkpoint.folder, CONFIG)
     if config and checkpoint.unsupported:
-        checkpoint.notes.append(f"not every tensor could be described, so none was held against {declared.NAME}")
+        checkpoint.notes.append(f"not every tensor could be described, so none was held against {CONFIG}")
         config = {}
     result = check_config(config, shapes)
     checkpoint.findings += result.findings
@@ -58,18 +57,18 @@ def check_folder(checkpoint: Checkpoint, *, has_steps: bool, is_subfolder: bool)
             checkpoint.findings.append(finding("missing", summary, file=name))
     if checkpoint.format is not None and not has_steps and not has_weights(checkpoint):
         _report_no_weights(checkpoint, is_subfolder)
-    if any(name.startswith("adapter_model.") for name in checkpoint.members) and not checkpoint.folder.has(_ADAPTER):
-        summary = f"{_ADAPTER} is missing, and PEFT loads no adapter without it"
-        checkpoint.warnings.append(finding("missing", summary, file=_ADAPTER))
+    if any(map(naming.is_adapter, checkpoint.members)) and not checkpoint.folder.has(ADAPTER_CONFIG):
+        summary = f"{ADAPTER_CONFIG} is missing, and PEFT loads no adapter without it"
+        checkpoint.warnings.append(finding("missing", summary, file=ADAPTER_CONFIG))
     _check_trainer_state(checkpoint)
 
 
 def _report_no_weights(checkpoint: Checkpoint, is_subfolder: bool) -> None:
     """Fail a folder of a trainer's state if a config there declares a model. A subfolder may well hold only state."""
     folder = checkpoint.folder
-    configs = [_ADAPTER] if folder.has(_ADAPTER) else []
-    if is_model_config(values.peek_object(folder, declared.NAME)):
-        configs.append(declared.NAME)
+    configs = [ADAPTER_CONFIG] if folder.has(ADAPTER_CONFIG) else []
+    if is_model_config(values.peek_object(folder, CONFIG)):
+        configs.append(CONFIG)
     if configs:
         summary = f"{configs[0]} declares a model, but beside it lies only a trainer's other state"
         checkpoint.findings.append(finding("missing", summary, file=configs[0]))
@@ -95,7 +94,7 @@ def _declared_parts(checkpoint: Checkpoint) -> Iterator[tuple[str, str, bool]]:
         for name, entry in values.peek_object(folder, _PIPELINE).items():
             # A part that is left out is [null, null], and other lists are settings.
             if isinstance(entry, list) and [*map(type, entry)] == [str, str] and re.fullmatch("[A-Z].*", entry[1]):
-                yield _PIPELINE, check_name(name), folder.has(f"{check_name(name)}/{declared.NAME}")
+                yield _PIPELINE, check_name(name), folder.has(f"{check_name(name)}/{CONFIG}")
         modules = values.read_any_json(folder, _MODULES) if folder.has(_MODULES) else []
         for module in values.sequence(modules, "list of modules"):
             kind = values.take(module, "type", str).rpartition(".")[2]

@@ -1,5 +1,7 @@
 """The layout of `torch.save` before 1.6: five pickles, and then each storage after its length. It has no checksum."""
 
+from typing import Any, TypeGuard
+
 from rankproof.checkpoints.containers import pickles, values
 from rankproof.checkpoints.containers.pickles import Pickle
 from rankproof.checkpoints.containers.zips import Archive, ZipEntry
@@ -46,11 +48,16 @@ def read_archive(read: ReadAt, size: int) -> Archive:
     return Archive("", content, entries)
 
 
+def is_storage_id(reference: object) -> TypeGuard[tuple[Any, ...]]:
+    """Whether a persistent id has the five fields of a storage's: a tag, its type, key, device and length."""
+    return type(reference) is tuple and len(reference) >= 5
+
+
 def _element_sizes(pickle: Pickle) -> dict[str | None, int]:
     """The bytes of an element in each storage. Its other persistent ids hold the source of modules' classes."""
     widths: dict[str | None, int] = {}
     for reference in pickle.references:
-        if type(reference) is tuple and len(reference) > 4 and pickles.as_text(reference[0]) == "storage":
+        if is_storage_id(reference) and pickles.as_text(reference[0]) == "storage":
             kind = values.expect(reference[1], pickles.Global, "storage").name
             if (dtype := storage_dtype(kind)) is None or (key := pickles.as_text(reference[2])) is None:
                 raise DamageError(f"has a storage of the unknown type {kind[:50]!r}, or without a key")

@@ -86,7 +86,7 @@ class TorchFile:
         """Read the arguments of `_rebuild_tensor`, and check them against the storage."""
         storage, first, sizes, strides, *rest = call.args
         reference = storage.args[0] if isinstance(storage, PickledCall) and storage.args else None
-        if type(reference) is not tuple or len(reference) < 5:
+        if not legacy_torch.is_storage_id(reference):
             raise DamageError("has a tensor without a storage")
         _, kind, key, _, count, *window = reference
         if any(window):

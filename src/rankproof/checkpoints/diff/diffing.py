@@ -1,17 +1,16 @@
 """The steps of a comparison: audit both sides, compare the tensors of one name, then look for the rest by value."""
 
-import os
 from collections.abc import Collection, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
 
 from rankproof.checkpoints.diff.explain.explanation import DiffExplanation, SideName
-from rankproof.checkpoints.diff.explain.names import NameMatch, TensorIndex, find_changes, kind_of_shape
+from rankproof.checkpoints.diff.explain.names import NameMatch, TensorIndex, find_changes, sorted_shape
 from rankproof.checkpoints.diff.explain.tensors import TensorDifference, compare_tensors
 from rankproof.checkpoints.diff.sides import Side
 from rankproof.checkpoints.diff.stored import StoredView
 from rankproof.checkpoints.selection import Selection
+from rankproof.checkpoints.stream.threads import count_threads, run_threads
 from rankproof.errors import UsageError
 from rankproof.progress import Progress
 from rankproof.text import natural_order, some
@@ -20,7 +19,6 @@ from rankproof.units import KIB, rough_size
 _MOST_THREADS = 4
 """Each holds a few tiles, so this bounds the memory."""
 _SMALL_TENSOR = 256 * KIB
-"""Tensors below this size are all interpreter work, for which threads would only contend."""
 
 
 class Comparison:
@@ -65,23 +63,18 @@ class Comparison:
 
     def _compare_all(self, names: Collection[str]) -> None:
         total = sum(map(self.a.size, names))
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = min(cores, _MOST_THREADS) if total > _SMALL_TENSOR * len(names) else 1
-        if any(side.audit.checkpoint.folder.store.is_remote for side in self.sides):
-            threads = _MOST_THREADS  # They mostly wait.
+        is_remote = any(side.audit.checkpoint.folder.store.is_remote for side in self.sides)
+        threads = count_threads(_MOST_THREADS, is_remote=is_remote, is_small_work=total <= _SMALL_TENSOR * len(names))
         queue = iter(sorted(names, key=self.a.size, reverse=True))
-        with ThreadPoolExecutor(threads) as pool:
-            running = {pool.submit(self._compare_queued, queue) for _ in range(threads)}
-            try:
-                while running:
-                    ended, running = wait(running, 0.1, FIRST_EXCEPTION)
-                    for future in ended:
-                        future.result()
-                    self._progress.update(f"comparing {rough_size(total)}", self._bytes_done, total)
-            except BaseException:
-                for side in self.sides:
-                    side.stop.set()
-                raise
+
+        def show_progress() -> None:
+            self._progress.update(f"comparing {rough_size(total)}", self._bytes_done, total)
+
+        run_threads(threads, lambda: self._compare_queued(queue), show_progress, self._stop)
+
+    def _stop(self) -> None:
+        for side in self.sides:
+            side.stop.set()
 
     def _compare_queued(self, queue: Iterator[str]) -> None:
         for name in queue:
@@ -112,8 +105,8 @@ class Comparison:
     @staticmethod
     def _index(side: Side, names: Collection[str], seeker: Side, sought: Collection[str]) -> TensorIndex:
         """An index of those of a side's tensors whose shape could be that of a sought one."""
-        wanted = {kind_of_shape(seeker.tensors[name].shape) for name in sought}
-        return TensorIndex(side.open, [name for name in names if kind_of_shape(side.tensors[name].shape) in wanted])
+        wanted = {sorted_shape(seeker.tensors[name].shape) for name in sought}
+        return TensorIndex(side.open, [name for name in names if sorted_shape(side.tensors[name].shape) in wanted])
 
     def _find_misplaced(self) -> None:
         """Find the names under which B holds another of A's tensors."""

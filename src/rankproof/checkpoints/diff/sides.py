@@ -3,9 +3,11 @@
 import threading
 from math import prod
 
+from rankproof.checkpoints import limits
 from rankproof.checkpoints.auditing import Audit
 from rankproof.checkpoints.description import Checkpoint, Record, Tensor
 from rankproof.checkpoints.diff.stored import StoredView, TensorSource
+from rankproof.checkpoints.formats import catalog
 from rankproof.checkpoints.storage.location import Location
 from rankproof.checkpoints.verdict import within
 from rankproof.errors import UsageError
@@ -43,6 +45,8 @@ class Side:
             self._homes |= dict.fromkeys(part.tensors, part)
         by_name = self.all_tensors()
         self.tensors = {name: by_name[own] for own, name in names.items()}
+        if len(self.tensors) < len(names):
+            raise UsageError(f"--select gives two tensors of {self.audit.path} one name: end the prefix with its dot")
 
     def check_data(self) -> None:
         """Finish the audit. A tensor that fails its CRC can still be read, and the comparison shows what it holds."""
@@ -53,6 +57,14 @@ class Side:
             is_lost = tensor.has_holes or any(shard.count and shard.record in lost for shard in tensor.shards)
             if home.findings and (home is not self.audit.checkpoint or is_lost or tensor.name in miscovered):
                 self.unreadable.add(name)
+
+    def other_tensor_files(self) -> list[str]:
+        """The folder's files and subfolders that hold tensors, and are no part of the model that is compared."""
+        checkpoint = self.audit.checkpoint
+        read = {name.partition("/")[0] for name in (*checkpoint.members, *checkpoint.parts)}
+        names = checkpoint.folder.names()[: limits.OTHER_FILES] if self.audit.is_folder else []
+        others = [name for name in names if name not in read and not name.startswith(".")]
+        return [name for name in others if catalog.holds_tensors(checkpoint.folder, name)]
 
     @property
     def damage(self) -> list[ShardFinding]:

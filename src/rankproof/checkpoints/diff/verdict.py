@@ -141,6 +141,8 @@ def _notes(comparison: Comparison, sides: dict[SideName, Side]) -> Iterator[str]
         if checkpoint.beside:
             what = "other ranks' copies, or weights beside the shards"
             yield f"{label.upper()}: {plural(len(checkpoint.beside), 'tensor')} not compared: {what}"
+        if others := side.other_tensor_files():
+            yield f"{label.upper()}: not compared, unless given by their own paths: the tensors in {some(others)}"
         if side.unreadable:
             yield f"{label.upper()}: too damaged to compare: {some(sorted(side.unreadable, key=natural_order))}"
 

@@ -11,12 +11,12 @@ from rankproof.checkpoints import limits
 from rankproof.checkpoints.checks.config.declared import Section
 from rankproof.checkpoints.dtypes import DType
 from rankproof.checkpoints.folder import Folder, open_folder
+from rankproof.checkpoints.naming import ADAPTER_CONFIG, CONFIG
 from rankproof.checkpoints.results import BeyondLimit, DamageError
 from rankproof.checkpoints.storage.location import Location
 from rankproof.errors import UsageError
 from rankproof.progress import Progress
 
-CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _TOKENIZER = re.compile(
     r"tokenizer.*\.(json|model(\.v\d+)?)|.*vocab.*\.(json|txt)|merges\.txt|bpe\.codes|tekken\.json"
     r"|.*\.(model|spm|tiktoken)"
@@ -42,7 +42,7 @@ class Assets:
 
     @property
     def is_adapter(self) -> bool:
-        return self.config_file == _ADAPTER_CONFIG
+        return self.config_file == ADAPTER_CONFIG
 
     @property
     def is_diffusers(self) -> bool:
@@ -67,7 +67,7 @@ class Assets:
         if any(isinstance(config, dict) and "auto_map" in config for config in configs):
             code = [name for name in self._names() if name.endswith(".py") and name != _CONVERTER]
             files |= {name: _read(self.folder, name) for name in code}
-        return {_ADAPTER_CONFIG if self.is_adapter else CONFIG: self._config_content(dtype)} | files
+        return {ADAPTER_CONFIG if self.is_adapter else CONFIG: self._config_content(dtype)} | files
 
     def _config_content(self, dtype: DType | None) -> bytes:
         config = deepcopy(self.config)
@@ -102,7 +102,7 @@ def find_assets(folder: Folder) -> Assets | None:
     """Load the assets in a checkpoint's folder. An adapter's config goes first, as it does for from_pretrained."""
     for home in (folder, *([folder.at(_SUBFOLDER)] if folder.is_folder(_SUBFOLDER) else [])):
         has_model = any(re.match(r"(pytorch_)?model[.-]", name) for name in home.names())
-        for name in (CONFIG, _ADAPTER_CONFIG) if has_model else (_ADAPTER_CONFIG, CONFIG):
+        for name in (CONFIG, ADAPTER_CONFIG) if has_model else (ADAPTER_CONFIG, CONFIG):
             if home.has(name):
                 return _load(home, name)
     return None

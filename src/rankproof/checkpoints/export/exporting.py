@@ -11,11 +11,12 @@ from rankproof.checkpoints.checks.config.judge import check_config
 from rankproof.checkpoints.checks.model import further_weights
 from rankproof.checkpoints.containers.values import peek_object
 from rankproof.checkpoints.dtypes import DType
-from rankproof.checkpoints.export.assets import CONFIG, Assets, find_assets, has_tokenizer
+from rankproof.checkpoints.export.assets import Assets, find_assets, has_tokenizer
 from rankproof.checkpoints.export.draft import FolderDraft
 from rankproof.checkpoints.export.layout import Layout, encode_index, lay_out
 from rankproof.checkpoints.export.names import choose_tensors
 from rankproof.checkpoints.formats import catalog
+from rankproof.checkpoints.naming import CONFIG, is_adapter
 from rankproof.checkpoints.results import finding
 from rankproof.checkpoints.selection import Selection
 from rankproof.checkpoints.stream.output import SafetensorsWriter
@@ -91,7 +92,7 @@ class Export:
     def _compare_with_own_config(self, given: Assets) -> None:
         """Object to a `--config` of another kind of model than the checkpoint's own says."""
         checkpoint = self.audit.checkpoint
-        if not given.is_adapter and any(name.startswith("adapter_model.") for name in checkpoint.members):
+        if not given.is_adapter and any(map(is_adapter, checkpoint.members)):
             raise UsageError(f"{self.audit.path} is an adapter, and --config a whole model's: leave that out")
         own, theirs = peek_object(checkpoint.folder, CONFIG).get("model_type"), given.config.get("model_type")
         if own and theirs and own != theirs:

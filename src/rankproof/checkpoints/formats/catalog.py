@@ -109,6 +109,16 @@ def holds_checkpoint(folder: Folder) -> bool:
         return False
 
 
+def holds_tensors(folder: Folder, name: str) -> bool:
+    """Whether an entry is a file of tensors, or a folder with a checkpoint in it or just below."""
+    if not folder.is_folder(name):
+        return identify(folder, name) in ("torch", "safetensors", "gguf")
+    inner = folder.at(name)
+    if holds_checkpoint(inner):
+        return True
+    return any(holds_checkpoint(inner.at(part)) for part in inner.names() if inner.is_folder(part))
+
+
 def _walk_down(folder: Folder) -> Iterator[Folder]:
     """The readable subfolders, nearest first."""
     level = [folder]

@@ -90,7 +90,8 @@ def read_series(checkpoint: Checkpoint, series: FileSeries, *, is_main: bool) ->
     if series.is_by_rank and len(series.files) > 1:
         checkpoint.rank_sets.append(series.names)
         steps = {file: state.step for file, state in states.items() if state.step is not None}
-        checkpoint.findings += stale_files(steps, "step")
+        may_differ = naming.is_loader_state(series.names[0].rpartition("/")[2])
+        (checkpoint.warnings if may_differ else checkpoint.findings).extend(stale_files(steps, "step"))
     joined, exotic = _join_parts(checkpoint, states, has_holes=len(checkpoint.findings) > before)
     if len(states) == 1 and naming.has_rank(checkpoint.folder.store.resolve().name):
         joined, exotic = [], [*exotic, *(tensor.name for tensor in joined)]  # The other ranks have other folders.
@@ -132,7 +133,8 @@ def _check_complete(checkpoint: Checkpoint, series: FileSeries) -> None:
         expected = range(max(numbers) + 1 if series.is_by_rank else 0)
     lost = [series.name_of(number) for number in missing_numbers(numbers, expected)]
     # Where most are absent, the number may mean something else, or the files may lie on other hosts.
-    if count or (len(numbers) > 1 and 2 * len(numbers) >= len(expected)):
+    is_second_host = list(numbers) == list(range(len(numbers), 2 * len(numbers)))
+    if count or (len(numbers) > 1 and 2 * len(numbers) >= len(expected) and not is_second_host):
         damage = DamageError(f"is missing from a series of {len(expected):,} files", "missing")
         checkpoint.findings += map(damage.found_in, lost)
     elif lost:

@@ -1,12 +1,11 @@
 """Whether all of a ZeRO checkpoint's files come from one step."""
 
 import re
-from collections import Counter
 
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.formats.zero_files import ModelStates, OptimizerStates, sample
 from rankproof.checkpoints.formats.zero_layout import Fragment
-from rankproof.checkpoints.results import finding, uneven_steps
+from rankproof.checkpoints.results import finding, stale_files, uneven_steps
 
 _FRAGMENTS, _ELEMENTS = 16, 64
 """About how many of a rank's fragments are sampled, and how many elements of each."""
@@ -30,15 +29,13 @@ def check_steps(
     steps = {optimizer.file: max(optimizer.steps) for optimizer in optimizers if optimizer.steps}
     for optimizer in [optimizer for optimizer in optimizers if len(set(optimizer.steps)) > 1][:1]:
         checkpoint.warnings.append(uneven_steps(optimizer.file, optimizer.steps))
-    before = len(checkpoint.findings)
-    _compare(checkpoint, steps, models[0].updates, "optimizer step")
-    _compare(
-        checkpoint,
-        {states.saved.file: states.steps for states in models if states.steps is not None},
-        tagged,
-        "training step",
-    )
-    if len(checkpoint.findings) > before:
+    model_steps = {states.saved.file: states.steps for states in models if states.steps is not None}
+    stale = [
+        *stale_files(steps, "optimizer step", models[0].updates),
+        *stale_files(model_steps, "training step", tagged),
+    ]
+    if stale:
+        checkpoint.findings += stale
         return
     model, step = models[0], max(steps.values(), default=None)
     # The counts alone prove nothing: a run that was resumed without its optimizer starts one of them again.
@@ -58,17 +55,6 @@ def check_steps(
         found = finding("stale", f"{file} {what}: the two may be from different saves", *details, file=file)
         certain = (counts_differ or tag_differs) if apart else (tag_differs and step == tagged)
         (checkpoint.findings if certain else checkpoint.warnings).append(found)
-
-
-def _compare(checkpoint: Checkpoint, steps: dict[str, float], expected: int | None, what: str) -> None:
-    """Report the files whose step differs from the `expected` one, or failing that from the commonest."""
-    votes = Counter(steps.values())
-    if len(votes) > 1:
-        usual = max(votes, key=lambda step: (step == expected, votes[step], step))
-        for file, step in steps.items():
-            if step != usual:
-                summary = f"{file} is from {what} {step:g}, but the save is from {usual:g}"
-                checkpoint.findings.append(finding("stale", summary, file=file))
 
 
 def _agrees(

@@ -37,8 +37,13 @@ class FileGroup:
 
     @property
     def is_needed(self) -> bool:
+        return self.is_progress or naming.is_loaded(self.names[0].rpartition("/")[2])
+
+    @property
+    def is_progress(self) -> bool:
+        """Whether only the trainer's own save writes it. Anybody may add a config or a tokenizer to a step."""
         base = self.names[0].rpartition("/")[2]
-        return naming.is_loaded(base) or bool(_MARKER.fullmatch(base))
+        return naming.is_state(base) or base.endswith("state.json") or bool(_MARKER.fullmatch(base))
 
 
 @dataclass
@@ -48,7 +53,8 @@ class Inventory:
     label: str
     number: int | None
     files: dict[str, FileGroup] = field(default_factory=lambda: defaultdict(FileGroup))
-    tensors: set[str] = field(default_factory=set)
+    tensors: dict[str, str] = field(default_factory=dict)
+    """Each with its full name."""
     inferred_sizes: dict[str, int] = field(default_factory=dict)
     """The elements of each tensor that lost ranks would only make shorter."""
     is_whole: bool = True
@@ -79,16 +85,26 @@ class Inventory:
             # Counters, scores and each rank's own state come and go.
             if prod(tensor.shape) > 1 and not naming.has_rank(name):
                 key = f"{naming.template(home)}/{name}" if home else name
-                self.tensors.add(key)
+                self.tensors[key] = prefix + tensor.name
                 if part.format is not None and part.format.infers_shapes:
                     self.inferred_sizes[key] = prod(tensor.shape)
 
-    def renumber(self, name: str, sibling: "Inventory") -> str:
-        """What a sibling's file would be called in this step."""
-        if self.number is None:
-            return name
-        found = re.search(rf"(?<![0-9])0*{sibling.number}(?![0-9])", naming.without_rank(name))
-        return name.replace(found[0], f"{self.number:0{len(found[0])}}", 1) if found else name
+    def renumber(self, group: FileGroup, sibling: "Inventory") -> list[str]:
+        """What a sibling's files would be called in this step. A low step's number may be in a name by chance."""
+        places = [sibling._find_number(name) for name in group.names]
+        counts_steps = any(all(map(self._find_number, own.names)) for own in self.files.values())
+        if not counts_steps or not all(places):
+            return group.names
+        return [
+            f"{found.string[: found.start()]}{self.number:0{len(found[0])}}{found.string[found.end() :]}"
+            for found in filter(None, places)
+        ]
+
+    def _find_number(self, name: str) -> re.Match[str] | None:
+        """Where a name has the step's number, other than as a rank."""
+        pattern = rf"(?<![0-9])0*{self.number}(?![0-9])"
+        is_there = self.number is not None and re.search(pattern, naming.without_rank(name))
+        return re.search(pattern, name) if is_there else None
 
 
 @dataclass(frozen=True)
@@ -132,8 +148,8 @@ def _lost_files(step: Inventory, siblings: Siblings) -> ShardFinding | None:
         # A file of no known use that one step has may be a stray.
         is_repeated = sum(kind in other.files for other in (*siblings.earlier, *siblings.later)) > 1
         is_usual = (group.is_checked or group.is_needed or is_repeated) and siblings.is_usual(len(holders))
-        if is_usual or (group.is_needed and siblings.earlier):
-            lost |= {step.renumber(name, holders[0]): holders[0] for name in group.names}
+        if is_usual or (group.is_progress and siblings.earlier):
+            lost |= dict.fromkeys(step.renumber(group, holders[0]), holders[0])
     return _lacks(list(lost), next(iter(lost.values()))) if lost else None
 
 
@@ -147,23 +163,24 @@ def _lost_ranks(step: Inventory, siblings: Siblings) -> ShardFinding | None:
         is_short = len(group.names) < len(usual.names) and group.size < _RESHARDED * usual.size
         has_shrunk = any(len(other.files.get(kind, usual).names) == len(group.names) for other in following)
         if is_short and group.is_checked and not has_shrunk:
-            expected = [step.renumber(name, nearest) for name in usual.names]
-            return _lacks([name for name in expected if name not in group.names], nearest)
+            return _lacks([name for name in step.renumber(usual, nearest) if name not in group.names], nearest)
     return None
 
 
 def _lost_tensors(step: Inventory, siblings: Siblings) -> ShardFinding | None:
-    holders = Counter(name for other in siblings.reference for name in other.tensors - step.tensors)
+    holders = Counter(name for other in siblings.reference for name in other.tensors.keys() - step.tensors.keys())
     if not (lost := sorted((name for name in holders if siblings.is_usual(holders[name])), key=natural_order)):
         return None
     sibling = next(other for other in siblings.reference if lost[0] in other.tensors)
-    summary = f"the step lacks {len(lost):,} of the tensors that {sibling.label} has: {some(lost, 3)}"
-    return finding("unfinished", summary, tensor=lost[0])
+    names = [sibling.tensors[key] for key in lost if key in sibling.tensors]
+    summary = f"the step lacks {len(names):,} of the tensors that {sibling.label} has: {some(names, 3)}"
+    return finding("unfinished", summary, tensor=names[0])
 
 
 def _short_tensors(step: Inventory, siblings: Siblings) -> ShardFinding | None:
     for nearest in siblings.reference[:1]:
-        if short := [name for name, size in step.inferred_sizes.items() if size < nearest.inferred_sizes.get(name, 0)]:
+        usual = nearest.inferred_sizes
+        if short := [step.tensors[key] for key, size in step.inferred_sizes.items() if size < usual.get(key, 0)]:
             summary = f"{some(short, 3)}: shorter than in {nearest.label}, as when the last ranks' files are lost"
             return finding("unfinished", summary, tensor=short[0])
     return None

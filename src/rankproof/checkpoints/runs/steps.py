@@ -5,7 +5,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from rankproof.checkpoints import naming
-from rankproof.checkpoints.containers.signatures import identify
 from rankproof.checkpoints.folder import Folder
 from rankproof.checkpoints.formats import catalog
 from rankproof.errors import UsageError
@@ -13,6 +12,8 @@ from rankproof.text import natural_order, some
 
 _BARE_NUMBER = re.compile(r"(?<![0-9.])([0-9]{1,18})(\.[a-z][a-z.]*)?$", re.IGNORECASE)
 """A number at the end of a name, or before its ending, as in `model_500.pt`."""
+_OWN_WORD = re.compile(r"(^|[._=-])[0-9]+(\.[a-z][a-z.]*)?$", re.IGNORECASE)
+"""A last number that stands apart, unlike those of `resnet50.pt` and `model_fp16`."""
 _BEST = re.compile(r"(?<![a-z])best(?![a-z])", re.IGNORECASE)
 """A copy of the best step so far is none of the series."""
 _SPARSE = 2
@@ -36,8 +37,8 @@ class Step:
     @property
     def order(self) -> tuple[list[int], list[str]]:
         """The epoch comes before the step, since some trainers count the steps of each epoch anew."""
-        counts = naming.step_numbers(self.names[0]) or [-1 if self.number is None else self.number]
-        return counts[1::-1], natural_order(self.names[0])
+        finest_first = naming.step_numbers(self.names[0]) or [-1 if self.number is None else self.number]
+        return list(reversed(finest_first[:2])), natural_order(self.names[0])
 
 
 def find_steps(folder: Folder, *, is_run: bool = False) -> list[Step]:
@@ -80,12 +81,13 @@ def _is_alias(folder: Folder, name: str) -> bool:
 
 def _bare_numbers(folder: Folder, names: list[str], is_run: bool) -> dict[str, int]:
     stems = {name: naming.without_rank(name) for name in names if not naming.has_count(name)}
+    stems = {name: stem for name, stem in stems.items() if is_run or _OWN_WORD.search(stem)}
     numbers = {name: int(found[1]) for name, stem in stems.items() if (found := _BARE_NUMBER.search(stem))}
     series: dict[str, set[int]] = defaultdict(set)
     for name, number in numbers.items():
         series[naming.template(name)].add(number)
     # accelerate numbers a second model and optimizer after a first that has no number.
-    is_declared = is_run and not any(name not in numbers and _holds_tensors(folder, name) for name in names)
+    is_declared = is_run and not any(name not in numbers and catalog.holds_tensors(folder, name) for name in names)
     counting = [
         own for own in series.values() if is_declared or (len(own) > 1 and max(own) - min(own) >= _SPARSE * len(own))
     ]
@@ -97,23 +99,19 @@ def _as_steps(folder: Folder, numbers: dict[str, int]) -> list[Step]:
     kinds: dict[str, bool] = {}
     for name in numbers:
         kind = naming.template(name)
-        kinds[kind] = kinds.get(kind) or _holds_tensors(folder, name)
+        kinds[kind] = kinds.get(kind) or catalog.holds_tensors(folder, name)
     steps, files = [], defaultdict(list)
     for name, number in numbers.items():
         if kinds[naming.template(name)] and folder.is_folder(name):
             steps.append(Step(folder, (name,), number, is_folder=True))
         elif kinds[naming.template(name)]:
-            files[number, naming.is_temporary(name), *re.findall("[0-9]+", naming.without_rank(name))[1:]].append(name)
-    for (number, *_), group in files.items():
+            files[number, _save_key(name)].append(name)
+    for (number, _), group in files.items():
         group.sort(key=lambda name: (naming.is_only_state(name), "model" not in name.lower(), len(name)))
         steps.append(Step(folder, tuple(group), number, is_folder=False))
     return sorted(steps, key=lambda step: step.order)
 
 
-def _holds_tensors(folder: Folder, name: str) -> bool:
-    if not folder.is_folder(name):
-        return identify(folder, name) in ("torch", "safetensors", "gguf")
-    inner = folder.at(name)
-    if catalog.holds_checkpoint(inner):
-        return True
-    return any(catalog.holds_checkpoint(inner.at(part)) for part in inner.names() if inner.is_folder(part))
+def _save_key(name: str) -> tuple[bool, tuple[str, ...]]:
+    """What tells two saves of one step apart: a temporary mark, or numbers after the first, as in a rerun's `-v1`."""
+    return naming.is_temporary(name), tuple(re.findall("[0-9]+", naming.without_rank(name))[1:])

@@ -33,8 +33,8 @@ class AuditedTarget:
     step: Step | None = None
     is_candidate: bool = False
     """It is of the run's main series, which is the one to resume from."""
-    is_bare: bool = False
-    """It is a run's own folder with neither weights nor damage, and so has no verdict."""
+    has_no_verdict: bool = False
+    """It is a run's own folder with neither weights nor damage."""
 
     @classmethod
     def of(cls, audits: Sequence[Audit], *, strict: bool) -> "AuditedTarget":
@@ -148,8 +148,8 @@ def _audit_without_steps(folder: Folder, file: str, steps: Sequence[Step], stric
         audit.check_data()
     audit.checkpoint.unsealed -= names
     target = AuditedTarget.of([audit], strict=strict)
-    is_bare = bool(steps) and target.verdict != "fail" and not has_weights(audit.checkpoint)
-    return replace(target, is_bare=is_bare), audit.checkpoint.home
+    has_no_verdict = bool(steps) and target.verdict != "fail" and not has_weights(audit.checkpoint)
+    return replace(target, has_no_verdict=has_no_verdict), audit.checkpoint.home
 
 
 def audit_from_newest(places: Sequence[tuple[Folder, str]], *, strict: bool) -> tuple[list[AuditedTarget], list[Step]]:

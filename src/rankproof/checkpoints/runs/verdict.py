@@ -13,13 +13,11 @@ from rankproof.model.report import Counts, Table, Verdict
 from rankproof.text import some
 from rankproof.units import plural, rough_size
 
-_ITSELF = "the folder itself"
-
 
 def conclude_all(paths: Sequence[str], audited: Sequence[AuditedTarget]) -> AuditReport:
     """The worst verdict of all."""
     report = _combine(paths, audited)
-    audited = [target for target in audited if not target.is_bare]
+    audited = [target for target in audited if not target.has_no_verdict]
     noun = "step" if all(target.step for target in audited) else "checkpoint"
     by_verdict = {
         word: [_label(target, paths) for target in audited if target.verdict == verdict]
@@ -66,10 +64,11 @@ def conclude_latest(paths: Sequence[str], audited: Sequence[AuditedTarget], pass
 def _combine(paths: Sequence[str], audited: Sequence[AuditedTarget]) -> AuditReport:
     reports = [report for target in audited for report in target.reports]
     homes = [_prefix(home, paths) for target in audited for home in target.homes]
-    labels = [_label(target, paths) for target in audited for _ in target.reports]
+    owners = [target for target in audited for _ in target.reports]
     itself = [report for report in reports if [report.path] == paths and report.tensors]
     merged: MergedReports[ShardFinding] = merge_reports(reports)
-    judged = [target for target in audited if not target.is_bare]
+    judged = [target for target in audited if not target.has_no_verdict]
+    notes = [_note(note, [owners[at] for at in places], audited, paths) for note, places in merged.notes.items()]
     rows = [_row(target) for target in judged]
     formats = list(dict.fromkeys(report.format for report in reports if report.format))
     cells = [
@@ -88,7 +87,7 @@ def _combine(paths: Sequence[str], audited: Sequence[AuditedTarget]) -> AuditRep
         counts=merged.counts,
         findings=tuple(findings[: limits.FINDINGS]),
         warnings=tuple(warnings[: limits.FINDINGS]),
-        notes=tuple(_note(note, [labels[at] for at in places], labels) for note, places in merged.notes.items()),
+        notes=tuple(notes),
         tables=(Table("", ("checkpoint", "verdict", ""), tuple(cells)),),
         path=paths[0],
         format=", ".join(formats),
@@ -108,18 +107,18 @@ def _prefix(home: str, paths: Sequence[str]) -> str:
     return prefix.removeprefix(f"{paths[0]}/") if len(paths) == 1 else prefix
 
 
-def _note(note: str, holders: list[str], labels: list[str]) -> str:
-    return (
-        note
-        if {*holders} >= {*labels} - {_ITSELF} and holders != [_ITSELF]
-        else f"{some(list(dict.fromkeys(holders)), 2)}: {note}"
-    )
+def _note(note: str, holders: list[AuditedTarget], audited: Sequence[AuditedTarget], paths: Sequence[str]) -> str:
+    """Say whose note it is, unless all have it. A run's own folder need not."""
+    members = {target.path for target in audited if target.step or len(paths) > 1}
+    if members and members <= {target.path for target in holders}:
+        return note
+    return f"{some(list(dict.fromkeys(_label(target, paths) for target in holders)), 2)}: {note}"
 
 
 def _label(target: AuditedTarget, paths: Sequence[str]) -> str:
     if len(paths) > 1:
         return target.path
-    return target.step.names[0] if target.step else _ITSELF
+    return target.step.names[0] if target.step else "the folder itself"
 
 
 def _row(target: AuditedTarget) -> AuditedPath:

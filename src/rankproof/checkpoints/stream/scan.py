@@ -1,11 +1,10 @@
 """Reads every record once, on a few threads, and keeps only what the checks need to know about its values."""
 
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -15,11 +14,11 @@ from rankproof.checkpoints.dtypes import count_non_finite
 from rankproof.checkpoints.results import DamageError
 from rankproof.checkpoints.stream.blocks import BLOCK, BlockReader, pieces, reach
 from rankproof.checkpoints.stream.output import SafetensorsWriter
+from rankproof.checkpoints.stream.threads import count_threads, run_threads
 from rankproof.units import KIB, MIB, rough_size
 
 _MOST_THREADS = 8
 _SMALL_RECORD = 64 * KIB
-"""Records below this size are all interpreter work, for which threads would only contend."""
 _BATCH = 16 * MIB
 """How much of one file a thread takes at a time. A file whose digest is wanted is not split."""
 _STRIDED_BLOCK = 4 * MIB
@@ -98,21 +97,13 @@ def scan(checkpoint: Checkpoint, digested: dict[str, int], output: SafetensorsWr
     total = sum(digested.values())
     total += sum(_stored_length(record) for record in holds if record.file not in digested)
     work = _Scanner(checkpoint, Scan(holds), digested, output)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, _MOST_THREADS) if total > _SMALL_RECORD * len(holds) else 1
-    if checkpoint.folder.store.is_remote:
-        threads = _MOST_THREADS  # They mostly wait.
-    queue = iter(batches)
-    with ThreadPoolExecutor(threads) as pool:
-        running = {pool.submit(work.run, queue) for _ in range(threads)}
-        try:
-            while running:
-                ended, running = wait(running, 0.1, FIRST_EXCEPTION)
-                for future in ended:
-                    future.result()
-                checkpoint.folder.progress.update(f"reading {rough_size(total)}", min(work.done, total), total)
-        finally:
-            work.stopped.set()
+    is_small_work = total <= _SMALL_RECORD * len(holds)
+    threads = count_threads(_MOST_THREADS, is_remote=checkpoint.folder.store.is_remote, is_small_work=is_small_work)
+
+    def show_progress() -> None:
+        checkpoint.folder.progress.update(f"reading {rough_size(total)}", min(work.done, total), total)
+
+    run_threads(threads, partial(work.run, iter(batches)), show_progress, work.stopped.set)
     return work.result
 
 

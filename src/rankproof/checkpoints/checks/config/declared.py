@@ -1,11 +1,10 @@
 """What a `config.json` declares, under the many names that architectures give to the same few numbers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-NAME = "config.json"
 LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 _SIDED = ("{}_layers", "num_{}_layers", "{}_num_hidden_layers")
 SIDED_LAYERS = tuple(key.format(side) for key in _SIDED for side in ("encoder", "decoder"))
@@ -58,6 +57,14 @@ class Section:
 
     def numbers_anywhere(self, keys: str = "") -> set[int]:
         return {number for section in self.sections() for number in section.numbers(keys)}
+
+    def numbers_besides(self, keys: str, taken: Collection[str]) -> set[int]:
+        """Like `numbers_anywhere`, without the full keys in `taken`."""
+        numbers: set[int] = set()
+        for section in self.sections():
+            free = {key: value for key, value in section.fields.items() if section.path + key not in taken}
+            numbers |= Section(section.path, free).numbers(keys)
+        return numbers
 
     def main(self) -> "Section":
         """The section of the language model if there is one, and else this one."""

@@ -6,8 +6,9 @@ from typing import Any
 
 from rankproof.checkpoints.checks import weights
 from rankproof.checkpoints.checks.config import layers, sizes
-from rankproof.checkpoints.checks.config.declared import HIDDEN, NAME, Declared, Section
+from rankproof.checkpoints.checks.config.declared import HIDDEN, Declared, Section
 from rankproof.checkpoints.description import Shape
+from rankproof.checkpoints.naming import CONFIG
 from rankproof.model.audit import ShardFinding
 from rankproof.text import some
 
@@ -27,7 +28,7 @@ class ConfigResult:
     def notes(self) -> list[str]:
         notes = []
         if self.checked and not self.findings:
-            notes.append(f"the tensors fit {NAME}: {some([str(number) for number in self.checked], 6)}")
+            notes.append(f"the tensors fit {CONFIG}: {some([str(number) for number in self.checked], 6)}")
         if self.unchecked:
             notes.append(f"no tensors could be held against {some([str(number) for number in self.unchecked])}")
         return notes

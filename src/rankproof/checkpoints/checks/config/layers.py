@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from rankproof.checkpoints.checks.config.declared import EXPERTS, HIDDEN, LAYERS, NAME, SIDED_LAYERS, Declared, Section
+from rankproof.checkpoints.checks.config.declared import EXPERTS, HIDDEN, LAYERS, SIDED_LAYERS, Declared, Section
 from rankproof.checkpoints.description import Shape
 from rankproof.checkpoints.folder import missing_numbers
-from rankproof.checkpoints.results import finding
+from rankproof.checkpoints.naming import CONFIG
+from rankproof.checkpoints.results import CONVERT_AGAIN, finding
 from rankproof.model.audit import ShardFinding
 from rankproof.text import some
 from rankproof.units import plural
@@ -28,7 +29,6 @@ _TRACES = {"encoder": "enc", "decoder": "dec", "vision": "vis|image|img|patch", 
 """For each side, what some name contains as long as any of it is there."""
 _IN_A_LAYER = re.compile(r"att(n|ention)|mlp|mixer|layer|block|\.[0-9]+\.")
 _LISTS_LAYERS = re.compile(r"(layer|block)s?$")
-_CONVERT_AGAIN = "save or convert the model again, or go back to an earlier checkpoint"
 _UNLESS_MEANT = "unless this layer differs by design, save or convert the model again"
 _FEWEST_PEERS = 2
 """How many other layers must agree on a tensor before its absence from one is worth a warning."""
@@ -71,22 +71,25 @@ def find_stacks(shapes: Mapping[str, Shape]) -> list[Stack]:
 def match_layers(config: Section, stacks: list[Stack]) -> Iterator[tuple[Declared, Stack | None, bool]]:
     """For each declared number of layers, the stack that it speaks of if there is one, and whether the lengths agree.
 
-    A stack that is too short or too long is paired only if no other number in the config could be its length.
+    A stack that is too short or too long is paired only if no number that is still free could be its length.
     """
     outer = [stack for stack in stacks if stack.is_of_blocks and not _NUMBER.search(f"{stack.name}.")]
     inner = [stack for stack in stacks if ".0." in stack.name and stack.is_of_blocks]
-    other_lengths = config.numbers_anywhere(_COUNTS_MODULES)
     counts = [(section, count) for section in config.sections() for count in _layer_counts(section)]
     sides = {side for _, count in counts if (side := _side(count))}
+    candidates: dict[Declared, list[Stack]] = {}
+    fitting: dict[Declared, list[Stack]] = {}
     for section, count in counts:
-        own = _stacks_of(count, sides, outer)
-        if hidden := section.first(HIDDEN):
-            own = [stack for stack in own if stack.has_width(hidden.value)] or own
-        fitting = [stack for stack in own if stack.length in _lengths(section, count)]
-        if fitting:
-            yield from ((count, stack, True) for stack in fitting)
+        own, hidden = _stacks_of(count, sides, outer), section.first(HIDDEN)
+        candidates[count] = [stack for stack in own if hidden and stack.has_width(hidden.value)]
+        fitting[count] = [stack for stack in candidates[count] or own if stack.length in _lengths(section, count)]
+    paired = {stack.name for found in fitting.values() for stack in found}
+    other_lengths = config.numbers_besides(_COUNTS_MODULES, {count.key for count in fitting if fitting[count]})
+    for count, own in candidates.items():
+        if fitting[count]:
+            yield from ((count, stack, True) for stack in fitting[count])
             continue
-        odd = [stack for stack in own if hidden and stack.has_width(hidden.value) and stack.length not in other_lengths]
+        odd = [stack for stack in own if stack.name not in paired and stack.length not in other_lengths]
         # One module may be wrapped around the layers.
         wrappers = {stack.name.partition(".0.")[0] for stack in inner if stack.length == count.value}
         odd = [stack for stack in odd if stack.length > 1 or stack.name not in wrappers]
@@ -136,9 +139,9 @@ def find_lost_stack(config: Section, count: Declared, shapes: Mapping[str, Shape
             return None
     elif not config.architecture:
         return None
-    summary = f"no tensor of the {side or 'model'}'s layers is there, but {NAME} declares {count}"
+    summary = f"no tensor of the {side or 'model'}'s layers is there, but {CONFIG} declares {count}"
     return finding(
-        "missing", summary, "from_pretrained fills them with random values", file=NAME, advice=_CONVERT_AGAIN
+        "missing", summary, "from_pretrained fills them with random values", file=CONFIG, advice=CONVERT_AGAIN
     )
 
 
@@ -148,12 +151,12 @@ def is_of_tower(count: Declared) -> bool:
 
 
 def wrong_length(count: Declared, stack: Stack) -> ShardFinding:
-    summary = f"{stack.name} has {plural(stack.length, 'layer')}, but {NAME} declares {count}"
+    summary = f"{stack.name} has {plural(stack.length, 'layer')}, but {CONFIG} declares {count}"
     if stack.length < count.value:
         effect = "from_pretrained fills the missing layers with random values"
     else:
         effect = "from_pretrained drops the further layers"
-    return finding("config", summary, effect, file=NAME, tensor=stack.name)
+    return finding("config", summary, effect, file=CONFIG, tensor=stack.name)
 
 
 def check_holes(count: Declared, stack: Stack, what: str = "layer") -> Iterator[ShardFinding]:
@@ -183,14 +186,14 @@ def check_experts(config: Section, stacks: list[Stack]) -> Iterator[ShardFinding
         if stack.length in lengths or not stack.length % counts[0].value:
             yield from check_holes(Declared(counts[0].key, stack.length), stack, "expert")
         else:
-            summary = f"{stack.name} has {plural(stack.length, 'expert')}, but {NAME} declares {counts[0]}"
-            yield finding("config", summary, file=NAME, tensor=stack.name)
+            summary = f"{stack.name} has {plural(stack.length, 'expert')}, but {CONFIG} declares {counts[0]}"
+            yield finding("config", summary, file=CONFIG, tensor=stack.name)
 
 
 def _lost(names: list[str], what: str, count: Declared) -> ShardFinding:
-    summary = f"no tensor of the {what} {some(names)} is there, but {NAME} declares {count}"
+    summary = f"no tensor of the {what} {some(names)} is there, but {CONFIG} declares {count}"
     effect = "from_pretrained fills it with random values"
-    return finding("missing", summary, effect, tensor=names[0], advice=_CONVERT_AGAIN)
+    return finding("missing", summary, effect, tensor=names[0], advice=CONVERT_AGAIN)
 
 
 def check_alike(stack: Stack) -> Iterator[ShardFinding]:

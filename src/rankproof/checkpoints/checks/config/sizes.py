@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from rankproof.checkpoints.checks.config.declared import NAME, Declared, Section
+from rankproof.checkpoints.checks.config.declared import Declared, Section
 from rankproof.checkpoints.description import Shape
-from rankproof.checkpoints.results import finding
+from rankproof.checkpoints.naming import CONFIG
+from rankproof.checkpoints.results import CONVERT_AGAIN, finding
 from rankproof.model.audit import ShardFinding
 from rankproof.text import some
 
@@ -16,7 +17,6 @@ _COUNTS_ROWS = "vocab|embedding_size"
 _ADDS_ROWS = f"{_COUNTS_ROWS}|codebook|_tokens?$"
 _PADS_ROWS = "multiple|divisible"
 _REPEATS_ROWS = "codebooks|channels|pred_heads"
-_SAVE_AGAIN = "save or convert the model again, or go back to an earlier checkpoint"
 _FEWEST_ROWS = 8
 """A vector may span a few hidden states side by side, as where patches are merged."""
 _SPECIAL_TOKENS = 8
@@ -37,18 +37,18 @@ def check_vocabulary(config: Section, size: Declared, shapes: Mapping[str, Shape
     is_generator = config.architecture.endswith(("ForCausalLM", "LMHeadModel"))
     is_generator |= config.architecture.endswith("ForConditionalGeneration") and "text_config" in config.fields
     if odd:
-        summary = f"{odd[0]} is {list(named[odd[0]])}, but {NAME} declares {size}"
-        advice = f"if the embeddings were resized, save {NAME} again; otherwise the two are of different models"
-        yield finding("config", summary, file=NAME, tensor=odd[0], advice=advice)
+        summary = f"{odd[0]} is {list(named[odd[0]])}, but {CONFIG} declares {size}"
+        advice = f"if the embeddings were resized, save {CONFIG} again; otherwise the two are of different models"
+        yield finding("config", summary, file=CONFIG, tensor=odd[0], advice=advice)
     elif is_generator and not tables and not named:
-        summary = f"no tensor holds the embeddings of the tokens, though {NAME} declares {size}"
-        yield finding("missing", summary, file=NAME, advice=_SAVE_AGAIN)
+        summary = f"no tensor holds the embeddings of the tokens, though {CONFIG} declares {size}"
+        yield finding("missing", summary, file=CONFIG, advice=CONVERT_AGAIN)
     elif is_generator and len(tables | named) == 1 and _is_untied(config) and not config.is_quantized:
         summary = (
-            f"only {some(list(tables | named))} has the vocabulary's size, but {NAME} unties the output layer from it"
+            f"only {some(list(tables | named))} has the vocabulary's size, but {CONFIG} unties the output layer from it"
         )
         effect = "from_pretrained fills the other of the two with random values"
-        yield finding("missing", summary, effect, file=NAME, advice=_SAVE_AGAIN)
+        yield finding("missing", summary, effect, file=CONFIG, advice=CONVERT_AGAIN)
 
 
 def _is_untied(config: Section) -> bool:
@@ -68,7 +68,7 @@ def _vocabulary_sizes(config: Section, size: int) -> set[int]:
 
 
 def absent_width(size: Declared) -> ShardFinding:
-    return finding("config", f"no tensor has an axis of {size.value:,}, but {NAME} declares {size}", file=NAME)
+    return finding("config", f"no tensor has an axis of {size.value:,}, but {CONFIG} declares {size}", file=CONFIG)
 
 
 def check_flattened(config: Section, hidden: Declared, shapes: Mapping[str, Shape]) -> Iterator[ShardFinding]:

@@ -53,7 +53,7 @@ class TensorIndex:
         self._taken: set[str] = set()
         for name in names:
             with open_tensor(name) as view:
-                self._samples[kind_of_shape(view.tensor.shape)][view.dtype][name] = _sample(view)
+                self._samples[sorted_shape(view.tensor.shape)][view.dtype][name] = _sample(view)
 
     def take(self, name: str) -> None:
         """Never offer a tensor again."""
@@ -70,7 +70,7 @@ class TensorIndex:
         return None
 
     def _candidates(self, view: StoredView) -> Iterator[str]:
-        sizes = kind_of_shape(view.tensor.shape)
+        sizes = sorted_shape(view.tensor.shape)
         if sizes not in self._samples:
             return
         sample = _sample(view)
@@ -91,7 +91,7 @@ class TensorIndex:
         return self._lookups[sizes, dtype, common]
 
 
-def kind_of_shape(shape: Shape) -> Shape:
+def sorted_shape(shape: Shape) -> Shape:
     """What a transposition leaves of a shape."""
     return tuple(sorted(shape))
 
