@@ -292,3 +292,53 @@ def test_a_lost_tensor_is_named_as_the_sibling_has_it(tmp_path):
     torch.save(STATE, tmp_path / "ckpt_10.pt")
     torch.save({"model": {"a.weight": torch.ones(3, 2)}}, tmp_path / "ckpt_20.pt")
     assert audit(tmp_path).findings[0].summary.endswith("has: ckpt_10.pt/model.b.weight")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("model_2026-11-30.pt", "model_2026-12-01.pt", "model_2026-12-02.pt"),
+        ("model_20261130-235000.pt", "model_20261201-001000.pt", "model_20261201-003000.pt"),
+        ("step_750.pt", "step_1k.pt", "step_1.5k.pt"),
+        ("ppo2_900_steps.pt", "ppo2_1000_steps.pt"),
+        ("loss_0.93_9.pt", "loss_0.41_10.pt"),
+        ("weights.09-0.93.pt", "weights.10-0.41.pt"),
+        ("best.pt", "last.pt"),
+    ],
+)
+def test_a_series_is_in_the_order_of_the_first_whole_number_that_varies(names, tmp_path):
+    for name in names:
+        torch.save(STATE, tmp_path / name)
+    assert latest(tmp_path) == names[-1]
+    cut(tmp_path / names[-1])
+    assert latest(tmp_path) == (None if "last.pt" in names else names[-2])
+
+
+@pytest.mark.parametrize(
+    ("stored", "newest"),
+    [
+        ({"last.ckpt": 20}, "last.ckpt"),
+        ({"last.ckpt": 4}, "epoch=0.ckpt"),
+        ({"last.ckpt": 2, "last-v1.ckpt": 9}, "last-v1.ckpt"),
+        ({"last.ckpt": None}, "epoch=0.ckpt"),
+    ],
+)
+def test_a_save_named_last_is_resumed_from_if_its_stored_step_is_ahead(stored, newest, tmp_path):
+    for name, step in ({"epoch=0.ckpt": 4} | stored).items():
+        torch.save(STATE | {"global_step": step}, tmp_path / name)
+    report = audit(tmp_path, latest_good=True)
+    assert report.latest_good == audit(tmp_path).latest_good == str(tmp_path / newest)
+    assert newest == "last.ckpt" or report.notes[-1].endswith("last.ckpt")
+
+
+def test_a_step_that_is_a_copy_of_an_older_one_is_strictly_passed_over(run):
+    shutil.copytree(run / "checkpoint-90", run / "checkpoint-2000")
+    assert [found.kind for found in audit(run).warnings] == ["stale"]
+    assert latest(run, strict=True) == "checkpoint-1000"
+
+
+def test_a_steps_own_numbered_files_are_no_run(tmp_path):
+    (step := tmp_path / "step_100").mkdir()
+    for stage in range(2):
+        torch.save(STATE, step / f"pp_{stage}_model.pt")
+    assert latest(step) == "step_100"

@@ -150,6 +150,7 @@ def test_strict_makes_a_nan_in_the_optimizer_fail_and_lets_a_best_score_be_infin
 
 
 def test_an_optimizer_from_another_step_warns_unless_a_scaler_may_have_skipped(step):
+    step = step.rename(step.with_name("checkpoint-6"))
     with edited_json(step / "trainer_state.json") as state:
         state["global_step"] = 6
     assert blamed(audit(step, strict=True)) == [("stale", "optimizer.pt")]

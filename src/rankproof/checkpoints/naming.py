@@ -7,8 +7,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+TRAINER_STATE = "trainer_state.json"
 
 _TORCH_ENDING = r"\.(pt|pth|bin|ckpt|pkl|pth\.tar)"
 _STATE = re.compile(
@@ -41,12 +43,11 @@ _LAST_NUMBER = re.compile(rf"(?<![0-9]){_NUMBER}[^0-9]*$")
 _RANK_COUNT = re.compile(rf"(?:world_size[._=-]?|[0-9][._-]of[._-]){_NUMBER}", re.IGNORECASE)
 _STEP_WORDS = ("steps?|iter(?:ation)?s?|ba|updates?", "epochs?|ep", "(?<!custom_)checkpoint|ckpt|chkpt|snapshot")
 """The finest unit first, so that `epoch=2-step=300` is step 300."""
+_COUNT = rf"(?:([0-9]{{1,15}}(?:\.[0-9]{{1,3}})?)k(?![a-z])|{_NUMBER})"
+"""A number of thousands, or a plain one."""
 _STEPS = [
-    *(
-        re.compile(rf"(?<![a-z])(?:global)?(?:{words})[._=-]?{_NUMBER}(k(?![a-z]))?", re.IGNORECASE)
-        for words in _STEP_WORDS
-    ),
-    re.compile(rf"^{_NUMBER}(k)?(?=$|\.|_adapters\.)"),  # As Orbax and mlx_lm name theirs.
+    *(re.compile(rf"(?<![a-z])(?:global)?(?:{words})[._=-]?{_COUNT}", re.IGNORECASE) for words in _STEP_WORDS),
+    re.compile(rf"^{_COUNT}(?=$|\.|_adapters\.)"),  # As Orbax and mlx_lm name theirs.
 ]
 _TEMPORARY = re.compile(r"^(tmp|temp)[._-]|[._-](tmp|temp|partial|incomplete)$|\.orbax-checkpoint-tmp.*", re.IGNORECASE)
 
@@ -118,7 +119,8 @@ def step_number(name: str) -> int | None:
 
 def step_numbers(name: str) -> list[int]:
     """Each such number in a name, the finest first. `2k` is 2,000."""
-    return [int(found[1]) * (1000 if found[2] else 1) for pattern in _STEPS if (found := pattern.search(name))]
+    counts = filter(None, (pattern.search(name) for pattern in _STEPS))
+    return [int(Decimal(found[1]) * 1000) if found[1] else int(found[2]) for found in counts]
 
 
 def has_rank(name: str) -> bool:

@@ -11,7 +11,7 @@ from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.folder import check_name
 from rankproof.checkpoints.formats import huggingface
-from rankproof.checkpoints.naming import ADAPTER_CONFIG, CONFIG
+from rankproof.checkpoints.naming import ADAPTER_CONFIG, CONFIG, TRAINER_STATE
 from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
 
 _PIPELINE, _MODULES = "model_index.json", "modules.json"
@@ -115,9 +115,16 @@ def has_weights(checkpoint: Checkpoint, under: str = ".") -> bool:
 
 
 def _check_trainer_state(checkpoint: Checkpoint) -> None:
-    """Warn of a Trainer's step without its state, which is written last."""
+    """Warn of a Trainer's step without its state, which is written last, or with that of another step."""
     folder = checkpoint.folder
-    is_step = re.fullmatch("(tmp-)?checkpoint-[0-9]+", folder.store.resolve().name)
-    if is_step and folder.has("training_args.bin") and not folder.has("trainer_state.json"):
-        summary = "trainer_state.json is missing, which a Trainer writes last: the save may not have finished"
-        checkpoint.warnings.append(finding("unfinished", summary, file="trainer_state.json"))
+    step = re.fullmatch("(?:tmp-)?checkpoint-([0-9]+)", folder.store.resolve().name)
+    if not step or not folder.has("training_args.bin"):
+        return
+    stored = values.peek_object(folder, TRAINER_STATE).get("global_step")
+    if not folder.has(TRAINER_STATE):
+        summary = f"{TRAINER_STATE} is missing, which a Trainer writes last: the save may not have finished"
+        checkpoint.warnings.append(finding("unfinished", summary, file=TRAINER_STATE))
+    elif type(stored) is int and stored != int(step[1]):
+        summary = f"{TRAINER_STATE} is from step {stored}, but the folder is named for step {step[1]}"
+        advice = f"check whether the folder is a copy of another; a Trainer goes on from step {stored}"
+        checkpoint.warnings.append(finding("stale", summary, file=TRAINER_STATE, advice=advice))

@@ -12,12 +12,12 @@ from math import isfinite, prod
 
 from rankproof.checkpoints.containers import values
 from rankproof.checkpoints.description import Checkpoint, Tensor
+from rankproof.checkpoints.naming import TRAINER_STATE
 from rankproof.checkpoints.results import finding, stale_files, uneven_steps
 from rankproof.checkpoints.stream.scan import Scan
 from rankproof.text import some
 
 _COUNTER = re.compile(r"((?:.*?[./])??state\.)(.+)\.step")
-_TRAINER_STATE = "trainer_state.json"
 _LAYOUTS = {"float32": "<f", "float64": "<d", "int64": "<q", "int32": "<i"}
 _CHANCE = 1e-3
 """A split of the counters by file that is less likely than this to be chance is a finding, and not a warning."""
@@ -53,13 +53,13 @@ def check_steps(checkpoint: Checkpoint, scan: Scan, *, is_sealed: bool) -> None:
 
 def _compare_with_trainer(checkpoint: Checkpoint, counters: list[tuple[str, float]]) -> None:
     """Warn if the optimizer has made other steps than a Trainer's own state says."""
-    if not counters or _TRAINER_STATE not in checkpoint.companions:
+    if not counters or TRAINER_STATE not in checkpoint.companions:
         return
-    declared = values.peek_object(checkpoint.folder, _TRAINER_STATE).get("global_step")
+    declared = values.peek_object(checkpoint.folder, TRAINER_STATE).get("global_step")
     file, step = max(counters, key=lambda counter: counter[1])
     # A loss scaler skips the steps that overflow.
     if type(declared) is int and step != declared and (step > declared or not checkpoint.folder.has("scaler.pt")):
-        summary = f"{file} is from optimizer step {step:g}, but {_TRAINER_STATE} from step {declared}"
+        summary = f"{file} is from optimizer step {step:g}, but {TRAINER_STATE} from step {declared}"
         advice = "unless the run was once resumed without its optimizer, prefer an earlier checkpoint"
         checkpoint.warnings.append(finding("stale", summary, file=file, advice=advice))
 

@@ -13,7 +13,7 @@ from rankproof.checkpoints.folder import Folder, missing_numbers
 from rankproof.checkpoints.formats import torch_shards
 from rankproof.checkpoints.formats.torch_shards import LocalPart
 from rankproof.checkpoints.naming import FileSeries
-from rankproof.checkpoints.results import DamageError, Unsupported, finding, stale_files
+from rankproof.checkpoints.results import BeyondLimit, DamageError, Unsupported, finding, stale_files
 from rankproof.text import some
 
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num")
@@ -60,6 +60,14 @@ def read_state(checkpoint: Checkpoint, file: str) -> SavedState:
         state.step = next((top[key] for key in _STEP_KEYS if type(top.get(key)) is int and top[key] < 1 << 63), None)
         state.is_lightning = "pytorch-lightning_version" in top
     return state
+
+
+def stored_step(folder: Folder, name: str) -> int | None:
+    """The step that a torch file has stored. None for any other entry, and for damage, which its audit reports."""
+    with suppress(DamageError, BeyondLimit, Unsupported):
+        if _is_torch(folder, name):
+            return read_state(Checkpoint(folder.at("")), name).step
+    return None
 
 
 def _check_own_name(file: str, written_as: str) -> None:

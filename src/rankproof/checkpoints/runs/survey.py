@@ -1,7 +1,5 @@
 """Audits steps one after the other, each against its siblings. A step's structure is read once for both."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +10,7 @@ from rankproof.checkpoints.checks.model import has_weights
 from rankproof.checkpoints.folder import Folder
 from rankproof.checkpoints.results import NoCheckpoint, finding
 from rankproof.checkpoints.runs.siblings import Inventory, Siblings, find_shortfall
-from rankproof.checkpoints.runs.steps import Step, find_steps, find_steps_of_run
+from rankproof.checkpoints.runs.steps import Step, find_steps, find_steps_of_run, main_series
 from rankproof.errors import UsageError
 from rankproof.model.audit import AuditReport
 from rankproof.model.merge import severity
@@ -20,7 +18,6 @@ from rankproof.model.report import Verdict
 
 _EARLIER, _LATER = 3, 2
 """How many siblings on each side a step is held against."""
-_PLAIN_STEP = re.compile(r"(global_?)?(checkpoint|ckpt|step|iter)?[_=-]?#", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -118,13 +115,6 @@ def _read_structure(step: Step) -> Iterator[Audit]:
         yield audit
 
 
-def _main_series(steps: Sequence[Step]) -> list[Step]:
-    """The steps to resume from: folders with plain names if there are any, and else the most numerous kind."""
-    kinds = Counter(step.kind for step in steps)
-    main = max(kinds, key=lambda kind: (bool(_PLAIN_STEP.fullmatch(kind)), kinds[kind], -len(kind)), default=None)
-    return [step for step in steps if step.kind == main]
-
-
 def audit_all(folder: Folder, file: str, *, strict: bool) -> list[AuditedTarget]:
     """Audit a path: each of its steps if it is a run, and then the folder or file itself."""
     steps = [] if file else find_steps(folder)
@@ -133,7 +123,7 @@ def audit_all(folder: Folder, file: str, *, strict: bool) -> list[AuditedTarget]
     named = next((step for step in steps if f"{step.names[0]}/" == home), None)
     if steps in ([], [named]):
         return [itself]
-    survey, main = Survey(steps, strict=strict), _main_series(steps)
+    survey, main = Survey(steps, strict=strict), main_series(steps)
     targets = [replace(itself, step=step) if step is named else survey.audit(step) for step in steps]
     targets = [replace(target, is_candidate=target.step in main) for target in targets]
     return targets if named else [*targets, itself]
@@ -162,7 +152,7 @@ def audit_from_newest(places: Sequence[tuple[Folder, str]], *, strict: bool) -> 
     parents: dict[str, Folder] = {}
     for folder, file in places:
         if not file and (steps := find_steps_of_run(folder)):
-            candidates += (main := _main_series(steps))
+            candidates += (main := main_series(steps))
             passed_over += [step for step in steps if step not in main]
             continue
         if len(places) == 1:
