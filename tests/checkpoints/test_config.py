@@ -3,6 +3,7 @@
 import pytest
 
 from rankproof.checkpoints.checks.config.judge import check_config
+from rankproof.checkpoints.checks.weights import nested_prefix
 
 CONFIG = {
     "model_type": "any",
@@ -59,6 +60,13 @@ PACKED = {
             MODEL | {"model.embed_tokens.weight": (69, 16), "lm_head.weight": (69, 16)},
             id="rows for sound",
         ),
+        pytest.param(CONFIG | {"intermediate_size": 80}, MODEL, id="both halves of a gate"),
+        pytest.param(CONFIG | {"intermediate_size": 7, "num_experts": 3}, MODEL, id="no dense layer"),
+        pytest.param(
+            {"_class_name": "AnyTransformer2DModel", "num_layers": 4},
+            without(layers("blocks", 4), "blocks.3.mlp"),
+            id="a diffusion transformer's last block",
+        ),
         pytest.param({"num_hidden_layers": 9, "hidden_size": 7}, MODEL, id="another program's config"),
     ],
 )
@@ -104,6 +112,9 @@ def test_a_contradiction_fails_with_its_cause(config, shapes, kind, words):
         ({f"_orig_mod.{name}": shape for name, shape in MODEL.items()}, "prefix"),
         ({f"module.{name}": shape for name, shape in MODEL.items()}, "prefix"),
         (without(MODEL, "model.layers.1.mlp"), "missing"),
+        (without(MODEL, "model.layers.3.mlp"), "missing"),
+        ({name.replace("attn.", "attn.base_layer."): shape for name, shape in MODEL.items()}, "prefix"),
+        ({name.replace("model.layers", "blk"): shape for name, shape in MODEL.items()}, "prefix"),
     ],
 )
 def test_what_may_be_meant_only_warns(shapes, kind):
@@ -114,3 +125,24 @@ def test_what_may_be_meant_only_warns(shapes, kind):
 def test_a_tower_that_is_gone_only_warns():
     result = check_config(MULTIMODAL, MODEL)
     assert (result.findings, [found.kind for found in result.warnings]) == ([], ["missing"])
+
+
+@pytest.mark.parametrize(
+    ("change", "shapes", "words"),
+    [
+        ({"hidden_size": 40}, MODEL, "embed_tokens.weight is [50, 16]"),
+        ({"intermediate_size": 64}, MODEL, "intermediate_size = 64"),
+        ({"intermediate_size": 80}, MODEL | {name: (8, 16) for name in MODEL if "attn" in name}, "size = 80"),
+    ],
+)
+def test_a_width_that_the_config_does_not_explain_warns(change, shapes, words):
+    result = check_config(CONFIG | change, shapes)
+    assert not result.findings and [words in found.summary for found in result.warnings] == [True]
+    assert "hidden_size" not in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "found"), [("net.", "net."), ("module.", "module."), ("language_model.", ""), ("", "")]
+)
+def test_a_key_of_any_name_before_a_whole_model_is_found(key, found):
+    assert nested_prefix([key + name for name in MODEL], "any") == found

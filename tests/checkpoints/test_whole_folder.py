@@ -185,6 +185,7 @@ def pipeline(tmp_path):
         (lambda folder: None, []),
         (lambda folder: cut(folder / "unet/model.safetensors", 0.9), [("truncated", "unet/model.safetensors")]),
         (lambda folder: (folder / "unet/model.safetensors").unlink(), [("missing", "unet")]),
+        (lambda folder: (folder / "unet/config.json").unlink(), [("missing", "unet/config.json")]),
         (lambda folder: shutil.rmtree(folder / "scheduler"), [("missing", "scheduler")]),
         (lambda folder: cut(folder / "model_index.json"), [("metadata", "model_index.json")]),
         (
@@ -386,3 +387,19 @@ def test_diff_names_the_files_of_tensors_that_it_leaves_out(step):
     for name in ("optimizer.pt", "rng_state.pth", "scheduler.pt", "training_args.bin"):
         (step / name).unlink()
     assert diff(step, step).notes[-1].endswith("the tensors in vision")
+
+
+def test_a_config_or_a_vocabulary_that_its_companion_calls_for_warns(step):
+    for kind, expected in (("ByT5Tokenizer", []), ("LlamaTokenizer", [("missing", "tokenizer.json")])):
+        (step / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
+        assert blamed(audit(step, strict=True)) == expected
+    (step / "tokenizer.model").write_text("pieces")
+    (step / "config.json").unlink()
+    assert blamed(audit(step, strict=True)) == [("missing", "config.json")]
+
+
+@pytest.mark.parametrize(("zeros", "warned"), [(1000, []), (1024, []), (2048, []), (1500, ["b"]), (2600, ["a"])])
+def test_zeros_to_the_end_warn_only_if_they_keep_to_no_tensors_bounds(zeros, warned, tmp_path):
+    write_tensors(file := tmp_path / "model.safetensors", dict.fromkeys("abc", ("F32", [16, 16], b"\1" * 1024)))
+    overwrite(file, file.stat().st_size - zeros, bytes(zeros))
+    assert [found.tensor for found in audit(file).warnings if found.kind == "unfinished"] == warned

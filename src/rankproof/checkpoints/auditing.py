@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from rankproof.checkpoints import companions, sealing
-from rankproof.checkpoints.checks import contents, copies, cover, hub, model, steps
+from rankproof.checkpoints.checks import contents, copies, cover, hub, model, steps, zeros
 from rankproof.checkpoints.description import Checkpoint
 from rankproof.checkpoints.folder import Folder, open_folder
 from rankproof.checkpoints.formats import catalog
@@ -185,6 +185,7 @@ class Audit:
                 checkpoint.blind_spots.clear()
             steps.check_steps(checkpoint, scanned, is_sealed=seal is not None)
             contents.check_finite(checkpoint, scanned)
+            checkpoint.warnings += zeros.check_zero_tails(checkpoint, scanned)
         return scanned
 
     def _check_parts(self, wanted: dict[str, int]) -> dict[str, str]:

@@ -28,6 +28,10 @@ _LOADED_JSON = re.compile(
     re.IGNORECASE,
 )
 _LOADED_TEXT = re.compile(r"(tokenizer|spiece|sentencepiece.*)\.model|vocab\.txt|merges\.txt|chat_template\.jinja")
+_VOCABULARY = re.compile(
+    r"tokenizer(?!_config).*\.(json|model(\.v\d+)?)|.*vocab.*\.(json|txt)|merges\.txt|bpe\.codes|tekken\.json"
+    r"|.*\.(model|spm|tiktoken|tokenizer)"
+)
 _OTHER_COPY = re.compile(
     r"(model|(diffusion_)?pytorch_model|consolidated)(-[0-9]+-of-[0-9]+)?(\.[\w-]+)?\.(safetensors|bin|pth)|.*\.gguf",
     re.IGNORECASE,
@@ -85,6 +89,11 @@ def is_loaded_json(name: str) -> bool:
 def is_loaded(name: str) -> bool:
     """Whether loading or resuming reads a file of this name that lies beside the weights."""
     return is_state(name) or is_loaded_json(name) or bool(_LOADED_TEXT.fullmatch(name))
+
+
+def is_vocabulary(name: str) -> bool:
+    """Whether the name is that of a tokenizer's own data."""
+    return bool(_VOCABULARY.fullmatch(name))
 
 
 def is_other_copy(name: str) -> bool:

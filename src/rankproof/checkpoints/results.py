@@ -8,11 +8,11 @@ from rankproof.model.audit import ShardFinding, ShardKind
 from rankproof.text import some
 
 CONVERT_AGAIN = "save or convert the model again, or go back to an earlier checkpoint"
-_FETCH = "copy the file again from where it was saved, or go back to an earlier checkpoint"
+COPY_AGAIN = "copy the file again from where it was saved, or go back to an earlier checkpoint"
 _SAVE = "save again into an empty folder, or go back to an earlier checkpoint"
 _ADVICE: dict[ShardKind, str] = {
-    "missing": f"look on the disk of the node that wrote it; {_FETCH}",
-    "truncated": f"check for a full disk or an interrupted transfer; {_FETCH}",
+    "missing": f"look on the disk of the node that wrote it; {COPY_AGAIN}",
+    "truncated": f"check for a full disk or an interrupted transfer; {COPY_AGAIN}",
     "lfs-pointer": "run `git lfs install && git lfs pull` in the clone",
     "unfinished": "wait if the save is still running; otherwise go back to an earlier checkpoint",
     "escape": "find out where this checkpoint came from, and do not load it",
@@ -24,7 +24,7 @@ _ADVICE: dict[ShardKind, str] = {
     "misplaced": "give each file its own name back, and fetch any that was overwritten",
     "stale": "replace it with the file of the same save as the rest, or go back to an earlier checkpoint",
     "leftover": "move the files of the earlier save out of the folder",
-    "changed": f"{_FETCH}; if the change was meant, run `rankproof seal --replace`",
+    "changed": f"{COPY_AGAIN}; if the change was meant, run `rankproof seal --replace`",
     "added": "move it out of the folder; if it belongs there, run `rankproof seal --replace`",
     "seal": "copy the seal again, or run `rankproof seal --replace` on a copy that you trust",
     "empty": "save again, and check that the state dict which is saved holds the weights",
@@ -42,7 +42,7 @@ def finding(
         kind=kind,
         summary=summary,
         title="  ".join(part for part in (tensor + box, file) if part),
-        details=(*details, f"what to do: {advice or _ADVICE.get(kind, _FETCH)}"),
+        details=(*details, f"what to do: {advice or _ADVICE.get(kind, COPY_AGAIN)}"),
         file=file,
         tensor=tensor,
         range=box,

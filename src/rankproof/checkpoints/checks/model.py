@@ -13,8 +13,12 @@ from rankproof.checkpoints.folder import check_name
 from rankproof.checkpoints.formats import huggingface
 from rankproof.checkpoints.naming import ADAPTER_CONFIG, CONFIG, TRAINER_STATE
 from rankproof.checkpoints.results import BeyondLimit, DamageError, finding
+from rankproof.model.audit import ShardFinding
 
 _PIPELINE, _MODULES = "model_index.json", "modules.json"
+_GENERATION, _TOKENIZER = "generation_config.json", "tokenizer_config.json"
+_TOKENIZES_BYTES = ("ByT5", "Canine", "Perceiver", "Dia", "MyT5")
+"""transformers' tokenizers that have no vocabulary."""
 _SENTENCE_WEIGHTS = ("Transformer", "Dense", "LayerNorm", "LSTM", "CNN", "WeightedLayerPooling", "StaticEmbedding")
 """The modules of sentence-transformers that have weights."""
 _FOREIGN_WEIGHTS = re.compile(r".*\.(onnx|msgpack|h5|xml|npz|tflite|mlmodel|engine)", re.IGNORECASE)
@@ -40,6 +44,8 @@ def check_model(checkpoint: Checkpoint) -> None:
     checkpoint.findings += result.findings
     checkpoint.warnings += result.warnings
     checkpoint.notes += result.notes
+    if any(found.kind == "prefix" for found in result.warnings):
+        return
     if is_model_config(config) and (prefix := weights.nested_prefix(shapes, str(config.get("model_type", "")))):
         checkpoint.warnings.append(finding("prefix", weights.word_nesting(prefix, shapes)))
 
@@ -55,12 +61,30 @@ def check_folder(checkpoint: Checkpoint, *, has_steps: bool, is_subfolder: bool)
         elif needs_weights and not has_weights(checkpoint, name):
             summary = f"the folder {name} has no weights, but {source} declares a model there"
             checkpoint.findings.append(finding("missing", summary, file=name))
+        elif source == _PIPELINE and name in checkpoint.parts and not checkpoint.folder.has(f"{name}/{CONFIG}"):
+            summary = f"the folder {name} has no {CONFIG}, but {source} declares a model there"
+            checkpoint.findings.append(finding("missing", summary, file=f"{name}/{CONFIG}"))
     if checkpoint.format is not None and not has_steps and not has_weights(checkpoint):
         _report_no_weights(checkpoint, is_subfolder)
-    if any(map(naming.is_adapter, checkpoint.members)) and not checkpoint.folder.has(ADAPTER_CONFIG):
-        summary = f"{ADAPTER_CONFIG} is missing, and PEFT loads no adapter without it"
-        checkpoint.warnings.append(finding("missing", summary, file=ADAPTER_CONFIG))
+    checkpoint.warnings += _find_lost_companions(checkpoint)
     _check_trainer_state(checkpoint)
+
+
+def _find_lost_companions(checkpoint: Checkpoint) -> Iterator[ShardFinding]:
+    """Find the files that are always saved together with others that are there."""
+    folder = checkpoint.folder
+    if any(map(naming.is_adapter, checkpoint.members)):
+        if not folder.has(ADAPTER_CONFIG):
+            summary = f"{ADAPTER_CONFIG} is missing, and PEFT loads no adapter without it"
+            yield finding("missing", summary, file=ADAPTER_CONFIG)
+    elif checkpoint.model is not None and folder.has(_GENERATION) and not folder.has(CONFIG):
+        yield finding("missing", f"{CONFIG} is missing, which is saved together with {_GENERATION}", file=CONFIG)
+    tokenizer = values.peek_object(folder, _TOKENIZER)
+    kind = tokenizer.get("tokenizer_class")
+    needs_vocabulary = isinstance(kind, str) and not kind.startswith(_TOKENIZES_BYTES) and "auto_map" not in tokenizer
+    if needs_vocabulary and not any(map(naming.is_vocabulary, folder.names())):
+        summary = f"{_TOKENIZER} declares a {kind:.50}, but there is no tokenizer.json or other vocabulary"
+        yield finding("missing", summary, file="tokenizer.json")
 
 
 def _report_no_weights(checkpoint: Checkpoint, is_subfolder: bool) -> None:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 
+from rankproof.checkpoints.checks.config.declared import Section
 from rankproof.checkpoints.description import Shape
+from rankproof.checkpoints.naming import CONFIG
 from rankproof.checkpoints.results import finding
 from rankproof.model.audit import ShardFinding
 from rankproof.text import some
@@ -18,8 +20,13 @@ WRAPPED = re.compile(rf"(?<![^.])({'|'.join(_WRAPPERS)})\.")
 """What a wrapper puts into a name."""
 _PARALLEL = re.compile(r"(?:base_model\.model\.)?module\.")
 """What DistributedDataParallel puts before every name, beneath PEFT's own prefix too."""
-_CONTAINERS = r"((app|state|state_dict|model_state|model_state_dict)\.)+"
+_CONTAINERS = r"((app|state|state_dict|model_state|model_state_dict|module)\.)+"
 """Keys under which training code commonly keeps a state dict."""
+_LANGUAGE_MODEL = "language_model"
+"""All that is left of a model for images or sound once a converter for text has dropped the towers."""
+_UNMERGED = ".base_layer."
+"""What PEFT puts into the name of each weight that it adapts."""
+_GGUF_LAYER = re.compile(r"blk\.[0-9]+\.")
 
 
 def check_values(shapes: Mapping[str, Shape], file: str) -> Iterator[ShardFinding]:
@@ -63,6 +70,20 @@ def check_prefixes(shapes: Mapping[str, Shape]) -> Iterator[ShardFinding]:
         yield finding("prefix", summary, effect, tensor=name)
 
 
+def check_foreign_names(config: Section, names: Collection[str]) -> Iterator[ShardFinding]:
+    """Warn of names that the class which a config declares cannot have."""
+    effect = "from_pretrained passes over them, and starts the model's own weights at random"
+    has_own_adapters = any("lora" in key for section in config.sections() for key in section.fields)
+    if (adapted := [name for name in names if _UNMERGED in name]) and not has_own_adapters:
+        summary = f"{some(adapted, 2)}: named as in a PEFT model whose adapter has not been merged"
+        advice = "call merge_and_unload() and save again, or save the adapter alone"
+        yield finding("prefix", summary, effect, tensor=adapted[0], advice=advice)
+    if converted := list(filter(_GGUF_LAYER.match, names)):
+        summary = f"{some(converted, 2)}: named as in llama.cpp, and not as in the model of {CONFIG}"
+        advice = "load the GGUF file with from_pretrained(gguf_file=...), which renames and reorders the weights"
+        yield finding("prefix", summary, effect, tensor=converted[0], advice=advice)
+
+
 def check_adapter_pairs(shapes: Mapping[str, Shape]) -> Iterator[ShardFinding]:
     """Find one factor of a LoRA update without the other."""
     partners = [name.replace(f".lora_{own}.", f".lora_{other}.") for name in shapes for own, other in ("AB", "BA")]
@@ -74,11 +95,15 @@ def check_adapter_pairs(shapes: Mapping[str, Shape]) -> Iterator[ShardFinding]:
 def nested_prefix(names: Collection[str], model_type: str) -> str:
     """The key of a larger dict under which most names lie, if any. `model_type` is that of a whole model's config.
 
-    Many models' own names start with `model.`, so that counts only before another such word.
+    Many models' own names start with `model.`, so that counts only before another such word. So does any other key
+    that all the names share.
     """
-    outer = rf"model\.(?=(model|transformer|lm_head|{re.escape(model_type or 'model')})\.)"
+    keys, own = {name.partition(".")[0] for name in names}, re.escape(model_type or "model")
+    outer = rf"model\.(?=(model|transformer|lm_head|{own})\.)"
+    if model_type and len(keys) == 1 and not keys & {"model", model_type, _LANGUAGE_MODEL}:
+        outer += rf"|^[^.]+\.(?=(model|transformer|lm_head|{own})\.)"
     peft = r"base_model\.model\.|" if model_type else ""
-    nested = re.compile(rf"{peft}({_CONTAINERS})?{outer}|{_CONTAINERS}")
+    nested = re.compile(rf"{peft}({_CONTAINERS})?({outer})|{_CONTAINERS}")
     prefixes = [match[0] for name in names if (match := nested.match(name))]
     return prefixes[0] if 2 * len(prefixes) > len(names) else ""
 

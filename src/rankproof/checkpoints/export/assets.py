@@ -11,16 +11,12 @@ from rankproof.checkpoints import limits
 from rankproof.checkpoints.checks.config.declared import Section
 from rankproof.checkpoints.dtypes import DType
 from rankproof.checkpoints.folder import Folder, open_folder
-from rankproof.checkpoints.naming import ADAPTER_CONFIG, CONFIG
+from rankproof.checkpoints.naming import ADAPTER_CONFIG, CONFIG, is_vocabulary
 from rankproof.checkpoints.results import BeyondLimit, DamageError
 from rankproof.checkpoints.storage.location import Location
 from rankproof.errors import UsageError
 from rankproof.progress import Progress
 
-_TOKENIZER = re.compile(
-    r"tokenizer.*\.(json|model(\.v\d+)?)|.*vocab.*\.(json|txt)|merges\.txt|bpe\.codes|tekken\.json"
-    r"|.*\.(model|spm|tiktoken)"
-)
 _OTHER_ASSETS = re.compile(
     r"(generation|quantize|.*processor|.*tokenizer)_config\.json|special_tokens_map\.json|added_tokens\.json"
     r"|normalizer\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]*\.jinja"
@@ -46,7 +42,7 @@ class Assets:
 
     @property
     def is_diffusers(self) -> bool:
-        return "_class_name" in self.config
+        return Section("", self.config).is_diffusers
 
     @property
     def stem(self) -> str:
@@ -61,7 +57,7 @@ class Assets:
 
     def contents(self, dtype: DType | None) -> dict[str, bytes]:
         """Each file that the export gets, with the config saying the dtype that the weights are cast to."""
-        names = [name for name in self._names() if _TOKENIZER.fullmatch(name) or _OTHER_ASSETS.fullmatch(name)]
+        names = [name for name in self._names() if is_vocabulary(name) or _OTHER_ASSETS.fullmatch(name)]
         files = {name: _read(self.folder, name) for name in names if name != self.config_file}
         configs = [self.config, *(json.loads(files[name]) for name in files if name.endswith("config.json"))]
         if any(isinstance(config, dict) and "auto_map" in config for config in configs):
@@ -81,10 +77,6 @@ class Assets:
     def _names(self) -> Iterator[str]:
         names = [*self.folder.names(), *self.folder.walk("additional_chat_templates", 1)]
         return (name for name in names if not self.folder.is_folder(name))
-
-
-def has_tokenizer(names: list[str]) -> bool:
-    return any(map(_TOKENIZER.fullmatch, names))
 
 
 def given_assets(location: Location, progress: Progress) -> Assets:

@@ -11,12 +11,12 @@ from rankproof.checkpoints.checks.config.judge import check_config
 from rankproof.checkpoints.checks.model import further_weights
 from rankproof.checkpoints.containers.values import peek_object
 from rankproof.checkpoints.dtypes import DType
-from rankproof.checkpoints.export.assets import Assets, find_assets, has_tokenizer
+from rankproof.checkpoints.export.assets import Assets, find_assets
 from rankproof.checkpoints.export.draft import FolderDraft
 from rankproof.checkpoints.export.layout import Layout, encode_index, lay_out
 from rankproof.checkpoints.export.names import choose_tensors
 from rankproof.checkpoints.formats import catalog
-from rankproof.checkpoints.naming import CONFIG, is_adapter
+from rankproof.checkpoints.naming import CONFIG, is_adapter, is_vocabulary
 from rankproof.checkpoints.results import finding
 from rankproof.checkpoints.selection import Selection
 from rankproof.checkpoints.stream.output import SafetensorsWriter
@@ -103,7 +103,7 @@ class Export:
         """Write all but the tensors' values."""
         checkpoint, assets = self.audit.checkpoint, self.assets
         contents = assets.contents(self.dtype) if assets else {}
-        if assets and not has_tokenizer(list(contents)):
+        if assets and not any(map(is_vocabulary, contents)):
             checkpoint.notes.append(f"{assets.folder.location} has no tokenizer to copy")
         if assets and assets.folder.has("modules.json"):
             checkpoint.notes.append("sentence-transformers' modules.json and its modules' folders were not copied")

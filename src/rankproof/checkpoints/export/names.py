@@ -34,7 +34,7 @@ def choose_tensors(checkpoint: Checkpoint, where: str, selection: Selection, mod
     if left_out := len(by_name) - len(taken):
         checkpoint.notes.append(f"{plural(left_out, 'tensor')} not selected, and so audited but not exported")
     if selection.prefix != "":
-        _refuse_mixed(taken, where)
+        _refuse_mixed(taken, where, model_type)
     names = _unwrapped(checkpoint, list(taken.values()))
     if len({*names}) < len(names):
         raise UsageError(f"two tensors of {where} would get one name: leave one out with --select or --exclude")
@@ -43,7 +43,7 @@ def choose_tensors(checkpoint: Checkpoint, where: str, selection: Selection, mod
     return {name: by_name[own] for name, own in zip(names, taken, strict=True)}
 
 
-def _refuse_mixed(taken: dict[str, str], where: str) -> None:
+def _refuse_mixed(taken: dict[str, str], where: str, model_type: str) -> None:
     """Refuse names of which some are an optimizer's, and list the prefixes that tell them apart."""
     optimizer = {name for name, cut in taken.items() if _OPTIMIZER.search(cut)}
     if not 0 < len(optimizer) < len(taken):
@@ -55,6 +55,7 @@ def _refuse_mixed(taken: dict[str, str], where: str) -> None:
     ]
     others = {prefix: len(names) for prefix, names in groups.items() if names[0] not in optimizer}
     largest = max(others, key=others.__getitem__)
+    largest += nested_prefix([name.removeprefix(largest) for name in groups[largest]], model_type)
     state = some([f"--exclude {quote(prefix)}" for prefix in groups if prefix not in others], 1)
     raise UsageError(
         f"{where} holds a model and an optimizer's state, under the prefixes {some(listed, _PREFIXES_SHOWN)}. "
@@ -92,4 +93,4 @@ def _check_not_nested(checkpoint: Checkpoint, names: list[str], selection: Selec
     doubt = word_nesting(prefix, names)
     if selection.prefix is None:
         raise UsageError(f"{doubt}: give --select {quote(prefix)} to cut it off, or --select '' to keep it")
-    checkpoint.warnings.append(finding("prefix", doubt, advice="give a longer prefix to --select"))
+    checkpoint.warnings.append(finding("prefix", doubt, advice=f"add {prefix} to --select, and export again"))

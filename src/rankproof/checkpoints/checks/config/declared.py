@@ -76,6 +76,10 @@ class Section:
         return any(section.fields.get(key) for section in self.sections() for key in _QUANTIZATION)
 
     @property
+    def is_diffusers(self) -> bool:
+        return "_class_name" in self.fields
+
+    @property
     def architecture(self) -> str:
         names = self.fields.get("architectures")
         return names[0] if isinstance(names, list) and names and isinstance(names[0], str) else ""

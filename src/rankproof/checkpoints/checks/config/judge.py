@@ -50,6 +50,7 @@ def check_config(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Conf
     top = Section("", dict(config))
     if result.findings or not shapes or not is_model_config(config):
         return result
+    result.warnings += weights.check_foreign_names(top, shapes)
     _check_sizes(top, shapes, result)
     if not result.findings:
         _check_stacks(top, shapes, result)
@@ -59,12 +60,14 @@ def check_config(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Conf
 
 def _check_sizes(config: Section, shapes: Mapping[str, Shape], result: ConfigResult) -> None:
     main = config.main()
-    if "_class_name" in config.fields:
+    if config.is_diffusers:
         return  # A diffusers model's widths are products of its numbers.
     if hidden := main.first(HIDDEN):
         result.findings += sizes.check_flattened(config, hidden, shapes)
         if any(hidden.value in shape for shape in shapes.values()):
-            result.checked.append(hidden)
+            doubts = [] if result.findings or config.is_quantized else list(sizes.check_widths(config, hidden, shapes))
+            result.warnings += doubts
+            result.checked += [] if doubts else [hidden]
         elif not result.findings and main.first(("vocab_size", "num_hidden_layers")):
             result.findings.append(sizes.absent_width(hidden))
     if (vocabulary := main.first(("vocab_size",))) and not result.findings:
@@ -84,7 +87,7 @@ def _check_stacks(config: Section, shapes: Mapping[str, Shape], result: ConfigRe
         result.checked.append(count)
         counted.add(stack.name)
         result.findings += layers.check_holes(count, stack)
-        result.warnings += layers.check_alike(stack)
+        result.warnings += layers.check_alike(stack, may_end_early=config.is_diffusers)
         if not agrees:
             result.findings.append(layers.wrong_length(count, stack))
     for stack in stacks:

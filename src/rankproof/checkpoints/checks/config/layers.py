@@ -196,14 +196,19 @@ def _lost(names: list[str], what: str, count: Declared) -> ShardFinding:
     return finding("missing", summary, effect, tensor=names[0], advice=CONVERT_AGAIN)
 
 
-def check_alike(stack: Stack) -> Iterator[ShardFinding]:
-    """Warn of the one layer that lacks a matrix which all the others have, and has nothing in its place."""
+def check_alike(stack: Stack, *, may_end_early: bool) -> Iterator[ShardFinding]:
+    """Warn of the one layer that lacks a matrix which all the others have, and has nothing in its place.
+
+    `may_end_early` excuses the last: a diffusion transformer drops its stream of text there.
+    """
     kinds: dict[frozenset[str], list[int]] = defaultdict(list)
     for number, entry in stack.entries.items():
         kinds[frozenset(entry)].append(number)
     if len(kinds) != 2:
         return
     fewer, more = sorted(kinds, key=len)
+    if may_end_early and kinds[fewer] == [stack.length - 1]:
+        return
     if fewer < more and len(kinds[fewer]) == 1 and len(kinds[more]) >= _FEWEST_PEERS:
         peer = stack.entries[kinds[more][0]]
         lacking = [f"{stack.name}.{kinds[fewer][0]}.{name}" for name in sorted(more - fewer) if len(peer[name]) > 1]

@@ -17,6 +17,10 @@ _COUNTS_ROWS = "vocab|embedding_size"
 _ADDS_ROWS = f"{_COUNTS_ROWS}|codebook|_tokens?$"
 _PADS_ROWS = "multiple|divisible"
 _REPEATS_ROWS = "codebooks|channels|pred_heads"
+_GIVES_WIDTH = "hidden|d_model|emb|(?<!head_)dim|width"
+_ADJUSTS_INNER = "expert|auto_adjust"
+"""The keys that show that `intermediate_size` need not be any layer's width."""
+_UNLESS_SAME_MODEL = f"check that {CONFIG} is this model's, and that every rank's part of each weight was gathered"
 _FEWEST_ROWS = 8
 """A vector may span a few hidden states side by side, as where patches are merged."""
 _SPECIAL_TOKENS = 8
@@ -68,7 +72,27 @@ def _vocabulary_sizes(config: Section, size: int) -> set[int]:
 
 
 def absent_width(size: Declared) -> ShardFinding:
-    return finding("config", f"no tensor has an axis of {size.value:,}, but {CONFIG} declares {size}", file=CONFIG)
+    summary = f"no tensor has an axis of {size.value:,}, but {CONFIG} declares {size}"
+    return finding("config", summary, file=CONFIG, advice=_UNLESS_SAME_MODEL)
+
+
+def check_widths(config: Section, hidden: Declared, shapes: Mapping[str, Shape]) -> Iterator[ShardFinding]:
+    """Warn of embeddings of a width that is not declared, and of a feed-forward width that no tensor has."""
+    declared = config.numbers_anywhere(_GIVES_WIDTH)
+    tables = [name for name, shape in shapes.items() if len(shape) == 2 and _EMBEDDING.fullmatch(name)]
+    if odd := [name for name in tables if not declared.intersection(shapes[name])]:
+        summary = f"{odd[0]} is {list(shapes[odd[0]])}, but {CONFIG} declares {hidden}"
+        yield finding("config", summary, file=CONFIG, tensor=odd[0], advice=_UNLESS_SAME_MODEL)
+    main = config.main()
+    inner = main.first(("intermediate_size",))
+    if inner is None or any(re.search(_ADJUSTS_INNER, key) for key in main.fields):
+        return
+    widths = {inner.value, 2 * inner.value}
+    # A few architectures count both halves of a gate. One of two tensor-parallel ranks has no square matrix.
+    if (hidden.value, hidden.value) in shapes.values():
+        widths |= {inner.value // 2} - {hidden.value}
+    if not any(map(widths.intersection, shapes.values())):
+        yield absent_width(inner)
 
 
 def check_flattened(config: Section, hidden: Declared, shapes: Mapping[str, Shape]) -> Iterator[ShardFinding]:

@@ -1,0 +1,54 @@
+"""Finds a file without CRCs whose end was never written, as when a copy reserves its space first and then dies.
+
+Zeros alone prove nothing, since whole tensors start as zeros. But zeros that begin inside one tensor and run through
+a further matrix to the end of the file keep to no tensor's bounds.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import takewhile
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from rankproof.checkpoints.description import Checkpoint, Record
+from rankproof.checkpoints.results import COPY_AGAIN, finding
+from rankproof.checkpoints.stream.scan import Scan
+from rankproof.model.audit import ShardFinding
+from rankproof.units import plural
+
+_SHORTEST_RUN = 64
+"""The zero bytes at the end of a tensor that show that the writing stopped inside it."""
+
+
+def check_zero_tails(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFinding]:
+    by_file: dict[str, list[Record]] = defaultdict(list)
+    for record in scan.crcs:
+        if record.crc is None and record.wrapping is None and scan.holds[record]:
+            by_file[record.file].append(record)
+    for file, records in sorted(by_file.items()):
+        records.sort(key=lambda record: -record.start)
+        zeros = list(takewhile(lambda record: scan.crcs[record] == _crc_of_zeros(record.length), records))
+        has_matrix = any(len(tensor.shape) > 1 for record in zeros for tensor, _ in scan.holds[record])
+        if has_matrix and len(zeros) < len(records) and _ends_in_zeros(checkpoint, cut := records[len(zeros)]):
+            name = scan.holds[cut][0][0].name
+            summary = f"{file} holds only zeros from inside {name} to its end, {plural(len(zeros), 'tensor')} later"
+            cause = "a save or a copy that reserved the file's space may not have finished"
+            yield finding("unfinished", summary, cause, file=file, tensor=name, advice=COPY_AGAIN)
+
+
+def _ends_in_zeros(checkpoint: Checkpoint, record: Record) -> bool:
+    if record.length <= _SHORTEST_RUN:
+        return False
+    with checkpoint.reading(record.file), checkpoint.folder.open(record.file) as (read, _):
+        return not any(read(record.start + record.length - _SHORTEST_RUN, _SHORTEST_RUN))
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _crc_of_zeros(length: int) -> int:
+    """The scan has each record's CRC, so none is read again."""
+    if length <= 1:
+        return crc32(bytes(length))
+    half = _crc_of_zeros(length // 2)
+    return crc32(bytes(length % 2), crc32_combine(half, half, length // 2))
