@@ -98,3 +98,30 @@ def test_a_reduction_that_cannot_be_checked_is_not_said_to_be_the_librarys_lack(
 def test_a_baseline_without_the_largest_size_that_ran_is_no_pass():
     report = perf_on(TimedModel(2), baseline=Baseline("mpi", 2, "", (row(1024, 1000),)), maxbytes=2048)
     assert (report.exit_status, report.summary) == (3, "the largest size that ran is not in the baseline")
+
+
+@pytest.mark.parametrize(("stalling_trials", "status"), [(1, 0), (99, 3)])
+def test_a_run_whose_calls_mostly_stall_is_no_pass_unless_that_ends(stalling_trials, status, monkeypatch):
+    monkeypatch.setattr("rankproof.collectives.perf.measure._PAUSE_SECONDS", 0)
+
+    class Flapping(TimedModel):
+        def run(self, trials):
+            result = super().run(trials)
+            if result.times and len(self.trials) <= stalling_trials:
+                result.times[0] = CallTimes.of_rank(0, 0.0375, (0.001, 0.05, 0.05, 0.05))
+            return result
+
+    report = perf_on(Flapping(2), baseline=Baseline("mpi", 2, "", (row(1024, 1000),)))
+    assert (report.exit_status, report.summary.startswith("at 1 KiB, most calls are far behind")) == (
+        status,
+        status == 3,
+    )
+
+
+@pytest.mark.parametrize("least", [1e-9, 100])
+def test_the_last_line_gives_the_slowest_of_several_series(least):
+    class SlowIntegers(TimedModel):
+        def seconds(self, case, ranks):
+            return super().seconds(case, ranks) * (2 if case.dtype == "int32" and not case.group else 1)
+
+    assert "(int32 sum)" in perf_on(SlowIntegers(2), dtypes=("float32", "int32"), min_busbw=least).summary

@@ -1,5 +1,7 @@
 """The survey of links: its rules on a model whose times are given, and the whole of it on throttled hosts."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -110,6 +112,7 @@ def test_a_rank_too_late_to_be_found_in_the_time_is_no_pass():
 def test_a_failed_gate_clears_no_rank_that_was_not_tried():
     (finding,) = perf_on(LateFunction(8), min_busbw=1).findings
     assert "none of the 56 links timed" in finding.details[0] and "no rank" not in finding.details[0]
+    assert finding.details[-1].endswith("a longer --explain-time")
 
 
 def test_a_root_is_not_late_for_having_more_to_do():
@@ -217,3 +220,21 @@ def test_20_healthy_runs_name_nobody():
             first, *_ = on_each_host(hosts, "perf", *FLAGS, "--find-slow")
             assert (first.status, first.report["warnings"]) == (0, []), first
             assert last_line(first).endswith("none of 20 links lags the others")
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_late_ranks_are_named_though_they_are_most(ranks):
+    report = find_slow(TimedModel(ranks, delays=dict.fromkeys(range(1, ranks), 0.03)))
+    assert blamed(report) == [("late", (f"node{rank}",)) for rank in range(1, ranks)]
+
+
+def test_an_error_on_one_rank_is_in_the_last_line():
+    class RaisesOnRank0(TimedModel):
+        def run(self, trials):
+            result = super().run(trials)
+            result.failures[0] = replace(result.failures[0], ranks=((0, 1),))
+            return result
+
+    everywhere, on_one = (model(3, raises=lambda trial: True) for model in (TimedModel, RaisesOnRank0))
+    assert perf_on(everywhere, explain_time=0).summary == "error in all_reduce, and no one rank or link is named"
+    assert perf_on(on_one, explain_time=0).summary == "error in all_reduce, seen only by rank 0"

@@ -83,6 +83,8 @@ class Ledger:
     baseline: Baseline | None = None
     allowance: Allowance | None = None
     breaches: list[Breach] = field(default_factory=list)
+    uneven_sizes: list[int] = field(default_factory=list)
+    """Those whose calls vary too much to be held against the baseline."""
     complete: bool = False
     """Whether the plan, or the duration, was run to its end."""
 

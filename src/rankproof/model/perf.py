@@ -160,6 +160,11 @@ class Breach:
     before: float | None = None
     """The baseline's figure, if that is the gate."""
 
+    @property
+    def excess(self) -> float:
+        """How far beyond its limit the figure is, as a share of that."""
+        return abs(self.measured - self.limit) / self.limit
+
 
 @dataclass(frozen=True, kw_only=True)
 class PerfReport(SweepReport):

@@ -7,7 +7,6 @@ for nobody: its time is its own. So each rank in turn is made to come last, to a
 import math
 from contextlib import suppress
 from dataclasses import replace
-from statistics import median_low
 
 from rankproof.collectives.blame.survey import is_delayed
 from rankproof.collectives.evidence import CallTimes, Failure, Gap, TimingPlan
@@ -68,7 +67,8 @@ class LateRankSearch:
             width = math.ceil(len(ranks) / _MOST_GROUPS)
             groups = [ranks[start : start + width] for start in range(0, len(ranks), width)]
             seconds = {group: time_last(group, calls_to_pick).median for group in groups}
-            usual = usual or median_low(seconds.values())
+            # A quarter of the way from the fastest, as for links: most of the ranks may be late.
+            usual = usual or sorted(seconds.values())[(len(groups) - 1) // 4]
             for group in (group for group in groups if is_delayed(seconds[group], usual)):
                 if len(group) > 1:
                     suspects.append(group)

@@ -25,16 +25,22 @@ _MARGIN = Margin(1.25, 10.0)
 _MARGIN_IN_MEMORY = Margin(2.0, 50.0)
 # Of a baseline's cycles. With the very slowest, one stall in a long baseline would excuse any later run.
 _SLOW_CYCLE_PERCENTILE = 90
+# How many times over a run's own noise may stretch its limit, before the comparison says nothing.
+_MOST_OWN_NOISE = 2
 
 
-def below_min_busbw(rows: Iterable[PerfRow], least: float) -> Iterator[Breach]:
-    """Judge each series by the first columns of its largest size, which show the bandwidth and not the latency."""
+def top_busbw(rows: Iterable[PerfRow]) -> dict[PerfSeries, tuple[int, float]]:
+    """Each series' largest size, which shows the bandwidth and not the latency, and its middle cycle's busbw."""
     figures: dict[PerfSeries, dict[int, list[float]]] = {}
     for row in rows:
         figures.setdefault(row.series, {}).setdefault(row.size, []).append(row.out_of_place.busbw)
-    for series, by_size in figures.items():
-        if (busbw := median_low(by_size[max(by_size)])) < least:
-            yield Breach("min-busbw", series, max(by_size), False, busbw, least)
+    return {series: (max(by_size), median_low(by_size[max(by_size)])) for series, by_size in figures.items()}
+
+
+def below_min_busbw(rows: Iterable[PerfRow], least: float) -> Iterator[Breach]:
+    for series, (size, busbw) in top_busbw(rows).items():
+        if busbw < least:
+            yield Breach("min-busbw", series, size, False, busbw, least)
 
 
 def shared_keys(now: Iterable[RowKey], before: Collection[RowKey]) -> list[RowKey]:
@@ -59,9 +65,22 @@ def time_limit(now: Iterable[Timing], before: Iterable[Timing], margin: Margin) 
     The fast calls of this run must all be well behind the slow calls of the baseline.
     """
     best = min(now, key=lambda timing: timing.median_us)
+    return _limit_when_quiet(before, margin) + best.median_us - best.p10_us
+
+
+def _limit_when_quiet(before: Iterable[Timing], margin: Margin) -> float:
     cycles = sorted(timing.p90_us for timing in before)
     slow_before = cycles[math.ceil(len(cycles) * _SLOW_CYCLE_PERCENTILE / 100) - 1]
-    return margin.factor * slow_before + margin.microseconds + best.median_us - best.p10_us
+    return margin.factor * slow_before + margin.microseconds
+
+
+def is_too_uneven(now: list[Timing], before: list[Timing], margin: Margin) -> bool:
+    """Whether most calls are far behind, and only a few fast ones keep the run within the limit.
+
+    A link that flaps looks so, and so does a busy machine.
+    """
+    measured = min(timing.median_us for timing in now)
+    return _MOST_OWN_NOISE * _limit_when_quiet(before, margin) < measured <= time_limit(now, before, margin)
 
 
 def usual_time(before: Iterable[Timing]) -> float:

@@ -11,6 +11,7 @@ from rankproof.collectives.options import Options
 from rankproof.collectives.perf.gates import (
     behind_baseline,
     below_min_busbw,
+    is_too_uneven,
     margin_for,
     shared_keys,
     time_limit,
@@ -147,11 +148,14 @@ class PerfRun:
             found = {key: behind_baseline(key, now[key], before[key], margin) for key in shared}
             return {key: breach for key, breach in found.items() if breach}
 
+        def uneven() -> list[RowKey]:
+            return [key for key in shared if is_too_uneven(now[key], before[key], margin)]
+
         ledger.activity = "timing again the sizes that are behind the baseline"
         prober.seconds_left = self._options.explain_time
         plan = TimingPlan(self._settings.warmup_iters, new_buffers=True)
         for _ in range(_RETIMINGS):
-            if not (suspects := breaches()) or not prober.has_time:
+            if not (suspects := [*breaches(), *uneven()]) or not prober.has_time:
                 break
             time.sleep(_PAUSE_SECONDS)
             for key in (key for key in suspects if prober.has_time):
@@ -160,6 +164,7 @@ class PerfRun:
         ledger.explain_seconds = 0.0  # Wrong bytes need that time to themselves.
         if shared and not prober.interrupted:
             ledger.breaches += breaches().values()
+            ledger.uneven_sizes = [key.size for key in uneven()]
             top = max(shared, key=lambda key: (key.size, not key.in_place))
             ledger.allowance = Allowance(top.size, time_limit(now[top], before[top], margin) / usual_time(before[top]))
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
-from rankproof.collectives.perf.gates import shared_keys, shares_largest_size
+from rankproof.collectives.perf.gates import shared_keys, shares_largest_size, top_busbw
 from rankproof.collectives.plan.switches import switches
 from rankproof.collectives.plan.table import largest_sizes
 from rankproof.model.cases import DTYPES, PIECED_OPS, DType
-from rankproof.model.perf import Breach, PerfReport, PerfSettings, timings_by_key
+from rankproof.model.perf import PerfReport, PerfSeries, PerfSettings, timings_by_key
 from rankproof.model.report import Verdict
 from rankproof.model.sweep import SweepReport
 from rankproof.units import exact_size, plural, rough_size
@@ -53,6 +53,9 @@ def _unanswered(report: PerfReport, ledger: Ledger, options: Options) -> str | N
     """Why a question that the flags ask has no answer."""
     if report.baseline and not shares_largest_size(timings_by_key(report.rows), timings_by_key(report.baseline.rows)):
         return "the largest size that ran is not in the baseline"
+    if ledger.uneven_sizes:
+        where = exact_size(max(ledger.uneven_sizes))
+        return f"at {where}, most calls are far behind the baseline and a few are not: look for stalls, or other load"
     if report.settings.min_busbw is not None:
         reached = {row.series: row.size for row in sorted(report.rows, key=lambda row: row.size)}
         for series, size in largest_sizes(options, report.ranks).items():
@@ -78,11 +81,13 @@ def _summarize(report: PerfReport, ledger: Ledger, trouble: str | None) -> str:
         more = f"; {plural(len(report.findings), 'finding')}" if len(report.findings) > 1 else ""
         if first.kind == "slow":
             unnamed = f"{op} is too slow" if report.breaches else f"{first.title}, and no one rank or link is named"
-            return f"{report.culprit or unnamed}{_brief(report.breaches)}{more}"
+            return f"{report.culprit or unnamed}{_brief(report)}{more}"
         what = f"{first.kind} in {first.op or op}" if first.case else first.kind
-        return (
-            f"{report.culprit}: {what}{more}" if report.culprit else f"{what}, and no one rank or link is named{more}"
-        )
+        if report.culprit:
+            return f"{report.culprit}: {what}{more}"
+        if len(first.ranks) == 1 < report.ranks:
+            return f"{what}, seen only by rank {first.ranks[0]}{more}"
+        return f"{what}, and no one rank or link is named{more}"
     if trouble or not ledger.complete:
         so_far = f"; until then {plural(report.dropped_rows + len(rows), 'row')}" if rows else ""
         return (trouble or "the run was interrupted") + so_far
@@ -90,9 +95,9 @@ def _summarize(report: PerfReport, ledger: Ledger, trouble: str | None) -> str:
         if rows or not ledger.reasons:
             return "no byte was moved, since every size rounds down to 0: raise -e"
         return f"nothing was timed, since the call is unsupported: {next(iter(ledger.reasons))}"
-    top = max(rows, key=lambda row: row.size)
+    series, (size, busbw) = max(top_busbw(rows).items(), key=lambda top: (top[1][0], -top[1][1]))
     checked = f"right in {plural(len(rows), 'row')}" if report.settings.check else "was not checked (-c 0)"
-    parts = [f"{op} {checked}", f"busbw {top.out_of_place.busbw:.3g} GB/s at {rough_size(top.size)}"]
+    parts = [f"{op} {checked}", f"busbw {busbw:.3g} GB/s at {rough_size(size)}{_if_one_of_several(series, report)}"]
     if ledger.allowance:
         parts.append(f"within the baseline's noise, which hides up to {ledger.allowance.factor:.1f} times its time")
     if ledger.links_timed and not ledger.slow:
@@ -102,15 +107,20 @@ def _summarize(report: PerfReport, ledger: Ledger, trouble: str | None) -> str:
     return "; ".join(parts)
 
 
-def _brief(breaches: tuple[Breach, ...]) -> str:
-    """The end of a last line: the breach at the largest size, of --min-busbw if there is one."""
-    if not breaches:
+def _brief(report: PerfReport) -> str:
+    """The end of a last line: the worst breach at the largest size, of --min-busbw if there is one."""
+    if not report.breaches:
         return ""
-    breach = max(breaches, key=lambda breach: (breach.gate == "min-busbw", breach.size))
+    breach = max(report.breaches, key=lambda breach: (breach.gate == "min-busbw", breach.size, breach.excess))
+    series = _if_one_of_several(breach.series, report)
     if breach.gate == "min-busbw":
-        return f"; busbw {breach.measured:.3g} GB/s, below {breach.limit:g}"
+        return f"; busbw {breach.measured:.3g} GB/s{series}, below {breach.limit:g}"
     assert breach.before is not None
-    return f"; {breach.measured / breach.before:.1f} times the baseline's time"
+    return f"; {breach.measured / breach.before:.1f} times the baseline's time{series}"
+
+
+def _if_one_of_several(series: PerfSeries, report: PerfReport) -> str:
+    return f" ({series.describe()})" if any(row.series != series for row in report.rows) else ""
 
 
 def _notes(report: PerfReport, ledger: Ledger) -> Iterator[str]:

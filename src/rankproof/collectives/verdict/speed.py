@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from rankproof.collectives.evidence import Gap
 from rankproof.collectives.ledger import Ledger
 from rankproof.collectives.options import Options
 from rankproof.model.culprit import undecided
@@ -31,22 +32,30 @@ def _finding(blame: Blame, gates: list[str]) -> SweepFinding:
 
 def _nobody_stands_out(ledger: Ledger) -> Blame:
     if not ledger.links_timed:
-        return undecided("no link was timed")
+        return undecided("no link was timed", *_more_time(ledger))
     rates = [link.bytes_per_second for link in ledger.links if link.bytes_per_second]
     span = f" ({spell_rate(min(rates))} to {spell_rate(max(rates))})" if rates else ""
     timed = f"{plural(ledger.links_timed, 'link')} timed{span}"
-    return undecided(
-        f"none of the {timed} stands out" if ledger.lateness_gap else f"no rank stands out, nor any of the {timed}",
-        "look at what all ranks share: the transport that the library chose, its settings, a switch, or other load",
-    )
+    shared = "look at what all ranks share: the transport that the library chose, its settings, a switch, or other load"
+    if ledger.lateness_gap:
+        return undecided(f"none of the {timed} stands out", *_more_time(ledger) or [shared])
+    return undecided(f"no rank stands out in a small call, nor any of the {timed}", shared)
+
+
+def _more_time(ledger: Ledger) -> list[str]:
+    if ledger.lateness_gap is not Gap.NO_TIME:
+        return []
+    return ["a rank that arrives late is not ruled out: run again with a longer --explain-time"]
 
 
 def _describe_breaches(breaches: list[Breach]) -> Iterator[str]:
     for gate in dict.fromkeys(breach.gate for breach in breaches):
-        largest_first = sorted((breach for breach in breaches if breach.gate == gate), key=lambda breach: -breach.size)
+        own = [breach for breach in breaches if breach.gate == gate]
+        largest_first = sorted(own, key=lambda breach: (-breach.size, -breach.excess))
         yield from map(_describe_breach, largest_first[:_BREACHES_SHOWN])
         if rest := largest_first[_BREACHES_SHOWN:]:
-            yield f"--{gate} fails {plural(len(rest), 'more timing')}, down to {exact_size(rest[-1].size)}"
+            smallest = f", down to {exact_size(rest[-1].size)}" if rest[-1].size < largest_first[0].size else ""
+            yield f"--{gate} fails {plural(len(rest), 'more timing')}{smallest}"
 
 
 def _describe_breach(breach: Breach) -> str:
