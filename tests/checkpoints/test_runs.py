@@ -304,9 +304,12 @@ def test_a_lost_tensor_is_named_as_the_sibling_has_it(tmp_path):
         ("loss_0.93_9.pt", "loss_0.41_10.pt"),
         ("weights.09-0.93.pt", "weights.10-0.41.pt"),
         ("best.pt", "last.pt"),
+        ("model_acc91_500.pt", "model_acc89_1000.pt"),
+        ("run_12-31-2025_500.pt", "run_01-01-2026_1000.pt"),
+        ("epoch_0_step_500.pt", "epoch_1_step_500.pt"),
     ],
 )
-def test_a_series_is_in_the_order_of_the_first_whole_number_that_varies(names, tmp_path):
+def test_the_number_that_counts_is_told_from_dates_and_scores(names, tmp_path):
     for name in names:
         torch.save(STATE, tmp_path / name)
     assert latest(tmp_path) == names[-1]
@@ -337,8 +340,49 @@ def test_a_step_that_is_a_copy_of_an_older_one_is_strictly_passed_over(run):
     assert latest(run, strict=True) == "checkpoint-1000"
 
 
-def test_a_steps_own_numbered_files_are_no_run(tmp_path):
-    (step := tmp_path / "step_100").mkdir()
+@pytest.mark.parametrize("pattern", ["pp_{}_model.pt", "layer_0{}-model_states.pt", "llama-{}7b.pt"])
+def test_the_numbered_parts_of_one_checkpoint_are_no_run(pattern, tmp_path):
+    for part in range(3):
+        torch.save(STATE, tmp_path / pattern.format(part))
+    assert latest(tmp_path) == tmp_path.name
+    cut(tmp_path / pattern.format(0))
+    assert latest(tmp_path) is None
+
+
+def test_two_models_of_one_step_stand_or_fall_together(tmp_path):
+    for name in ("model_0_100.pt", "model_1_100.pt", "model_0_200.pt", "model_1_200.pt"):
+        torch.save(STATE, tmp_path / name)
+    cut(tmp_path / "model_0_200.pt")
+    assert latest(tmp_path).endswith("_100.pt")
+
+
+@pytest.mark.parametrize(
+    ("numbered", "last"),
+    [
+        (["epoch_50.pt"], "last.pt"),
+        (["step_50.pt"], "ema_latest.pt"),
+        (["step_50.pt"], "optimizer_latest.pt"),
+        (["model_step_50.pt", "optimizer_step_50.pt"], "model_latest.pt"),
+    ],
+)
+def test_a_last_save_that_may_be_older_or_only_a_part_is_not_resumed_from(numbered, last, tmp_path):
+    for name in numbered:
+        torch.save(STATE, tmp_path / name)
+    torch.save(STATE | {"step": 100}, tmp_path / last)
+    assert (audit(tmp_path).verdict, latest(tmp_path)) == ("pass", numbered[0])
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_last_save_that_is_cut_short_is_told_of(share, tmp_path):
+    for name in ("last.ckpt", "last-v1.ckpt"):
+        torch.save(STATE | {"global_step": 2}, tmp_path / name)
+    cut(tmp_path / "last-v1.ckpt", share)
+    report = audit(tmp_path, latest_good=True)
+    assert report.summary.endswith("last.ckpt, and not from the newer last-v1.ckpt") and report.warnings
+
+
+def test_the_stages_of_a_step_are_no_steps(tmp_path):
     for stage in range(2):
-        torch.save(STATE, step / f"pp_{stage}_model.pt")
-    assert latest(step) == "step_100"
+        (folder := tmp_path / "iter_0000100" / f"mp_rank_00_00{stage}").mkdir(parents=True)
+        torch.save(STATE, folder / "model_optim_rng.pt")
+    assert latest(tmp_path / "iter_0000100") == latest(tmp_path) == "iter_0000100"

@@ -390,6 +390,7 @@ def test_diff_names_the_files_of_tensors_that_it_leaves_out(step):
 
 
 def test_a_config_or_a_vocabulary_that_its_companion_calls_for_warns(step):
+    (step / "merges.txt").write_text("a b")
     for kind, expected in (("ByT5Tokenizer", []), ("LlamaTokenizer", [("missing", "tokenizer.json")])):
         (step / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
         assert blamed(audit(step, strict=True)) == expected
@@ -398,8 +399,10 @@ def test_a_config_or_a_vocabulary_that_its_companion_calls_for_warns(step):
     assert blamed(audit(step, strict=True)) == [("missing", "config.json")]
 
 
-@pytest.mark.parametrize(("zeros", "warned"), [(1000, []), (1024, []), (2048, []), (1500, ["b"]), (2600, ["a"])])
-def test_zeros_to_the_end_warn_only_if_they_keep_to_no_tensors_bounds(zeros, warned, tmp_path):
+@pytest.mark.parametrize(
+    ("zeros", "warned"), [(1000, []), (1024, []), (2048, []), (1152, []), (1500, ["b"]), (2600, ["a"])]
+)
+def test_zeros_to_the_end_warn_only_if_they_begin_within_a_row(zeros, warned, tmp_path):
     write_tensors(file := tmp_path / "model.safetensors", dict.fromkeys("abc", ("F32", [16, 16], b"\1" * 1024)))
     overwrite(file, file.stat().st_size - zeros, bytes(zeros))
     assert [found.tensor for found in audit(file).warnings if found.kind == "unfinished"] == warned

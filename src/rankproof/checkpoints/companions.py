@@ -26,7 +26,7 @@ READ_DEPTH = 2
 """How many levels of subfolders are read. Megatron and verl need two, and what lies deeper is hardly the model's."""
 _LARGEST_OTHER_JSON = 16 * MIB
 """JSON that no loader parses is taken for a data set above this size."""
-_OBJECTS = ("config.json", "trainer_state.json", "tokenizer.json")
+_OBJECTS = (naming.CONFIG, naming.TRAINER_STATE, "tokenizer.json")
 _MOST_PER_COPY = 3
 """The warnings about one other copy of the weights."""
 

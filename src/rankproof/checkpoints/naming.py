@@ -126,6 +126,11 @@ def step_number(name: str) -> int | None:
     return next(iter(step_numbers(name)), None)
 
 
+def counts_steps(name: str) -> bool:
+    """Whether a name has a number of steps, and not only of epochs or saves."""
+    return bool(_STEPS[0].search(name))
+
+
 def step_numbers(name: str) -> list[int]:
     """Each such number in a name, the finest first. `2k` is 2,000."""
     counts = filter(None, (pattern.search(name) for pattern in _STEPS))

@@ -17,8 +17,10 @@ from rankproof.model.audit import ShardFinding
 
 _PIPELINE, _MODULES = "model_index.json", "modules.json"
 _GENERATION, _TOKENIZER = "generation_config.json", "tokenizer_config.json"
-_TOKENIZES_BYTES = ("ByT5", "Canine", "Perceiver", "Dia", "MyT5")
-"""transformers' tokenizers that have no vocabulary."""
+_NEED_NO_VOCABULARY = {f"{name}Tokenizer" for name in ("ByT5", "Canine", "Perceiver", "Dia", "MyT5", "Rag")}
+"""transformers' tokenizers that have no vocabulary of their own."""
+_MERGES = ("merges.txt", "bpe.codes")
+"""They are of no use without the vocabulary beside them."""
 _SENTENCE_WEIGHTS = ("Transformer", "Dense", "LayerNorm", "LSTM", "CNN", "WeightedLayerPooling", "StaticEmbedding")
 """The modules of sentence-transformers that have weights."""
 _FOREIGN_WEIGHTS = re.compile(r".*\.(onnx|msgpack|h5|xml|npz|tflite|mlmodel|engine)", re.IGNORECASE)
@@ -61,13 +63,17 @@ def check_folder(checkpoint: Checkpoint, *, has_steps: bool, is_subfolder: bool)
         elif needs_weights and not has_weights(checkpoint, name):
             summary = f"the folder {name} has no weights, but {source} declares a model there"
             checkpoint.findings.append(finding("missing", summary, file=name))
-        elif source == _PIPELINE and name in checkpoint.parts and not checkpoint.folder.has(f"{name}/{CONFIG}"):
+        elif source == _PIPELINE and name in checkpoint.parts and _lacks_config(checkpoint, name):
             summary = f"the folder {name} has no {CONFIG}, but {source} declares a model there"
             checkpoint.findings.append(finding("missing", summary, file=f"{name}/{CONFIG}"))
     if checkpoint.format is not None and not has_steps and not has_weights(checkpoint):
         _report_no_weights(checkpoint, is_subfolder)
     checkpoint.warnings += _find_lost_companions(checkpoint)
     _check_trainer_state(checkpoint)
+
+
+def _lacks_config(checkpoint: Checkpoint, part: str) -> bool:
+    return has_weights(checkpoint, part) and not checkpoint.folder.has(f"{part}/{CONFIG}")
 
 
 def _find_lost_companions(checkpoint: Checkpoint) -> Iterator[ShardFinding]:
@@ -81,8 +87,8 @@ def _find_lost_companions(checkpoint: Checkpoint) -> Iterator[ShardFinding]:
         yield finding("missing", f"{CONFIG} is missing, which is saved together with {_GENERATION}", file=CONFIG)
     tokenizer = values.peek_object(folder, _TOKENIZER)
     kind = tokenizer.get("tokenizer_class")
-    needs_vocabulary = isinstance(kind, str) and not kind.startswith(_TOKENIZES_BYTES) and "auto_map" not in tokenizer
-    if needs_vocabulary and not any(map(naming.is_vocabulary, folder.names())):
+    needs_vocabulary = isinstance(kind, str) and kind not in _NEED_NO_VOCABULARY and not tokenizer.get("auto_map")
+    if needs_vocabulary and not any(naming.is_vocabulary(name) for name in folder.names() if name not in _MERGES):
         summary = f"{_TOKENIZER} declares a {kind:.50}, but there is no tokenizer.json or other vocabulary"
         yield finding("missing", summary, file="tokenizer.json")
 

@@ -100,7 +100,7 @@ def nested_prefix(names: Collection[str], model_type: str) -> str:
     """
     keys, own = {name.partition(".")[0] for name in names}, re.escape(model_type or "model")
     outer = rf"model\.(?=(model|transformer|lm_head|{own})\.)"
-    if model_type and len(keys) == 1 and not keys & {"model", model_type, _LANGUAGE_MODEL}:
+    if model_type and len(keys) == 1 and not keys & {"model", "transformer", model_type, _LANGUAGE_MODEL}:
         outer += rf"|^[^.]+\.(?=(model|transformer|lm_head|{own})\.)"
     peft = r"base_model\.model\.|" if model_type else ""
     nested = re.compile(rf"{peft}({_CONTAINERS})?({outer})|{_CONTAINERS}")

@@ -63,9 +63,9 @@ def read_state(checkpoint: Checkpoint, file: str) -> SavedState:
 
 
 def stored_step(folder: Folder, name: str) -> int | None:
-    """The step that a torch file has stored. None for any other entry, and for damage, which its audit reports."""
-    with suppress(DamageError, BeyondLimit, Unsupported):
-        if _is_torch(folder, name):
+    """The step that a torch file has stored, and None for any other entry. Damage raises its error."""
+    with suppress(BeyondLimit, Unsupported):
+        if folder.is_file(name) and (naming.promises_torch(name) or _is_torch(folder, name)):
             return read_state(Checkpoint(folder.at("")), name).step
     return None
 

@@ -2,28 +2,36 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import IntEnum, auto
+from itertools import dropwhile
 
 from rankproof.checkpoints import naming
 from rankproof.checkpoints.folder import Folder
 from rankproof.checkpoints.formats import catalog
 from rankproof.checkpoints.formats.torch_save import stored_step
+from rankproof.checkpoints.results import DamageError
+from rankproof.checkpoints.runs.counters import find_counter, is_sparse
 from rankproof.errors import UsageError
 from rankproof.text import natural_order, some
 
-_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
-_WHOLE = re.compile(r"[0-9]{1,18}")
-"""A number with a fraction is a score."""
-_ENDING = re.compile(r"(\.[a-z][a-z.]*)?", re.IGNORECASE)
-_LAST = re.compile(rf"(.*[._-])?(last|latest)(-v[0-9]+)?{_ENDING.pattern}", re.IGNORECASE)
+_LAST = re.compile(r"((model|checkpoint|ckpt)[._-])?(last|latest)(-v[0-9]+)?(\.[a-z.]+)?", re.IGNORECASE)
 """A save that each later one replaces, such as Lightning's `last.ckpt`."""
 _BEST = re.compile(r"(?<![a-z])best(?![a-z])", re.IGNORECASE)
 """A copy of the best step so far is none of the series."""
 _PLAIN_STEP = re.compile(r"(global_?)?(checkpoint|ckpt|step|iter)?[_=-]?#", re.IGNORECASE)
-_SPARSE = 2
-"""Bare numbers count steps only if they lie this far apart on average. Ranks, models and encoders count by ones."""
+
+
+class Standing(IntEnum):
+    """Where a save named `last` stands to those with a number in their name."""
+
+    NOT_AHEAD = auto()
+    NUMBERED = auto()
+    AHEAD = auto()
+    UNREADABLE = auto()
+    """It may be the newest, so it is audited first, and its damage is told."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +42,7 @@ class Step:
     names: tuple[str, ...]
     number: int | None
     is_folder: bool
-    is_last: bool = False
-    """It is named `last` or `latest`, and its number is the step that it has stored, if any."""
-    is_ahead: bool = False
-    """It is named so, and is known to be newer than every step with a number in its name."""
+    standing: Standing = Standing.NUMBERED
 
     @property
     def kind(self) -> str:
@@ -45,17 +50,17 @@ class Step:
         return naming.template(self.names[0])
 
     @property
-    def order(self) -> tuple[bool, list[int], list[str]]:
+    def order(self) -> tuple[Standing, list[int], list[str]]:
         """The epoch comes before the step, since some trainers count the steps of each epoch anew."""
         finest_first = naming.step_numbers(self.names[0]) or [-1 if self.number is None else self.number]
-        return self.is_ahead, list(reversed(finest_first[:2])), natural_order(self.names[0])
+        return self.standing, list(reversed(finest_first[:2])), natural_order(self.names[0])
 
 
 def find_steps(folder: Folder, *, is_run: bool = False) -> list[Step]:
     """A folder's steps, the oldest first. `is_run` says that the user takes it for a run, so that any number counts."""
     names = [name for name in folder.names() if not name.startswith(".") and not _is_alias(folder, name)]
     names = [name for name in names if not _BEST.search(name)] or names
-    last = [name for name in names if _LAST.fullmatch(name) and naming.step_number(name) is None]
+    last = [name for name in names if _LAST.fullmatch(name)]
     names = [name for name in names if name not in last]
     numbers = {name: number for name in names if (number := naming.step_number(name)) is not None}
     steps = _as_steps(folder, numbers) or _as_steps(folder, _bare_numbers(folder, names, is_run))
@@ -65,15 +70,17 @@ def find_steps(folder: Folder, *, is_run: bool = False) -> list[Step]:
     if own is not None and ({*found} == {own} or counts_ranks):
         return []
     if last and (steps or (is_run and not any(catalog.holds_tensors(folder, name) for name in names))):
-        steps += _last_saves(folder, last, main_series(steps))
+        newest = next(reversed(main_series(steps)), None)
+        saves = [name for name in last if naming.promises_torch(name) or catalog.holds_tensors(folder, name)]
+        steps += [_as_last_step(folder, name, newest) for name in saves]
     return sorted(steps, key=lambda step: step.order)
 
 
 def main_series(steps: Sequence[Step]) -> list[Step]:
     """The steps to resume from: those with plain names, or else the most numerous kind; and a newer `last` one."""
-    kinds = Counter(step.kind for step in steps if not step.is_last)
+    kinds = Counter(step.kind for step in steps if step.standing is Standing.NUMBERED)
     main = max(kinds, key=lambda kind: (bool(_PLAIN_STEP.fullmatch(kind)), kinds[kind], -len(kind)), default=None)
-    return [step for step in steps if step.kind == main or step.is_ahead]
+    return [step for step in steps if step.kind == main or step.standing > Standing.NUMBERED]
 
 
 def find_steps_of_run(folder: Folder) -> list[Step]:
@@ -104,41 +111,21 @@ def _is_alias(folder: Folder, name: str) -> bool:
 
 def _bare_numbers(folder: Folder, names: list[str], is_run: bool) -> dict[str, int]:
     """The numbers that may count steps though no word says so."""
-    stems: dict[str, dict[str, str]] = defaultdict(dict)
+    series = defaultdict(list)
     for name in names:
         if not naming.has_count(name):
-            stems[naming.template(name)][name] = naming.without_rank(name)
-    may_count: Callable[[re.Match[str]], bool] = _is_last_word
-    if is_run:  # Inside a step, a number in the middle of a name is a stage's or a layer's.
-        may_count = bool if naming.step_number(folder.store.resolve().name) is None else _is_at_end
+            series[naming.template(name)].append(name)
     numbers: dict[str, int] = {}
-    series: list[set[int]] = []
-    for alike in stems.values():
-        own = {name: int(found[0]) for name, found in _find_counters(alike).items() if may_count(found)}
-        numbers |= own
-        series += [set(own.values())] if own else []
+    lie_apart = False
+    for alike in series.values():
+        counter = find_counter([naming.without_rank(name) for name in alike], is_run=is_run)
+        numbers |= dict(zip(alike, counter, strict=False))
+        lie_apart |= is_sparse(counter)
     # accelerate numbers a second model and optimizer after a first that has no number.
     is_declared = is_run and not any(name not in numbers and catalog.holds_tensors(folder, name) for name in names)
-    counting = [own for own in series if is_declared or (len(own) > 1 and max(own) - min(own) >= _SPARSE * len(own))]
-    return numbers if counting else {}
-
-
-def _find_counters(stems: dict[str, str]) -> dict[str, re.Match[str]]:
-    """In names that are alike, the first whole number that varies, as a date's month may. Else one at the end."""
-    columns = zip(*(_NUMBER.finditer(stem) for stem in stems.values()), strict=False)
-    whole = [column for column in columns if all(_WHOLE.fullmatch(found[0]) for found in column)]
-    varying = [column for column in whole if len({found[0] for found in column}) > 1]
-    at_end = [column for column in whole if _is_at_end(column[0])]
-    return next((dict(zip(stems, column, strict=True)) for column in (*varying, *at_end)), {})
-
-
-def _is_at_end(number: re.Match[str]) -> bool:
-    return bool(_ENDING.fullmatch(number.string, number.end()))
-
-
-def _is_last_word(number: re.Match[str]) -> bool:
-    """Whether it ends a name and stands apart, as in `model_500.pt`, and not in `resnet50.pt` or `model_fp16`."""
-    return _is_at_end(number) and not number.string[: number.start()][-1:].isalpha()
+    # In a step, the number after a rank's is a stage, as in Megatron's `mp_rank_00_001`.
+    has_stages = naming.step_number(folder.store.resolve().name) is not None and any(map(naming.has_rank, numbers))
+    return numbers if lie_apart or (is_declared and not has_stages) else {}
 
 
 def _as_steps(folder: Folder, numbers: dict[str, int]) -> list[Step]:
@@ -154,33 +141,36 @@ def _as_steps(folder: Folder, numbers: dict[str, int]) -> list[Step]:
         elif kinds[naming.template(name)]:
             files[number, _save_key(name, number)].append(name)
     for (number, _), group in files.items():
-        steps.append(Step(folder, _model_first(group), number, is_folder=False))
+        group.sort(key=lambda name: (naming.is_only_state(name), "model" not in name.lower(), len(name)))
+        steps.append(Step(folder, tuple(group), number, is_folder=False))
     return sorted(steps, key=lambda step: step.order)
 
 
-def _model_first(names: list[str]) -> tuple[str, ...]:
-    return tuple(sorted(names, key=lambda name: (naming.is_only_state(name), "model" not in name.lower(), len(name))))
+def _save_key(name: str, step: int) -> tuple[object, ...]:
+    """What tells two saves of one step apart: a temporary mark, an epoch, or later numbers, as in a rerun's `-v1`."""
+    numbers = re.findall("[0-9]{1,18}", naming.without_rank(name))
+    later = tuple(dropwhile(lambda number: int(number) != step, numbers))[1:]
+    return naming.is_temporary(name), *naming.step_numbers(name), *later
 
 
-def _save_key(name: str, step: int | None) -> tuple[bool, tuple[str, ...]]:
-    """What tells two saves of one step apart: a temporary mark, or further numbers, as in a rerun's `-v1`."""
-    numbers = _WHOLE.findall(naming.without_rank(name))
-    return naming.is_temporary(name), tuple(number for number in numbers if int(number) != step)
+def _as_last_step(folder: Folder, name: str, newest: Step | None) -> Step:
+    """Place a save named `last`. A rerun may have left it behind, so its stored step decides."""
+    step = Step(folder, (name,), None, folder.is_folder(name))
+    try:
+        number = stored_step(folder, name)
+    except DamageError:
+        return replace(step, standing=Standing.UNREADABLE)
+    reached = _reached(newest) if newest else None
+    is_ahead = newest is None or (number is not None and reached is not None and number > reached)
+    return replace(step, number=number, standing=Standing.AHEAD if is_ahead else Standing.NOT_AHEAD)
 
 
-def _last_saves(folder: Folder, names: list[str], numbered: Sequence[Step]) -> list[Step]:
-    """The saves that are named `last` or `latest`. A rerun may have left one behind, so its stored step decides."""
-    saves: dict[object, list[str]] = defaultdict(list)
-    for name in filter(partial(catalog.holds_tensors, folder), names):
-        saves[name if folder.is_folder(name) else _save_key(name, None)].append(name)
-    steps = []
-    for group in map(_model_first, saves.values()):
-        number = stored_step(folder, group[0])
-        is_ahead = not numbered or (number is not None and number > _reached(numbered[-1]))
-        steps.append(Step(folder, group, number, folder.is_folder(group[0]), is_last=True, is_ahead=is_ahead))
-    return steps
-
-
-def _reached(step: Step) -> int:
-    """How far training had come. A name may count only epochs."""
-    return stored_step(step.folder, step.names[0]) or step.number or 0
+def _reached(step: Step) -> int | None:
+    """How far training had come. None if that is unknown, or if one file could not take the step's place."""
+    if step.is_folder or len(step.names) > 1:
+        return None
+    if naming.counts_steps(step.names[0]):
+        return step.number
+    with suppress(DamageError):
+        return stored_step(step.folder, step.names[0])
+    return None

@@ -1,10 +1,10 @@
 """One report on several checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rankproof.checkpoints import limits
-from rankproof.checkpoints.runs.steps import Step
+from rankproof.checkpoints.runs.steps import Standing, Step
 from rankproof.checkpoints.runs.survey import AuditedTarget
 from rankproof.checkpoints.verdict import count_findings, within
 from rankproof.model.audit import AuditedPath, AuditReport, ShardFinding
@@ -36,9 +36,7 @@ def conclude_all(paths: Sequence[str], audited: Sequence[AuditedTarget]) -> Audi
 def conclude_latest(paths: Sequence[str], audited: Sequence[AuditedTarget], passed_over: Sequence[Step]) -> AuditReport:
     """A pass if the last that was audited is good. What is wrong with the newer ones then only warns."""
     report, good = _combine(paths, audited), audited[-1]
-    if passed_over:
-        note = f"not considered, since they are named unlike the rest: {some([step.names[0] for step in passed_over])}"
-        report = replace(report, notes=(*report.notes, note))
+    report = replace(report, notes=(*report.notes, *_why_passed_over(passed_over)))
     if not good.is_good:
         verdict: Verdict = "inconclusive" if report.verdict == "inconclusive" else "fail"
         unfinished = tuple(found for found in report.warnings if found.kind == "unfinished" and verdict == "fail")
@@ -59,6 +57,13 @@ def conclude_latest(paths: Sequence[str], audited: Sequence[AuditedTarget], pass
         warnings=(*report.findings, *report.warnings)[: limits.FINDINGS],
         latest_good=path,
     )
+
+
+def _why_passed_over(steps: Sequence[Step]) -> Iterator[str]:
+    if names := [step.names[0] for step in steps if step.standing is Standing.NUMBERED]:
+        yield f"not considered, since they are named unlike the rest: {some(names)}"
+    if names := [step.names[0] for step in steps if step.standing is Standing.NOT_AHEAD]:
+        yield f"not considered, since no stored step shows it to be newer than the numbered ones: {some(names)}"
 
 
 def _combine(paths: Sequence[str], audited: Sequence[AuditedTarget]) -> AuditReport:

@@ -8,7 +8,7 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
-from rankproof.collectives.blame.survey import is_delayed
+from rankproof.collectives.blame.survey import good_place, is_delayed
 from rankproof.collectives.evidence import CallTimes, Failure, Gap, TimingPlan
 from rankproof.collectives.probe import Prober
 from rankproof.model.cases import ROOTED_OPS, Case
@@ -67,8 +67,7 @@ class LateRankSearch:
             width = math.ceil(len(ranks) / _MOST_GROUPS)
             groups = [ranks[start : start + width] for start in range(0, len(ranks), width)]
             seconds = {group: time_last(group, calls_to_pick).median for group in groups}
-            # A quarter of the way from the fastest, as for links: most of the ranks may be late.
-            usual = usual or sorted(seconds.values())[(len(groups) - 1) // 4]
+            usual = usual or sorted(seconds.values())[good_place(len(groups))]
             for group in (group for group in groups if is_delayed(seconds[group], usual)):
                 if len(group) > 1:
                     suspects.append(group)

@@ -67,6 +67,11 @@ class Lag:
     usual: float
 
 
+def good_place(count: int) -> int:
+    """Which of so many timings, the fastest first, stands for a healthy one."""
+    return math.floor((count - 1) * _GOOD_QUANTILE)
+
+
 def is_delayed(seconds: float, usual: float) -> bool:
     """Whether a small message or call took too long for chance."""
     return seconds > max(_DELAY_FACTOR * usual, usual + _LEAST_DELAY)
@@ -220,7 +225,7 @@ class LinkSurvey:
                 for peer, times in self.seconds.items()
                 if size in times and self._hosts.is_within(peer) == is_within
             )
-            _, self._good_links[is_within, size] = peers[math.floor((len(peers) - 1) * _GOOD_QUANTILE)]
+            _, self._good_links[is_within, size] = peers[good_place(len(peers))]
         return self._good_links[is_within, size]
 
     def _retime(self, suspect: Edge, reference: Edge, size: int) -> None:

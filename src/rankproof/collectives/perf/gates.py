@@ -29,16 +29,23 @@ _SLOW_CYCLE_PERCENTILE = 90
 _MOST_OWN_NOISE = 2
 
 
-def top_busbw(rows: Iterable[PerfRow]) -> dict[PerfSeries, tuple[int, float]]:
+class TopBusbw(NamedTuple):
+    series: PerfSeries
+    size: int
+    busbw: float
+
+
+def top_busbw(rows: Iterable[PerfRow]) -> Iterator[TopBusbw]:
     """Each series' largest size, which shows the bandwidth and not the latency, and its middle cycle's busbw."""
     figures: dict[PerfSeries, dict[int, list[float]]] = {}
     for row in rows:
         figures.setdefault(row.series, {}).setdefault(row.size, []).append(row.out_of_place.busbw)
-    return {series: (max(by_size), median_low(by_size[max(by_size)])) for series, by_size in figures.items()}
+    for series, by_size in figures.items():
+        yield TopBusbw(series, max(by_size), median_low(by_size[max(by_size)]))
 
 
 def below_min_busbw(rows: Iterable[PerfRow], least: float) -> Iterator[Breach]:
-    for series, (size, busbw) in top_busbw(rows).items():
+    for series, size, busbw in top_busbw(rows):
         if busbw < least:
             yield Breach("min-busbw", series, size, False, busbw, least)
 

@@ -95,7 +95,7 @@ def _summarize(report: PerfReport, ledger: Ledger, trouble: str | None) -> str:
         if rows or not ledger.reasons:
             return "no byte was moved, since every size rounds down to 0: raise -e"
         return f"nothing was timed, since the call is unsupported: {next(iter(ledger.reasons))}"
-    series, (size, busbw) = max(top_busbw(rows).items(), key=lambda top: (top[1][0], -top[1][1]))
+    series, size, busbw = max(top_busbw(rows), key=lambda top: (top.size, -top.busbw))
     checked = f"right in {plural(len(rows), 'row')}" if report.settings.check else "was not checked (-c 0)"
     parts = [f"{op} {checked}", f"busbw {busbw:.3g} GB/s at {rough_size(size)}{_if_one_of_several(series, report)}"]
     if ledger.allowance:

@@ -38,7 +38,8 @@ def _nobody_stands_out(ledger: Ledger) -> Blame:
     timed = f"{plural(ledger.links_timed, 'link')} timed{span}"
     shared = "look at what all ranks share: the transport that the library chose, its settings, a switch, or other load"
     if ledger.lateness_gap:
-        return undecided(f"none of the {timed} stands out", *_more_time(ledger) or [shared])
+        advice = _more_time(ledger) or [shared]
+        return undecided(f"none of the {timed} stands out", *advice)
     return undecided(f"no rank stands out in a small call, nor any of the {timed}", shared)
 
 

@@ -67,7 +67,8 @@ def _check_sizes(config: Section, shapes: Mapping[str, Shape], result: ConfigRes
         if any(hidden.value in shape for shape in shapes.values()):
             doubts = [] if result.findings or config.is_quantized else list(sizes.check_widths(config, hidden, shapes))
             result.warnings += doubts
-            result.checked += [] if doubts else [hidden]
+            if not doubts:
+                result.checked.append(hidden)
         elif not result.findings and main.first(("vocab_size", "num_hidden_layers")):
             result.findings.append(sizes.absent_width(hidden))
     if (vocabulary := main.first(("vocab_size",))) and not result.findings:

@@ -88,7 +88,8 @@ def check_widths(config: Section, hidden: Declared, shapes: Mapping[str, Shape])
     if inner is None or any(re.search(_ADJUSTS_INNER, key) for key in main.fields):
         return
     widths = {inner.value, 2 * inner.value}
-    # A few architectures count both halves of a gate. One of two tensor-parallel ranks has no square matrix.
+    # A few architectures count both halves of a gate, so half the size may be right. It is not in a model without a
+    # square matrix, which is one of two tensor-parallel ranks' parts; and the hidden size is there in any case.
     if (hidden.value, hidden.value) in shapes.values():
         widths |= {inner.value // 2} - {hidden.value}
     if not any(map(widths.intersection, shapes.values())):
