@@ -3,9 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from rankproof.checkpoints.checks.config.declared import Section
 from rankproof.checkpoints.description import Shape
-from rankproof.checkpoints.naming import CONFIG
 from rankproof.checkpoints.results import finding
 from rankproof.model.audit import ShardFinding
 from rankproof.text import some
@@ -24,9 +22,6 @@ _CONTAINERS = r"((app|state|state_dict|model_state|model_state_dict|module)\.)+"
 """Keys under which training code commonly keeps a state dict."""
 _LANGUAGE_MODEL = "language_model"
 """All that is left of a model for images or sound once a converter for text has dropped the towers."""
-_UNMERGED = ".base_layer."
-"""What PEFT puts into the name of each weight that it adapts."""
-_GGUF_LAYER = re.compile(r"blk\.[0-9]+\.")
 
 
 def check_values(shapes: Mapping[str, Shape], file: str) -> Iterator[ShardFinding]:
@@ -68,20 +63,6 @@ def check_prefixes(shapes: Mapping[str, Shape]) -> Iterator[ShardFinding]:
         summary = f"{len(wrapped):,} of {len(shapes):,} names carry `{prefix}.` from {wrapper}, such as {name}"
         effect = "a model without that wrapper loads none of them, and from_pretrained and PEFT raise no error"
         yield finding("prefix", summary, effect, tensor=name)
-
-
-def check_foreign_names(config: Section, names: Collection[str]) -> Iterator[ShardFinding]:
-    """Warn of names that the class which a config declares cannot have."""
-    effect = "from_pretrained passes over them, and starts the model's own weights at random"
-    has_own_adapters = any("lora" in key for section in config.sections() for key in section.fields)
-    if (adapted := [name for name in names if _UNMERGED in name]) and not has_own_adapters:
-        summary = f"{some(adapted, 2)}: named as in a PEFT model whose adapter has not been merged"
-        advice = "call merge_and_unload() and save again, or save the adapter alone"
-        yield finding("prefix", summary, effect, tensor=adapted[0], advice=advice)
-    if converted := list(filter(_GGUF_LAYER.match, names)):
-        summary = f"{some(converted, 2)}: named as in llama.cpp, and not as in the model of {CONFIG}"
-        advice = "load the GGUF file with from_pretrained(gguf_file=...), which renames and reorders the weights"
-        yield finding("prefix", summary, effect, tensor=converted[0], advice=advice)
 
 
 def check_adapter_pairs(shapes: Mapping[str, Shape]) -> Iterator[ShardFinding]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rankproof.checkpoints.checks import weights
-from rankproof.checkpoints.checks.config import layers, sizes
+from rankproof.checkpoints.checks.config import layers, names, sizes
 from rankproof.checkpoints.checks.config.declared import HIDDEN, Declared, Section
 from rankproof.checkpoints.description import Shape
 from rankproof.checkpoints.naming import CONFIG
@@ -50,7 +50,7 @@ def check_config(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Conf
     top = Section("", dict(config))
     if result.findings or not shapes or not is_model_config(config):
         return result
-    result.warnings += weights.check_foreign_names(top, shapes)
+    result.warnings += names.check_foreign_names(top, shapes)
     _check_sizes(top, shapes, result)
     if not result.findings:
         _check_stacks(top, shapes, result)
