@@ -79,12 +79,12 @@ def nested_prefix(names: Collection[str], model_type: str) -> str:
     Many models' own names start with `model.`, so that counts only before another such word. So does any other key
     that all the names share.
     """
-    keys, own = {name.partition(".")[0] for name in names}, re.escape(model_type or "model")
-    outer = rf"model\.(?=(model|transformer|lm_head|{own})\.)"
-    if model_type and len(keys) == 1 and not keys & {"model", "transformer", model_type, _LANGUAGE_MODEL}:
-        outer += rf"|^[^.]+\.(?=(model|transformer|lm_head|{own})\.)"
+    keys = {name.partition(".")[0] for name in names}
+    is_shared = model_type and len(keys) == 1 and not keys & {"model", "transformer", model_type, _LANGUAGE_MODEL}
+    key = r"(model|^[^.]+)" if is_shared else "model"
+    outer = rf"{key}\.(?=(model|transformer|lm_head|{re.escape(model_type or 'model')})\.)"
     peft = r"base_model\.model\.|" if model_type else ""
-    nested = re.compile(rf"{peft}({_CONTAINERS})?({outer})|{_CONTAINERS}")
+    nested = re.compile(rf"{peft}({_CONTAINERS})?{outer}|{_CONTAINERS}")
     prefixes = [match[0] for name in names if (match := nested.match(name))]
     return prefixes[0] if 2 * len(prefixes) > len(names) else ""
 

@@ -31,11 +31,10 @@ def check_zero_tails(checkpoint: Checkpoint, scan: Scan) -> Iterator[ShardFindin
         records.sort(key=lambda record: -record.start)
         zeros = list(takewhile(lambda record: scan.crcs[record] == _crc_of_zeros(record.length), records))
         has_matrix = any(len(tensor.shape) > 1 for record in zeros for tensor, _ in scan.holds[record])
-        if (
-            has_matrix
-            and len(zeros) < len(records)
-            and _stops_within_a_row(checkpoint, scan, cut := records[len(zeros)])
-        ):
+        if not has_matrix or len(zeros) == len(records):
+            continue
+        cut = records[len(zeros)]
+        if _stops_within_a_row(checkpoint, scan, cut):
             name = scan.holds[cut][0][0].name
             summary = f"{file} holds only zeros from inside {name} to its end, {plural(len(zeros), 'tensor')} later"
             cause = "a save or a copy that reserved the file's space may not have finished"

@@ -65,7 +65,7 @@ def find_steps(folder: Folder, *, is_run: bool = False) -> list[Step]:
     numbers = {name: number for name in names if (number := naming.step_number(name)) is not None}
     steps = _as_steps(folder, numbers) or _as_steps(folder, _bare_numbers(folder, names, is_run))
     # A step may name its own files and subfolders after itself, or after its ranks.
-    own, found = naming.step_number(folder.store.resolve().name), [step.number for step in steps]
+    own, found = _own_step(folder), [step.number for step in steps]
     counts_ranks = not is_run and all(step.names == (str(place),) for place, step in enumerate(steps))
     if own is not None and ({*found} == {own} or counts_ranks):
         return []
@@ -93,13 +93,18 @@ def find_steps_of_run(folder: Folder) -> list[Step]:
 
 def _find_run_below(folder: Folder) -> Folder | None:
     """The one run further down, as in Lightning's `version_0/checkpoints`, if the folder is no checkpoint itself."""
-    if catalog.holds_checkpoint(folder) or naming.step_number(folder.store.resolve().name) is not None:
+    if catalog.holds_checkpoint(folder) or _own_step(folder) is not None:
         return None
     runs = [inner for inner in catalog.folders_below(folder) if find_steps(inner)]
     if len(runs) > 1:
         places = some([str(run.location) for run in runs])
         raise UsageError(f"{folder.location} holds several runs: give one of {places}")
     return runs[0] if runs else None
+
+
+def _own_step(folder: Folder) -> int | None:
+    """The step that a folder's own name counts, if it is named like one."""
+    return naming.step_number(folder.store.resolve().name)
 
 
 def _is_alias(folder: Folder, name: str) -> bool:
@@ -124,7 +129,7 @@ def _bare_numbers(folder: Folder, names: list[str], is_run: bool) -> dict[str, i
     # accelerate numbers a second model and optimizer after a first that has no number.
     is_declared = is_run and not any(name not in numbers and catalog.holds_tensors(folder, name) for name in names)
     # In a step, the number after a rank's is a stage, as in Megatron's `mp_rank_00_001`.
-    has_stages = naming.step_number(folder.store.resolve().name) is not None and any(map(naming.has_rank, numbers))
+    has_stages = _own_step(folder) is not None and any(map(naming.has_rank, numbers))
     return numbers if lie_apart or (is_declared and not has_stages) else {}
 
 

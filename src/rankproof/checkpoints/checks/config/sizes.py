@@ -31,7 +31,7 @@ def check_vocabulary(config: Section, size: Declared, shapes: Mapping[str, Shape
     """Each table of tokens has as many rows as the config explains, and a language model has its tables."""
     rows = _vocabulary_sizes(config, size.value)
     tables = {name: shape for name, shape in shapes.items() if len(shape) > 1 and rows.intersection(shape)}
-    named = {name: shape for name, shape in shapes.items() if len(shape) == 2 and _EMBEDDING.fullmatch(name)}
+    named = _embeddings(shapes)
     # A table may have further rows, as for images or sound, if another shows the vocabulary's own size.
     odd = [name for name, shape in named.items() if name not in tables and (not tables or shape[0] < size.value)]
     if config.numbers_anywhere("codebook"):
@@ -53,6 +53,11 @@ def check_vocabulary(config: Section, size: Declared, shapes: Mapping[str, Shape
         )
         effect = "from_pretrained fills the other of the two with random values"
         yield finding("missing", summary, effect, file=CONFIG, advice=CONVERT_AGAIN)
+
+
+def _embeddings(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """The matrices that are named as tables of tokens."""
+    return {name: shape for name, shape in shapes.items() if len(shape) == 2 and _EMBEDDING.fullmatch(name)}
 
 
 def _is_untied(config: Section) -> bool:
@@ -79,8 +84,7 @@ def absent_width(size: Declared) -> ShardFinding:
 def check_widths(config: Section, hidden: Declared, shapes: Mapping[str, Shape]) -> Iterator[ShardFinding]:
     """Warn of embeddings of a width that is not declared, and of a feed-forward width that no tensor has."""
     declared = config.numbers_anywhere(_GIVES_WIDTH)
-    tables = [name for name, shape in shapes.items() if len(shape) == 2 and _EMBEDDING.fullmatch(name)]
-    if odd := [name for name in tables if not declared.intersection(shapes[name])]:
+    if odd := [name for name, shape in _embeddings(shapes).items() if not declared.intersection(shape)]:
         summary = f"{odd[0]} is {list(shapes[odd[0]])}, but {CONFIG} declares {hidden}"
         yield finding("config", summary, file=CONFIG, tensor=odd[0], advice=_UNLESS_SAME_MODEL)
     main = config.main()
